@@ -1,0 +1,108 @@
+package blocks
+
+// This file is the fast path. Take and Free do what the steps of edit.go would, but call nothing that is not inlined,
+// and leave a block on its list when it shrinks or grows within its class, as a large one mostly does.
+
+// Take makes a live block of want bytes, rounded up to the unit, from the front of a good fit in h.
+// It returns the address, or 0 if constant time did not find one; [Table.From] may still.
+func (t *Table) Take(h *Heap, want int) int {
+	size := (want + Unit - 1) &^ (Unit - 1)
+	s, c := t.slab(), classOf(size)
+	id := h.lists[c]
+	b := s.at(id)
+	if b.Size < size {
+		if c = h.above(c) % classes; c == 0 {
+			return 0
+		}
+		id = h.lists[c]
+		b = s.at(id)
+	}
+
+	addr := b.Addr
+	if rest := b.Size - size; rest == 0 {
+		s.at(b.next).prev = 0
+		h.behead(c, b.next)
+	} else {
+		if t.unused == 0 {
+			return 0
+		}
+		b.Addr, b.Size = addr+size, rest
+		if to := classOf(rest); to != c {
+			s.at(b.next).prev = 0
+			h.behead(c, b.next)
+			h.push(s, id, b, to)
+		}
+		front := t.unused
+		f := s.at(front)
+		t.unused = f.next
+		f.Addr, f.Size, f.Left, f.Right = addr, size, b.Left, id
+		s.at(b.Left).Right, b.Left = front, front
+		id, b = front, f
+	}
+
+	head := t.bucket(addr)
+	b.next, *head = *head, id
+	b.Owner, b.Want, b.Tag = Live, want, 0
+	t.add(size, want)
+	return addr
+}
+
+// Free moves the live block at addr into h, if it has no tag and was made for want bytes.
+func (t *Table) Free(h *Heap, addr, want int) bool {
+	s, link := t.slab(), t.bucket(addr)
+	id := *link
+	b := s.at(id)
+	for b.Addr != addr {
+		if id == 0 {
+			return false
+		}
+		link = &b.next
+		id = *link
+		b = s.at(id)
+	}
+	if b.Want != want || b.Tag != 0 || id == 0 {
+		return false
+	}
+	*link = b.next
+	t.subtract(b.Size, want)
+
+	if left := s.at(b.Left); left.Owner == h.young {
+		gone := b.Left
+		h.unlink(s, left)
+		b.Addr, b.Size, b.Left = left.Addr, left.Size+b.Size, left.Left
+		s.at(b.Left).Right = id
+		t.recycle(gone, left)
+	}
+	if right := s.at(b.Right); right.Owner == h.young {
+		kept := b.Right
+		right.Addr, right.Size, right.Left = b.Addr, b.Size+right.Size, b.Left
+		s.at(b.Left).Right = kept
+		t.recycle(id, b)
+		if c := classOf(right.Size); c != uint(right.class) {
+			h.unlink(s, right)
+			h.push(s, kept, right, c)
+		}
+		return true
+	}
+	b.Owner = h.young
+	h.push(s, id, b, classOf(b.Size))
+	return true
+}
+
+func (c *Counts) add(size, want int) {
+	c.Count++
+	c.Bytes += size
+	c.Wanted += want
+	c.TotalCount++
+	c.TotalBytes += size
+	c.TotalWanted += want
+	if c.Bytes > c.PeakBytes {
+		c.PeakBytes = c.Bytes
+	}
+}
+
+func (c *Counts) subtract(size, want int) {
+	c.Count--
+	c.Bytes -= size
+	c.Wanted -= want
+}

@@ -1,0 +1,121 @@
+package blocks
+
+// A heap is two-level segregated fit (TLSF): a list of free blocks for each class of sizes, a bitmap of the lists
+// that are not empty, and a bitmap of that bitmap's words. Two bit scans find the next class with a block in it.
+
+import (
+	"iter"
+	"math"
+	"math/bits"
+)
+
+const (
+	classBits = 5 // 32 classes between powers of two, so a class spans at most 3% of its sizes
+	classes   = 64 << classBits
+)
+
+// classOf returns the class of a size. A float64 is already a logarithm followed by a linear fraction, so the class is
+// a few of its bits. The exponent's low six bits rise without wrapping for all sizes from 2 up.
+func classOf(size int) uint {
+	return uint(math.Float64bits(float64(size))>>(52-classBits)) % classes
+}
+
+// A Heap holds free blocks in two generations, which do not merge with each other. Frees join the young one.
+type Heap struct {
+	young    Owner
+	summary  uint64
+	occupied [classes / 64]uint64
+	lists    [classes]ID
+}
+
+// NewHeap adds an empty heap to the table.
+func (t *Table) NewHeap() *Heap {
+	h := &Heap{young: firstHeap + Owner(2*len(t.heaps))}
+	t.heaps = append(t.heaps, h)
+	return h
+}
+
+// HeapIndex says which of the table's heaps, in order of creation, holds the blocks of a free owner.
+func (o Owner) HeapIndex() int { return int(o-firstHeap) / 2 }
+
+// Young returns the owner of blocks freed since the last [Heap.Age].
+func (h *Heap) Young() Owner { return h.young }
+
+// Old returns the owner of blocks freed before that.
+func (h *Heap) Old() Owner { return h.young ^ 1 }
+
+// Age makes the young generation the old one, which must be empty.
+func (h *Heap) Age() { h.young ^= 1 }
+
+// Empty reports whether the heap has no block.
+func (h *Heap) Empty() bool { return h.summary == 0 }
+
+// above returns the lowest occupied class above c, or 0.
+func (h *Heap) above(c uint) uint {
+	word := c / 64
+	if rest := h.occupied[word%(classes/64)] & (^uint64(1) << (c % 64)); rest != 0 {
+		return word*64 + uint(bits.TrailingZeros64(rest))
+	}
+	rest := h.summary & (^uint64(1) << (word % 64))
+	if rest == 0 {
+		return 0
+	}
+	word = uint(bits.TrailingZeros64(rest))
+	return word*64 + uint(bits.TrailingZeros64(h.occupied[word%(classes/64)]))
+}
+
+// push puts a block at the head of the list for class c.
+func (h *Heap) push(s slab, id ID, b *Block, c uint) {
+	head := h.lists[c%classes]
+	h.lists[c%classes] = id
+	b.prev, b.next, b.class = 0, head, uint16(c)
+	s.at(head).prev = id
+	h.occupied[c%classes/64] |= 1 << (c % 64)
+	h.summary |= 1 << (c / 64 % 64)
+}
+
+// unlink takes a block off its list.
+func (h *Heap) unlink(s slab, b *Block) {
+	s.at(b.next).prev = b.prev
+	if b.prev != 0 {
+		s.at(b.prev).next = b.next
+	} else {
+		h.behead(uint(b.class)%classes, b.next)
+	}
+}
+
+// behead makes next the head of the list for class c.
+func (h *Heap) behead(c uint, next ID) {
+	if h.lists[c] = next; next == 0 {
+		if h.occupied[c/64] ^= 1 << (c % 64); h.occupied[c/64] == 0 {
+			h.summary ^= 1 << (c / 64)
+		}
+	}
+}
+
+// From yields the blocks of h that have at least size bytes, by rising class.
+// The loop may remove the block that it is given, but no other block of h.
+func (t *Table) From(h *Heap, size int) iter.Seq[ID] {
+	return func(yield func(ID) bool) {
+		for c := classOf(max(size, Unit)); c != 0; c = h.above(c) {
+			for id := h.lists[c]; id != 0; {
+				b := t.At(id)
+				next := b.next
+				if b.Size >= size && !yield(id) {
+					return
+				}
+				id = next
+			}
+		}
+	}
+}
+
+// Exceeds reports whether h holds more than limit bytes.
+func (t *Table) Exceeds(h *Heap, limit int) bool {
+	for id := range t.From(h, 0) {
+		if limit -= t.At(id).Size; limit < 0 {
+			return true
+		}
+	}
+	return false
+}
