@@ -1,0 +1,25 @@
+package mr
+
+import "github.com/gpumr/gpumr/mr/driver"
+
+// The kinds of failure, for [errors.Is]. A failed driver call is also a [driver.Error].
+var (
+	// ErrOutOfMemory is a refusal by the device, a pool or a limit. See [OutOfMemoryError].
+	ErrOutOfMemory = driver.ErrOutOfMemory
+	// ErrInvalidLayout is a bad size, alignment, length or element type, or a free with another layout.
+	ErrInvalidLayout = driver.ErrInvalidLayout
+	// ErrInvalidPointer is a pointer that is foreign, interior or already freed.
+	ErrInvalidPointer = driver.ErrInvalidPointer
+	// ErrWrongDevice is a stream, event or buffer of another device or back end.
+	ErrWrongDevice = driver.ErrWrongDevice
+	// ErrClosed is the use of something closed or freed.
+	ErrClosed = driver.ErrClosed
+	// ErrCapturing is a call that cannot be made while a stream is captured into a graph.
+	ErrCapturing = driver.ErrCapturing
+	// ErrDeviceLost means that the device's context is dead for the life of the process.
+	ErrDeviceLost = driver.ErrDeviceLost
+	// ErrNoDevice is a missing back end, library or device.
+	ErrNoDevice = driver.ErrNoDevice
+	// ErrUnsupported is a feature that the device or resource lacks. It matches [errors.ErrUnsupported] too.
+	ErrUnsupported = driver.ErrUnsupported
+)

@@ -1,0 +1,119 @@
+package mr
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+
+	"github.com/gpumr/gpumr/internal/units"
+)
+
+// An OutOfMemoryError says who refused a request, why, and what would help. It matches [ErrOutOfMemory].
+// Sizes are in bytes, and 0 where unknown. A layer that has more to tell returns an amended copy.
+type OutOfMemoryError struct {
+	// Layer names who refused: "device" or "host" if that is full, else a name such as "pool" or "limit".
+	Layer     string
+	Requested int // by the caller
+	Limit     int // the refusing layer's cap; for a device, its memory
+	Free      int // what was left under that cap
+
+	// The state of the nearest pool or budget, as in [Stats].
+	Live, Cached, Pending, LargestFree int
+
+	// Holders are the call sites or labels that hold the most, largest first, where a layer tracks them.
+	Holders []Holder
+
+	// Wait is set if waiting would help. It blocks, with no lock held, until a retry is worth making.
+	Wait func(ctx context.Context) error
+	// TrimmingHelps says that idle memory, given back with [Trim], would make room.
+	TrimmingHelps bool
+	// PagingHelps says that enough is free but in pieces, which a paged pool would put together.
+	PagingHelps bool
+
+	// Err is the underlying cause, if any.
+	Err error
+}
+
+// A Holder is a call site or label with live memory.
+type Holder struct {
+	Name          string
+	Bytes, Blocks int
+}
+
+// Error gives the figures in human units, and the remedy.
+func (e *OutOfMemoryError) Error() string {
+	var text strings.Builder
+	fmt.Fprintf(&text, "out of memory: %s refused %s", e.Layer, units.Format(e.Requested))
+	if e.Limit > 0 {
+		fmt.Fprintf(&text, " with %s of %s free", units.Format(e.Free), units.Format(e.Limit))
+	}
+	if e.Live+e.Cached+e.Pending > 0 {
+		fmt.Fprintf(&text, "; %s live, %s pending", units.Format(e.Live), units.Format(e.Pending))
+	}
+	if e.Cached > 0 {
+		fmt.Fprintf(&text, ", %s cached, largest free block %s", units.Format(e.Cached), units.Format(e.LargestFree))
+	}
+	separator := "; largest holders: "
+	for _, h := range e.Holders {
+		fmt.Fprintf(&text, "%s%q (%s)", separator, h.Name, units.Format(h.Bytes))
+		separator = ", "
+	}
+	fmt.Fprintf(&text, "; %s", e.remedy())
+	if e.Err != nil {
+		fmt.Fprintf(&text, ": %v", e.Err)
+	}
+	return text.String()
+}
+
+func (e *OutOfMemoryError) remedy() string {
+	var remedies []string
+	if e.Wait != nil {
+		remedies = append(remedies, "waiting would help (use mr.AllocateContext)")
+	}
+	if e.TrimmingHelps {
+		remedies = append(remedies, "trimming would help (use mr.Trim)")
+	}
+	if e.PagingHelps {
+		remedies = append(remedies, "paging would help (use pool.NewPaged)")
+	}
+	if remedies == nil {
+		return "something must be freed first"
+	}
+	return strings.Join(remedies, ", ")
+}
+
+// Is matches [ErrOutOfMemory].
+func (e *OutOfMemoryError) Is(target error) bool { return target == ErrOutOfMemory }
+
+// Unwrap returns the underlying cause.
+func (e *OutOfMemoryError) Unwrap() error { return e.Err }
+
+// AllocateContext allocates from r. Where a refusal says that waiting for queued work would help, it waits and tries
+// again, until ctx ends. It does not wait for another goroutine to free: that is a budget's job.
+func AllocateContext[P Pointer](ctx context.Context, r MemoryResource[P], l Layout, s *Stream) (P, error) {
+	if r == nil {
+		return 0, errNoResource
+	}
+	if err := ctx.Err(); err != nil {
+		return 0, err
+	}
+	for {
+		p, err := r.Allocate(l, s)
+		if err == nil {
+			return p, nil
+		}
+		refusal, ok := errors.AsType[*OutOfMemoryError](err)
+		if !ok || refusal.Wait == nil {
+			return 0, err
+		}
+		if err = refusal.Wait(ctx); err == nil {
+			err = ctx.Err()
+		}
+		if err != nil {
+			return 0, fmt.Errorf("waiting for %s from the %s: %w", units.Format(l.Size), refusal.Layer, err)
+		}
+	}
+}
+
+var errNoResource = errors.New("the resource is nil")

@@ -1,0 +1,68 @@
+package mr
+
+import (
+	"fmt"
+	"runtime"
+	"time"
+
+	"github.com/gpumr/gpumr/internal/callsite"
+	"github.com/gpumr/gpumr/mr/driver"
+)
+
+// A Record is one thing that happened to a resource. Logs, histories, leak tracking and profiles are all made of them.
+type Record struct {
+	Action Action
+	Time   time.Time
+	Kind   Kind
+	Device int // the ordinal, or -1 for none
+	Addr   driver.Addr
+	Layout Layout
+	Stream StreamID
+	Label  string // the label in force, or an annotation's text
+	Stack  Stack  // nil unless asked for
+	Err    error  // why it failed
+}
+
+// Action says what a [Record] records.
+type Action uint8
+
+// The actions. A free is recorded before it starts and an allocation after it returns, so that records replay in order.
+const (
+	Allocated Action = iota + 1
+	Freed
+	AllocateFailed
+	FreeFailed // takes back the Freed record before it
+	Annotated
+)
+
+// String returns the action as logs spell it.
+func (a Action) String() string {
+	switch a {
+	case Allocated:
+		return "allocate"
+	case Freed:
+		return "free"
+	case AllocateFailed:
+		return "allocate failure"
+	case FreeFailed:
+		return "free failure"
+	case Annotated:
+		return "annotate"
+	}
+	return fmt.Sprintf("Action(%d)", uint8(a))
+}
+
+// A Stack is a call stack, as from [runtime.Callers].
+type Stack []uintptr
+
+// Frames resolves the stack, innermost first, from the call into this library outwards.
+func (s Stack) Frames() []runtime.Frame { return callsite.Frames(s) }
+
+// String names the call into this library, as "function (file:line)".
+func (s Stack) String() string {
+	frames := s.Frames()
+	if len(frames) == 0 {
+		return "unknown call site"
+	}
+	return fmt.Sprintf("%s (%s:%d)", frames[0].Function, frames[0].File, frames[0].Line)
+}

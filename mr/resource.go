@@ -1,0 +1,108 @@
+package mr
+
+import (
+	"fmt"
+	"unsafe"
+
+	"github.com/gpumr/gpumr/internal/raw"
+	"github.com/gpumr/gpumr/mr/driver"
+)
+
+// A MemoryResource hands out memory of one kind. Every resource keeps this contract, which mrtest.Check tests.
+//
+//  1. Stream order. Allocating and freeing are work on s. The memory may be used by work queued on s afterwards, and a
+//     free takes effect after the work already queued there. Whoever frees on another stream has ordered that stream
+//     after every use. A nil stream means host order: the memory is usable by anyone on return, and the caller of a
+//     free promises that nothing still uses it. A layer passes s upstream, and rolls back on s.
+//  2. The CPU is on no stream. Memory that the host can touch is handed out again only once the earlier work has
+//     completed, even on the same stream. Memory goes back to the driver only then, too.
+//  3. Allocate never waits for queued work. Where waiting would help, its [OutOfMemoryError] says so, and
+//     [AllocateContext] waits and retries.
+//  4. Any goroutine may call. There is no current device or stream. Device memory refuses another device's stream;
+//     managed and pinned memory serve every device of their back end.
+//  5. Size 0 gives the zero pointer and no error, and freeing that does nothing. A layout that fails [Layout.Check]
+//     is [ErrInvalidLayout]. Alignment is always honoured.
+//  6. Failure loses nothing: after an error, live blocks and quotas are as before. Nothing panics. A pool refuses a
+//     foreign or interior pointer, a layout that does not match, and a double free.
+//  7. Whoever built a resource closes it. Close is repeatable, may wait for queued work, never closes the upstream,
+//     and reports live blocks, which can still be freed. Freeing on a closed stream works.
+//  8. Abilities pass through: [Trim], [StatsOf], [Lookup] and the like search the chain of [Adaptor]s. A layer that
+//     changes the address or the layout, or has several upstreams, answers for itself.
+//  9. User code runs outside locks: callbacks, observers, and the upstream resource.
+//  10. While a stream is in [Stream.Capture], ordinary resources refuse it with [ErrCapturing], and what is freed on it
+//     is held until the graph is closed and its last launch is done.
+type MemoryResource[P Pointer] interface {
+	// Allocate returns a block, not cleared, for work queued on s from now on.
+	Allocate(l Layout, s *Stream) (P, error)
+	// Deallocate frees a block behind the work queued on s. The layout is the one that Allocate was given.
+	Deallocate(p P, l Layout, s *Stream) error
+}
+
+// A Pointer is an address whose type says what kind of memory it points to.
+type Pointer interface {
+	~uintptr
+	// Kind does not depend on the address: it is called on zero values.
+	Kind() Kind
+}
+
+// A HostPointer is a [Pointer] to memory that the CPU can touch.
+type HostPointer interface {
+	Pointer
+	Host() unsafe.Pointer
+}
+
+// UnsafePointer returns an address in the form that many bindings take, without offending go vet.
+// Go code must not dereference it if it points to device memory.
+func UnsafePointer[P Pointer](p P) unsafe.Pointer { return raw.Pointer(p) }
+
+// Kind says where memory lives and who can touch it.
+type Kind = driver.Kind
+
+// The kinds of memory.
+const (
+	DeviceMemory  = driver.DeviceMemory
+	ManagedMemory = driver.ManagedMemory
+	PinnedMemory  = driver.PinnedMemory
+	HostMemory    = driver.HostMemory
+)
+
+// DefaultAlign is the alignment of a [Layout] that names none. It is what CUDA gives and kernels assume.
+const DefaultAlign = 256
+
+// maxRequest bounds size plus alignment, so that layers can round and pad a valid layout without overflow.
+const maxRequest = 3 << 61
+
+// A Layout is the size and alignment of a block, in bytes. Align 0 means [DefaultAlign].
+type Layout struct{ Size, Align int }
+
+// Alignment returns Align, or the default if that is 0.
+func (l Layout) Alignment() int {
+	if l.Align == 0 {
+		return DefaultAlign
+	}
+	return l.Align
+}
+
+// Check returns [ErrInvalidLayout] if the size is negative or too large to round up, or the alignment is no power of
+// two. A valid layout can grow by up to 2^60 bytes without overflow.
+func (l Layout) Check() error {
+	if l.Size|l.Align >= 0 && l.Align&(l.Align-1) == 0 && l.Size <= maxRequest-l.Align {
+		return nil
+	}
+	return l.fault()
+}
+
+func (l Layout) fault() error {
+	switch {
+	case l.Size < 0:
+		return fmt.Errorf("%w: size %d is negative", ErrInvalidLayout, l.Size)
+	case l.Align < 0 || l.Align&(l.Align-1) != 0:
+		return fmt.Errorf("%w: alignment %d is no power of two", ErrInvalidLayout, l.Align)
+	}
+	return fmt.Errorf("%w: size %d at alignment %d overflows", ErrInvalidLayout, l.Size, l.Alignment())
+}
+
+// Matches reports whether two layouts ask for the same thing.
+func (l Layout) Matches(other Layout) bool {
+	return l.Size == other.Size && l.Alignment() == other.Alignment()
+}

@@ -1,0 +1,43 @@
+package mr
+
+import "github.com/gpumr/gpumr/mr/driver"
+
+// A Snapshot is the state of a resource, and the history that led to it. Package trace writes it to a file.
+type Snapshot struct {
+	Segments []Segment
+	Records  []Record // oldest first
+}
+
+// A Segment is a chunk from an upstream, or a run of mapped pages.
+type Segment struct {
+	Kind   Kind
+	Device int // the ordinal, or -1 for none
+	Addr   driver.Addr
+	Size   int
+	Paged  bool
+	Pool   int    // 0, or the number of the private pool that owns it
+	Spans  []Span // they tile the segment, in address order
+}
+
+// A Span is a block of a segment, live or not.
+type Span struct {
+	Addr      driver.Addr
+	Size      int
+	Requested int // the size that was asked for, if live
+	State     SpanState
+	Stream    StreamID // the one that it was freed on, or allocated on if that is known
+
+	// Who allocated it, where a history knows.
+	Label string
+	Stack Stack
+}
+
+// SpanState says who may use a [Span].
+type SpanState uint8
+
+// The states of a span, as counted in [Stats].
+const (
+	SpanCached SpanState = iota
+	SpanLive
+	SpanPending
+)

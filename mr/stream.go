@@ -1,0 +1,287 @@
+package mr
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+	"sync/atomic"
+
+	"github.com/gpumr/gpumr/mr/driver"
+)
+
+// A StreamID names a stream for the life of the process, which its handle does not. The nil stream's is 0.
+type StreamID uint64
+
+var lastStreamID atomic.Uint64
+
+// A Stream is a queue of work that runs in order, behind the caller. The nil stream stands for host order.
+type Stream struct {
+	dev      *Device
+	handle   driver.Stream
+	id       StreamID
+	foreign  bool // someone else destroys it
+	volatile bool
+	line     timeline
+
+	// gate is read-locked to name the handle to the driver, and locked to change the fields below.
+	gate     sync.RWMutex
+	open     atomic.Bool
+	graph    atomic.Pointer[Graph] // the capture that it is in
+	unfenced error                 // why it closed with no final fence
+}
+
+// NewStream makes a stream of normal priority.
+func (d *Device) NewStream() (*Stream, error) { return d.NewPriorityStream(0) }
+
+// NewPriorityStream makes a stream with a priority. Lower is more urgent, 0 is normal, and excess is clamped.
+func (d *Device) NewPriorityStream(priority int) (*Stream, error) {
+	s := &Stream{}
+	return d.addStream(s, func() (err error) {
+		s.handle, err = d.driver.NewStream(priority)
+		return err
+	})
+}
+
+// WrapOptions are the options of [Device.WrapStream].
+type WrapOptions struct {
+	// Stable promises that the stream outlives its wrapper and is captured only through it. Frees then cost no event.
+	Stable bool
+}
+
+// WrapStream returns a stream for another library's handle, which may be 0. Closing it leaves that stream alone.
+//
+// Unless it is promised to be stable, the wrapper is volatile: the handle is used only during calls that are given the
+// wrapper, so its owner may destroy it between them. Nothing can be freed on a volatile wrapper once that is closed.
+func (d *Device) WrapStream(handle driver.Stream, opts WrapOptions) (*Stream, error) {
+	return d.addStream(&Stream{handle: handle, foreign: true, volatile: !opts.Stable}, func() error {
+		if checker, ok := d.driver.(driver.StreamChecker); ok {
+			return checker.CheckStream(handle)
+		}
+		return nil
+	})
+}
+
+func (d *Device) addStream(s *Stream, prepare func() error) (*Stream, error) {
+	err := d.use(func() error {
+		if err := prepare(); err != nil {
+			return err
+		}
+		s.dev, s.line.dev, s.id = d, d, StreamID(lastStreamID.Add(1))
+		s.open.Store(true)
+		d.mu.Lock()
+		d.streams[s] = struct{}{}
+		stillOpen := d.open
+		d.mu.Unlock()
+		if !stillOpen {
+			return errors.Join(fmt.Errorf("device %v is %w", d, ErrClosed), s.close(true))
+		}
+		return nil
+	})
+	if err != nil {
+		return nil, err
+	}
+	return s, nil
+}
+
+// ID returns the stream's identity.
+func (s *Stream) ID() StreamID {
+	if s == nil {
+		return 0
+	}
+	return s.id
+}
+
+// Device returns the stream's device, or nil for the nil stream.
+func (s *Stream) Device() *Device {
+	if s == nil {
+		return nil
+	}
+	return s.dev
+}
+
+// Handle returns the driver's handle, for launching kernels. It is valid until Close. The nil stream has none.
+func (s *Stream) Handle() driver.Stream {
+	if s == nil {
+		return 0
+	}
+	return s.handle
+}
+
+// Closed reports whether the stream is closed.
+func (s *Stream) Closed() bool { return s != nil && !s.open.Load() }
+
+// Capturing reports whether the stream is in a [Stream.Capture], its own or one that it has joined.
+func (s *Stream) Capturing() bool { return s != nil && s.graph.Load() != nil }
+
+// Volatile reports whether the stream may vanish unannounced. A resource must then take its fence during the free.
+func (s *Stream) Volatile() bool { return s != nil && s.volatile }
+
+// Ready returns [ErrClosed] or [ErrCapturing] unless an ordinary resource may allocate on the stream.
+func (s *Stream) Ready() error {
+	switch {
+	case s.Closed():
+		return s.errClosed()
+	case s.Capturing():
+		return fmt.Errorf("%w: stream %d records a graph, so it takes memory only from a private pool and cannot be waited for",
+			ErrCapturing, s.id)
+	}
+	return nil
+}
+
+func (s *Stream) errClosed() error { return fmt.Errorf("stream %d is %w", s.id, ErrClosed) }
+
+// enqueue runs f, which names the handle to the driver, unless the stream is closed.
+func (s *Stream) enqueue(f func() error) error {
+	s.gate.RLock()
+	defer s.gate.RUnlock()
+	if s.Closed() {
+		return s.errClosed()
+	}
+	return f()
+}
+
+// Fence returns a fence on the work queued so far. That of a closed stream covers all its work, and costs nothing.
+// That of a capturing stream completes once the graph is closed and its last launch is done.
+// If someone else is capturing the stream, the error matches [ErrCapturing].
+func (s *Stream) Fence() (Fence, error) {
+	if s == nil {
+		return Fence{}, nil
+	}
+	s.gate.RLock()
+	defer s.gate.RUnlock()
+	switch g := s.graph.Load(); {
+	case s.unfenced != nil:
+		return Fence{}, s.unfenced
+	case g != nil:
+		return Fence{graph: g}, nil
+	case s.Closed():
+		return s.line.latest(), nil
+	}
+	return s.mark()
+}
+
+// mark records a fence. The caller holds the gate.
+func (s *Stream) mark() (Fence, error) {
+	if err := s.checkNotCaptured(); err != nil {
+		return Fence{}, err
+	}
+	return s.line.mark(s.handle)
+}
+
+// checkNotCaptured asks the driver, since an event recorded in a foreign capture would never complete.
+func (s *Stream) checkNotCaptured() error {
+	capturer, ok := s.dev.driver.(driver.Capturer)
+	if !ok {
+		return nil
+	}
+	capturing, err := capturer.Capturing(s.handle)
+	if capturing && err == nil {
+		err = fmt.Errorf("%w: stream %d is being captured", ErrCapturing, s.id)
+	}
+	return err
+}
+
+// Synchronize waits until the work queued so far has completed, or ctx ends.
+func (s *Stream) Synchronize(ctx context.Context) error {
+	f, err := s.Fence()
+	if err != nil {
+		return err
+	}
+	if f.graph != nil {
+		return fmt.Errorf("%w: stream %d records a graph, so there is nothing to wait for", ErrCapturing, s.id)
+	}
+	return f.Wait(ctx)
+}
+
+var errNilStream = errors.New("the nil stream cannot queue work: use a stream, or wait on the host")
+
+// WaitStream holds later work on s until the work queued so far on other has completed. The caller does not wait.
+// If other is capturing, s joins that capture.
+func (s *Stream) WaitStream(other *Stream) error {
+	if s == other || other == nil {
+		return nil
+	}
+	if s == nil {
+		return errNilStream
+	}
+	f, err := other.Fence()
+	if err != nil {
+		return err
+	}
+	if f.graph != nil {
+		return f.graph.link(s, other)
+	}
+	return s.WaitFor(f)
+}
+
+// WaitFor holds later work on s until f completes. The caller does not wait. The error matches [ErrCapturing] if f is
+// that of a graph that is still open, or if s is capturing and f is not done.
+func (s *Stream) WaitFor(f Fence) error {
+	switch {
+	case f == Fence{}:
+		return nil
+	case s == nil:
+		return errNilStream
+	case f.graph != nil:
+		return f.graph.eachFence(s.WaitFor)
+	}
+	return s.enqueue(func() error {
+		if s.Capturing() {
+			return outsideCapture(f.Done())
+		}
+		if f.line == &s.line {
+			return nil
+		}
+		return f.line.holdBack(s, f.mark)
+	})
+}
+
+// outsideCapture turns a query's answer into that of a wait, which would spoil a capture.
+func outsideCapture(done bool, err error) error {
+	if err == nil && !done {
+		return fmt.Errorf("%w: it cannot wait for unfinished work outside the capture", ErrCapturing)
+	}
+	return err
+}
+
+// waitEvent queues a wait for an event of dev. The caller holds the gate.
+func (s *Stream) waitEvent(dev *Device, e driver.Event) error {
+	if dev.backend != s.dev.backend {
+		return fmt.Errorf("%w: a stream of %v cannot wait for %v", ErrWrongDevice, s.dev, dev)
+	}
+	return s.dev.driver.Wait(s.handle, e)
+}
+
+// Close closes the stream without waiting: its queued work goes on, and blocks can still be freed on it.
+// It is repeatable. If it fails, the stream stays open, unless the device is lost.
+func (s *Stream) Close() error {
+	if s == nil {
+		return nil
+	}
+	return s.close(false)
+}
+
+func (s *Stream) close(force bool) error {
+	s.gate.Lock()
+	defer s.gate.Unlock()
+	if s.Closed() {
+		return nil
+	}
+	var err error
+	if s.volatile {
+		s.unfenced = fmt.Errorf("%w: its owner may have destroyed it, so synchronize there and free on nil", s.errClosed())
+	} else if _, err = s.mark(); err != nil {
+		if !force && !errors.Is(err, ErrDeviceLost) {
+			return err
+		}
+		s.unfenced = err
+	}
+	s.open.Store(false)
+	if !s.foreign {
+		s.dev.discard(func() error { return s.dev.driver.DestroyStream(s.handle) })
+	}
+	s.line.close()
+	s.dev.retire(s)
+	return err
+}
