@@ -1,0 +1,167 @@
+package sim
+
+import (
+	"maps"
+	"slices"
+
+	"github.com/gpumr/gpumr/mr/driver"
+)
+
+// A capture gathers work in the order of the calls, which is an order that a graph may run it in.
+type capture struct {
+	origin *stream
+	works  []work
+	after  map[*stream]progress // for each stream in it, what its next work comes after
+	spoilt error
+}
+
+// A progress counts the captured work of each stream.
+type progress map[*stream]int
+
+// A capturePoint is what an event recorded in a capture stands for.
+type capturePoint struct {
+	capture *capture
+	after   progress
+}
+
+type graph struct {
+	origin
+	works []work
+}
+
+func (c *capture) point(s *stream) *capturePoint { return &capturePoint{c, maps.Clone(c.after[s])} }
+
+func (c *capture) admit(s *stream) {
+	s.capture, c.after[s] = c, progress{}
+}
+
+func (c *capture) end() {
+	for s := range c.after {
+		s.capture = nil
+	}
+	c.after = nil
+}
+
+// spoil reports a call that is fatal to a capture.
+func (g *GPU) spoil(c *capture, format string, args ...any) error {
+	c.spoilt = g.misuse(driver.ErrCapturing, format, args...)
+	return c.spoilt
+}
+
+func (g *GPU) record(s *stream, works ...work) error {
+	c := s.capture
+	if c.spoilt != nil {
+		return g.refuse(driver.ErrCapturing, "the capture is spoilt: %v", c.spoilt)
+	}
+	c.works = append(c.works, works...)
+	c.after[s][s]++
+	return nil
+}
+
+// joinCapture makes s wait for a point in a capture, and so draws it in.
+func (g *GPU) joinCapture(s *stream, p *capturePoint) error {
+	c := p.capture
+	switch {
+	case c.after == nil:
+		return g.misuse(driver.ErrCapturing, "the event was recorded in a capture that has ended")
+	case s.capture == nil:
+		c.admit(s)
+	case s.capture != c:
+		c.spoilt = g.spoil(s.capture, "%v is in another capture than the event", s)
+		return c.spoilt
+	}
+	for other, n := range p.after {
+		c.after[s][other] = max(c.after[s][other], n)
+	}
+	return nil
+}
+
+func (d *device) BeginCapture(on driver.Stream) error {
+	return d.onStream(CallBeginCapture, 0, on, func(s *stream) error {
+		switch {
+		case on == 0:
+			return d.gpu.refuse(driver.ErrUnsupported, "the default stream cannot be captured")
+		case s.capture != nil:
+			return d.gpu.misuse(driver.ErrCapturing, "%v is already capturing", s)
+		}
+		(&capture{origin: s, after: map[*stream]progress{}}).admit(s)
+		return nil
+	})
+}
+
+func (d *device) EndCapture(on driver.Stream) (h driver.Graph, err error) {
+	g := d.gpu
+	defer func() { // however the call ends
+		g.mu.Lock()
+		defer g.mu.Unlock()
+		if s := g.streams.lookup(on); s != nil && s.capture != nil && s.capture.origin == s {
+			s.capture.end()
+		}
+	}()
+	err = d.onStream(CallEndCapture, 0, on, func(s *stream) error {
+		c := s.capture
+		switch {
+		case c == nil || c.origin != s:
+			return g.misuse(nil, "%v began no capture", s)
+		case c.spoilt != nil:
+			return g.refuse(nil, "the capture is spoilt: %v", c.spoilt)
+		}
+		for other, after := range c.after {
+			if c.after[s][other] < after[other] {
+				return g.refuse(nil, "%v has captured work that %v has not waited for", other, s)
+			}
+		}
+		h = g.graphs.add(&graph{d.origin(), c.works})
+		return nil
+	})
+	return h, err
+}
+
+func (d *device) Capturing(on driver.Stream) (capturing bool, err error) {
+	err = d.onStream(CallCapturing, 0, on, func(s *stream) error {
+		capturing = s.capture != nil
+		return nil
+	})
+	return capturing, err
+}
+
+func (d *device) Launch(h driver.Graph, on driver.Stream) error {
+	return d.onStream(CallLaunch, 0, on, func(s *stream) error {
+		g := d.gpu
+		gr, err := g.graphs.get(g, d.chip, h)
+		if err != nil {
+			return err
+		}
+		if s.capture != nil {
+			return g.record(s, gr.works...)
+		}
+		works := make([]work, len(gr.works))
+		for i, captured := range gr.works {
+			if works[i], err = g.prepare(captured.operands, captured.run); err != nil {
+				return err
+			}
+			if !slices.EqualFunc(works[i].views, captured.views, sameMemory) {
+				return g.misuse(driver.ErrInvalidPointer, "memory of the work captured%v has been freed or moved",
+					captured.site.orElse(" earlier"))
+			}
+		}
+		for _, w := range works {
+			g.enqueue(s, w)
+		}
+		return nil
+	})
+}
+
+func sameMemory(a, b view) bool {
+	return slices.EqualFunc(a, b, func(p, q piece) bool { return p.memory == q.memory })
+}
+
+func (d *device) DestroyGraph(h driver.Graph) error {
+	return d.serve(CallDestroyGraph, 0, func() error {
+		_, err := d.gpu.graphs.get(d.gpu, d.chip, h)
+		if err == nil {
+			d.gpu.graphs.remove(h)
+		}
+		return err
+	})
+}

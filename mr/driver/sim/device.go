@@ -1,0 +1,132 @@
+package sim
+
+import (
+	"runtime"
+	"strings"
+
+	"github.com/gpumr/gpumr/mr/driver"
+)
+
+// A device is one reference to a chip. Package driver documents its methods.
+type device struct {
+	gpu     *GPU
+	chip    *chip
+	adopted bool
+	closed  bool
+}
+
+var (
+	_ interface {
+		driver.Driver
+		driver.Prober
+		driver.Adopter
+	} = (*GPU)(nil)
+	_ interface {
+		driver.Device
+		driver.StreamChecker
+		driver.Notifier
+		driver.WordFiller
+		driver.Advisor
+		driver.Registrar
+		driver.AsyncAllocator
+		driver.Pager
+		driver.Capturer
+		driver.PeerLinker
+		driver.Sharer
+	} = (*device)(nil)
+)
+
+// Of returns the simulator that a device belongs to, or nil if it is of another back end.
+func Of(d driver.Device) *GPU {
+	if d, ok := d.(*device); ok {
+		return d.gpu
+	}
+	return nil
+}
+
+func (d *device) Info() driver.Info { return d.chip.info }
+
+func (d *device) FreeMemory() (int, error) {
+	return ask(d, CallFreeMemory, 0, func() (int, error) { return d.chip.info.Memory - d.chip.used, nil })
+}
+
+func (d *device) Do(f func() error) error {
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
+	g, id := d.gpu, goroutineID()
+	previous, err := ask(d, CallDo, 0, func() (*chip, error) {
+		previous := g.current[id]
+		g.current[id] = d.chip
+		return previous, nil
+	})
+	if err != nil {
+		return err
+	}
+	defer func() {
+		g.mu.Lock()
+		defer g.mu.Unlock()
+		if g.current[id] = previous; previous == nil {
+			delete(g.current, id)
+		}
+	}()
+	return f()
+}
+
+// goroutineID stands in for a thread's id, which Go does not offer: inside Do, the two go together.
+func goroutineID() string {
+	var header [32]byte // "goroutine 123 [running]:"
+	id, _, _ := strings.Cut(string(header[:runtime.Stack(header[:], false)]), "[")
+	return id
+}
+
+func (d *device) Close() error {
+	return d.serve(CallClose, 0, func() error {
+		g, c := d.gpu, d.chip
+		if d.closed = true; d.adopted {
+			return nil
+		}
+		if c.references--; c.references > 0 {
+			return nil
+		}
+		c.peers = 0
+		if p := g.pools.lookup(c.defaultPool); p != nil {
+			p.freeing = nil
+			p.trim(0)
+		}
+		for o := range g.objects(new(Objects)) {
+			if o.chip == c && !c.wasLost {
+				return g.misuse(nil, "the context of device %d ends under a live %s", c.info.Ordinal, o.what)
+			}
+		}
+		return nil
+	})
+}
+
+func (d *device) EnablePeer(peer driver.Device) error {
+	return d.serve(CallEnablePeer, 0, func() error {
+		other, err := d.sibling(peer)
+		if err != nil {
+			return err
+		}
+		if err := d.gpu.linked(d.chip, other); err != nil {
+			return err
+		}
+		d.chip.peers |= other.bit()
+		return nil
+	})
+}
+
+// sibling returns the chip of another open device of this simulator.
+func (d *device) sibling(other driver.Device) (*chip, error) {
+	if o, ok := other.(*device); ok && o.gpu == d.gpu && !o.closed {
+		return o.chip, nil
+	}
+	return nil, d.gpu.misuse(driver.ErrWrongDevice, "the other device is closed, or not of this simulator")
+}
+
+func (g *GPU) linked(a, b *chip) error {
+	if a != b && g.config.NoPeers {
+		return g.refuse(driver.ErrUnsupported, "devices %d and %d are not linked", a.info.Ordinal, b.info.Ordinal)
+	}
+	return nil
+}

@@ -1,0 +1,100 @@
+package sim
+
+import (
+	"slices"
+
+	"github.com/gpumr/gpumr/mr/driver"
+)
+
+// Placement is what advice and prefetches have made of a byte of managed memory.
+type Placement struct {
+	Location   int   // where the last prefetch that has run put it: an ordinal, or at first [driver.CPU]
+	ReadMostly bool  // it is advised so
+	Preferred  []int // its preferred location, if it has one
+	AccessedBy []int // in rising order
+}
+
+// placement is a Placement whose zero value is the first state.
+type placement struct {
+	location   int // counted from the CPU
+	readMostly bool
+	preferred  []int
+	accessedBy []int
+}
+
+// Placement describes the managed memory at addr. It reports false for any other address.
+func (g *GPU) Placement(addr driver.Addr) (Placement, bool) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	r := g.regionAt(addr)
+	if r == nil || r.source != fromManaged {
+		return Placement{}, false
+	}
+	s, _ := r.placement.At(int(addr))
+	p := s.Value
+	return Placement{p.location + driver.CPU, p.readMostly, slices.Clone(p.preferred), slices.Clone(p.accessedBy)}, true
+}
+
+// managed returns the managed allocation that holds a range, and checks the location that a call names.
+func (g *GPU) managed(at Range, location int) (*region, error) {
+	r := g.regionAt(at.Addr)
+	if lo, hi := at.bounds(); r == nil || r.source != fromManaged || hi <= lo || hi > r.base+r.size {
+		return nil, g.misuse(driver.ErrInvalidPointer, "%v are not within a managed allocation", at)
+	}
+	if location == driver.CPU {
+		return r, nil
+	}
+	_, err := g.chip(location)
+	return r, err
+}
+
+func (d *device) Advise(addr driver.Addr, size int, advice driver.Advice, ordinal int) error {
+	return d.serve(CallAdvise, size, func() error {
+		r, err := d.gpu.managed(Range{addr, size}, ordinal)
+		if err != nil {
+			return err
+		}
+		if advice < driver.ReadMostly || advice > driver.UnsetAccessedBy {
+			return d.gpu.misuse(driver.ErrUnsupported, "advice %d", advice)
+		}
+		r.placement.Update(int(addr), int(addr)+size, func(p placement) placement { return p.advised(advice, ordinal) })
+		return nil
+	})
+}
+
+func (p placement) advised(advice driver.Advice, ordinal int) placement {
+	switch advice {
+	case driver.ReadMostly, driver.UnsetReadMostly:
+		p.readMostly = advice == driver.ReadMostly
+	case driver.PreferredLocation:
+		p.preferred = []int{ordinal}
+	case driver.UnsetPreferredLocation:
+		p.preferred = nil
+	case driver.AccessedBy, driver.UnsetAccessedBy:
+		others := slices.DeleteFunc(slices.Clone(p.accessedBy), func(o int) bool { return o == ordinal })
+		if advice == driver.AccessedBy {
+			others = append(others, ordinal)
+		}
+		p.accessedBy = slices.Sorted(slices.Values(others))
+	}
+	return p
+}
+
+func (d *device) Prefetch(addr driver.Addr, size, ordinal int, on driver.Stream) error {
+	return d.onStream(CallPrefetch, size, on, func(s *stream) error {
+		g := d.gpu
+		r, err := g.managed(Range{addr, size}, ordinal)
+		if err != nil {
+			return err
+		}
+		// A move changes no byte, so it has no operand and races with nothing.
+		return g.submit(s, func([]view) {
+			g.mu.Lock()
+			defer g.mu.Unlock()
+			r.placement.Update(int(addr), int(addr)+size, func(p placement) placement {
+				p.location = ordinal - driver.CPU
+				return p
+			})
+		})
+	})
+}

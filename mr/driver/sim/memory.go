@@ -1,0 +1,284 @@
+package sim
+
+import (
+	"github.com/gpumr/gpumr/internal/hostmem"
+	"github.com/gpumr/gpumr/internal/raw"
+	"github.com/gpumr/gpumr/internal/spans"
+	"github.com/gpumr/gpumr/internal/sparse"
+	"github.com/gpumr/gpumr/mr/driver"
+)
+
+const (
+	alignment = 256
+	// hostJunk is how much of a new host allocation is dirtied. All of it would make untouched memory real.
+	hostJunk = 4096
+
+	// Device addresses are made up. They lie where no system maps host memory, and within 47 bits as real ones do.
+	plainStart    = 0x1000_0000_0000 + alignment // so that nobody can count on more alignment
+	reservedStart = 0x2000_0000_0000
+	importStart   = 0x4800_0000_0000
+	importEnd     = 0x5000_0000_0000
+)
+
+// An addressSpace holds the free addresses of one range.
+type addressSpace struct{ free spans.Map[struct{}] }
+
+// take returns the lowest addresses that fit. Slack is how much more than size may be needed to align them.
+func (a *addressSpace) take(size, align, slack int) (int, bool) {
+	if size > importEnd || slack > importEnd {
+		return 0, false
+	}
+	s, ok := a.free.FirstFit(size + slack)
+	if !ok {
+		return 0, false
+	}
+	base := roundUp(s.Lo, align)
+	a.free.Delete(base, base+size)
+	return base, true
+}
+
+func (a *addressSpace) give(lo, hi int) {
+	if below, ok := a.free.At(lo - 1); ok {
+		lo = below.Lo
+	}
+	if above, ok := a.free.At(hi); ok {
+		hi = above.Hi
+	}
+	a.free.Put(lo, hi, struct{}{})
+}
+
+func roundUp(n, align int) int { return (n + align - 1) &^ (align - 1) }
+
+// A source says which call made a region, in the words of a report.
+type source string
+
+const (
+	fromDevice   source = "device allocation"
+	fromManaged  source = "managed allocation"
+	fromPinned   source = "pinned allocation"
+	fromRegister source = "registered range"
+	fromAsync    source = "async allocation"
+	fromImport   source = "imported allocation"
+	fromMap      source = "mapping"
+)
+
+var sourceOfKind = map[driver.Kind]source{
+	driver.DeviceMemory: fromDevice, driver.ManagedMemory: fromManaged, driver.PinnedMemory: fromPinned,
+}
+
+// A region is a range of addresses with memory behind it.
+type region struct {
+	origin
+	source     source
+	base, size int
+	memory     *memory
+	queued     int   // pieces of work that use it and have not run
+	uses       []use // the last of each stream, if races are being detected
+
+	readOnly  bool                 // a registered range
+	granted   deviceSet            // a mapping
+	page      *page                // a mapping
+	pool      *pool                // an async allocation
+	export    *export              // an exported or imported allocation
+	placement spans.Map[placement] // a managed allocation
+}
+
+// A memory is physical bytes. Mappings of one page share one.
+type memory struct {
+	host    []byte        // if the CPU can touch it,
+	device  *sparse.Bytes // or else
+	history history
+}
+
+func deviceMemory() *memory { return &memory{device: new(sparse.Bytes)} }
+
+func (g *GPU) regionAt(addr driver.Addr) *region {
+	s, _ := g.regions.At(int(addr))
+	return s.Value
+}
+
+// regionFrom returns the region that starts at addr, which the given source must have made.
+func (g *GPU) regionFrom(from source, addr driver.Addr) (*region, error) {
+	r := g.regionAt(addr)
+	switch {
+	case r == nil:
+		return nil, g.misuse(driver.ErrInvalidPointer, "no %s is at %#x", from, addr)
+	case r.source != from || r.base != int(addr):
+		return nil, g.misuse(driver.ErrInvalidPointer, "no %s starts at %#x, which is %d bytes into a %s",
+			from, addr, int(addr)-r.base, r.source)
+	}
+	return r, nil
+}
+
+// ownRegion is regionFrom for a region that only its own device may handle, unless it is host memory.
+func (d *device) ownRegion(from source, addr driver.Addr) (*region, error) {
+	r, err := d.gpu.regionFrom(from, addr)
+	if err == nil && r.chip != d.chip && r.memory.host == nil {
+		return nil, d.gpu.misuse(driver.ErrWrongDevice, "%#x is on device %d, not %d",
+			addr, r.chip.info.Ordinal, d.chip.info.Ordinal)
+	}
+	return r, err
+}
+
+func (d *device) addRegion(from source, base, size int, m *memory) *region {
+	r := &region{origin: d.origin(), source: from, base: base, size: size, memory: m}
+	d.gpu.regions.Put(base, base+size, r)
+	return r
+}
+
+func (g *GPU) dropRegion(r *region) {
+	g.regions.Delete(r.base, r.base+r.size)
+	g.watched.Delete(r.base, r.base+r.size)
+	if g.config.Races {
+		g.freed.add(grave{r.base, r.base + r.size, callers()})
+	}
+}
+
+// retire drops a region, unless work on it may still be running.
+func (g *GPU) retire(r *region) error {
+	if u, ok := firstUnordered(r.uses, nil); ok {
+		return g.misuse(nil, "the %s at %#x goes, though the host has not waited for the %v", r.source, r.base, u)
+	}
+	if r.queued > 0 {
+		return g.misuse(nil, "the %s at %#x goes under queued work", r.source, r.base)
+	}
+	g.dropRegion(r)
+	return nil
+}
+
+// charge takes size bytes of the device's capacity.
+func (d *device) charge(size int) error {
+	c := d.chip
+	if free := c.info.Memory - c.used; size > free {
+		return d.gpu.refuse(driver.ErrOutOfMemory, "out of memory: %d bytes wanted, %d of %d free on device %d",
+			size, free, c.info.Memory, c.info.Ordinal)
+	}
+	c.used += size
+	c.peak = max(c.peak, c.used)
+	return nil
+}
+
+// rounded checks the size of an allocation, and rounds it up.
+func (g *GPU) rounded(size int) (int, error) {
+	switch {
+	case size <= 0:
+		return 0, g.misuse(driver.ErrInvalidLayout, "size %d", size)
+	case size > importEnd:
+		return 0, g.refuse(driver.ErrOutOfMemory, "out of memory: %d bytes wanted", size)
+	}
+	return roundUp(size, alignment), nil
+}
+
+// place gives addresses to an allocation of device memory.
+func (d *device) place(space *addressSpace, from source, size int, m *memory) (*region, error) {
+	base, ok := space.take(size, alignment, 0)
+	if !ok {
+		return nil, d.gpu.refuse(driver.ErrOutOfMemory, "out of address space for %d bytes", size)
+	}
+	return d.addRegion(from, base, size, m), nil
+}
+
+func (d *device) Alloc(kind driver.Kind, size int, flags driver.AllocFlags) (driver.Addr, error) {
+	return ask(d, CallAlloc, size, func() (driver.Addr, error) {
+		g := d.gpu
+		size, err := g.rounded(size)
+		switch {
+		case err != nil:
+			return 0, err
+		case kind == driver.DeviceMemory && flags == 0:
+			return d.allocDevice(size)
+		case kind == driver.ManagedMemory && flags&^driver.AttachHost == 0,
+			kind == driver.PinnedMemory && flags&^driver.WriteCombined == 0:
+			return d.allocHost(sourceOfKind[kind], size)
+		}
+		return 0, g.misuse(driver.ErrUnsupported, "%v memory with flags %#x", kind, flags)
+	})
+}
+
+func (d *device) allocDevice(size int) (driver.Addr, error) {
+	if err := d.charge(size); err != nil {
+		return 0, err
+	}
+	r, err := d.place(&d.gpu.plain, fromDevice, size, deviceMemory())
+	if err != nil {
+		d.chip.used -= size
+		return 0, err
+	}
+	return driver.Addr(r.base), nil
+}
+
+func (d *device) allocHost(from source, size int) (driver.Addr, error) {
+	addr, err := hostmem.Map(size)
+	if err != nil {
+		return 0, d.gpu.refuse(driver.ErrOutOfMemory, "%v", err)
+	}
+	bytes := raw.Slice[byte](addr, size)
+	sparse.Junk.Fill(bytes[:min(size, hostJunk)])
+	d.addRegion(from, int(addr), size, &memory{host: bytes})
+	d.gpu.hostBytes += size
+	return addr, nil
+}
+
+func (d *device) Free(kind driver.Kind, addr driver.Addr) error {
+	return d.serve(CallFree, 0, func() error {
+		g := d.gpu
+		if g.config.FreeWaits {
+			g.drain(d.chip)
+		}
+		from, ok := sourceOfKind[kind]
+		if !ok {
+			return g.misuse(driver.ErrUnsupported, "%v memory", kind)
+		}
+		r, err := d.ownRegion(from, addr)
+		if err != nil {
+			return err
+		}
+		if r.export.imported() {
+			return g.misuse(nil, "the allocation at %#x is still open in another process", addr)
+		}
+		if err := g.retire(r); err != nil {
+			return err
+		}
+		if from != fromDevice {
+			g.hostBytes -= r.size
+			return hostmem.Unmap(addr, r.size)
+		}
+		r.export.withdraw()
+		r.chip.used -= r.size
+		g.plain.give(r.base, r.base+r.size)
+		return nil
+	})
+}
+
+func (d *device) Register(addr driver.Addr, size int, readOnly bool) error {
+	return d.serve(CallRegister, size, func() error {
+		g, lo := d.gpu, int(addr)
+		if lo <= 0 || lo+size <= lo || lo < importEnd && lo+size > plainStart {
+			return g.misuse(driver.ErrInvalidPointer, "%d bytes at %#x are no host memory", size, addr)
+		}
+		for s := range g.regions.Within(lo, lo+size) {
+			return g.refuse(driver.ErrInvalidPointer, "%#x is already part of a %s", s.Lo, s.Value.source)
+		}
+		d.addRegion(fromRegister, lo, size, &memory{host: raw.Slice[byte](addr, size)}).readOnly = readOnly
+		return nil
+	})
+}
+
+func (d *device) Unregister(addr driver.Addr) error {
+	return d.serve(CallUnregister, 0, func() error {
+		r, err := d.ownRegion(fromRegister, addr)
+		if err != nil {
+			return err
+		}
+		return d.gpu.retire(r)
+	})
+}
+
+func (d *device) DeviceAddr(host driver.Addr) (driver.Addr, error) {
+	return ask(d, CallDeviceAddr, 0, func() (driver.Addr, error) {
+		if r := d.gpu.regionAt(host); r == nil || r.source != fromPinned && r.source != fromRegister {
+			return 0, d.gpu.refuse(driver.ErrInvalidPointer, "%#x is not pinned", host)
+		}
+		return host, nil
+	})
+}

@@ -1,0 +1,150 @@
+package sim
+
+import (
+	"fmt"
+	"slices"
+
+	"github.com/gpumr/gpumr/internal/spans"
+)
+
+// A use is one piece of work's access to memory.
+type use struct {
+	tick
+	verb string
+	site *site
+}
+
+const (
+	verbRead     = "read"
+	verbWrite    = "write"
+	verbAllocate = "allocation"
+)
+
+func (u use) String() string { return fmt.Sprintf("%s on %v%v", u.verb, u.stream, u.site) }
+
+// firstUnordered returns a use that may not be complete when s goes on. Nil is the host.
+func firstUnordered(uses []use, s *stream) (use, bool) {
+	for _, u := range uses {
+		if !u.before(s) {
+			return u, true
+		}
+	}
+	return use{}, false
+}
+
+// after returns u with those of the uses that it does not follow. A read hides no write, which later reads need.
+func (u use) after(uses []use) []use {
+	return append(slices.DeleteFunc(slices.Clone(uses), func(old use) bool {
+		return old.observed() || old.before(u.stream) && (u.verb != verbRead || old.verb == verbRead)
+	}), u)
+}
+
+// A history holds the uses of a memory's bytes that later work may race with: the last write and the reads since.
+type history struct {
+	uses  spans.Map[[]use]
+	grace int // additions until the next sweep
+}
+
+// conflict returns an earlier use that an access from s would race with.
+func (h *history) conflict(lo, hi int, writes bool, s *stream) (use, bool) {
+	for span := range h.uses.Within(lo, hi) {
+		for _, u := range span.Value {
+			if (writes || u.verb != verbRead) && !u.before(s) {
+				return u, true
+			}
+		}
+	}
+	return use{}, false
+}
+
+func (h *history) add(lo, hi int, u use) {
+	if u.verb == verbRead {
+		h.uses.Update(lo, hi, u.after)
+	} else {
+		h.uses.Put(lo, hi, []use{u})
+	}
+	if h.grace--; h.grace < 0 {
+		h.sweep()
+	}
+}
+
+// sweep forgets what the host has observed. Its cost is spread over as many additions as it leaves spans.
+func (h *history) sweep() {
+	const minGrace = 64
+	h.grace = minGrace
+	for _, span := range slices.Collect(h.uses.All()) {
+		if _, pending := firstUnordered(span.Value, nil); pending {
+			h.grace++
+		} else {
+			h.uses.Delete(span.Lo, span.Hi)
+		}
+	}
+}
+
+// checkRaces judges work that is queued on s, or done by the host if s is nil, and remembers its uses.
+func (g *GPU) checkRaces(s *stream, w work) {
+	if !g.config.Races {
+		return
+	}
+	for i, o := range w.operands {
+		u := use{tick{stream: s}, verbRead, w.site}
+		if o.writes {
+			u.verb = verbWrite
+		}
+		if earlier, ok := w.views[i].conflict(o.writes, s); ok {
+			g.report("race on %v:\n\t%v\n\tis not ordered after the %v", o.Range, u, earlier)
+		}
+		if s == nil {
+			continue // it is complete before anything else is queued
+		}
+		u.n = s.ticks
+		for _, p := range w.views[i] {
+			p.memory.history.add(p.offset, p.offset+p.length, u)
+			p.uses = u.after(p.uses)
+		}
+	}
+}
+
+func (v view) conflict(writes bool, s *stream) (use, bool) {
+	for _, p := range v {
+		if u, ok := p.memory.history.conflict(p.offset, p.offset+p.length, writes, s); ok {
+			return u, true
+		}
+	}
+	return use{}, false
+}
+
+// noteAllocation makes an async allocation work on s, which its uses on other streams must follow.
+func (g *GPU) noteAllocation(r *region, s *stream) {
+	if g.config.Races {
+		s.ticks++
+		r.memory.history.add(0, r.size, use{tick{s, s.ticks}, verbAllocate, r.site})
+	}
+}
+
+// A grave remembers a region that has gone, to name the free in a report of a use after it.
+type grave struct {
+	lo, hi int
+	site   *site
+}
+
+// graveyard keeps the latest graves only, so that memory stays flat.
+type graveyard struct {
+	graves []grave
+}
+
+const maxGraves = 1024
+
+func (y *graveyard) add(gr grave) {
+	y.graves = append(y.graves[max(0, len(y.graves)-maxGraves+1):], gr)
+}
+
+// explain returns the end of a sentence about an address that is not allocated.
+func (y *graveyard) explain(addr int) string {
+	for _, gr := range slices.Backward(y.graves) {
+		if gr.lo <= addr && addr < gr.hi {
+			return fmt.Sprintf(": freed%v, and then used", gr.site)
+		}
+	}
+	return ""
+}

@@ -1,0 +1,213 @@
+// Package sim is a GPU in pure Go, for testing code that manages GPU memory.
+//
+// Importing it registers the back end "sim": one device of 80 GiB, shared by the process. [New] makes a private
+// simulator, and package mrtest gives one to a test in a single call.
+//
+// Device memory is sparse, so its capacity may exceed the host's. Managed and pinned memory is real host memory.
+// Streams run behind the caller, and [GPU.Hold] stops one for as long as a test likes. As on real drivers, new
+// memory holds junk, and addresses and handles are reused at once. Unlike them, the simulator is strict: it refuses
+// what a driver leaves undefined, and remembers it for [GPU.Err].
+//
+// # Races
+//
+// With [Config.Races], the simulator tracks what is ordered before what. Work is ordered by its stream, by waits on
+// events, and by the host having seen an event complete. Each use of memory is judged when it is queued, by that
+// order alone, so a missing wait is reported however the streams happen to run. The simulator cannot see the CPU
+// touch host-visible memory, and takes all goroutines for one host.
+package sim
+
+import (
+	"cmp"
+	"fmt"
+	"sync"
+
+	"github.com/gpumr/gpumr/internal/spans"
+	"github.com/gpumr/gpumr/mr/driver"
+)
+
+const (
+	name               = "sim"
+	defaultCapacity    = 80 << 30
+	defaultGranularity = 2 << 20
+	maxDevices         = 64 // sets of devices are the bits of a word
+)
+
+func init() { driver.Register(New(Config{})) }
+
+// Config describes a simulator. The zero value is one device of 80 GiB that behaves as CUDA does.
+type Config struct {
+	Devices     int  // how many, at most 64; 0 means 1
+	Capacity    int  // bytes of each device; 0 means 80 GiB
+	Granularity int  // size of the smallest page, a power of two; 0 means 2 MiB
+	Races       bool // detect races, and name call sites in reports of leaks
+
+	FreeWaits    bool // Free waits for every stream of the device, as on HIP
+	NoPageAlias  bool // a page cannot be mapped at two addresses, as on HIP
+	OptIn        bool // paging and async pools are [driver.OptIn], as on HIP
+	NoPaging     bool // there is no virtual memory
+	NoAsyncPools bool // the driver has no stream-ordered pools
+	NoPeers      bool // devices are not linked
+}
+
+func (c Config) validate() error {
+	switch {
+	case c.Devices < 0 || c.Devices > maxDevices:
+		return fmt.Errorf("sim: %w: Devices is %d, not 1 to %d", driver.ErrNoDevice, c.Devices, maxDevices)
+	case c.Capacity < 0:
+		return fmt.Errorf("sim: %w: Capacity is %d", driver.ErrNoDevice, c.Capacity)
+	case !powerOfTwo(c.Granularity):
+		return fmt.Errorf("sim: %w: Granularity is %d, not a power of two", driver.ErrNoDevice, c.Granularity)
+	}
+	return nil
+}
+
+func (c Config) support(absent bool) driver.Support {
+	switch {
+	case absent:
+		return driver.Unsupported
+	case c.OptIn:
+		return driver.OptIn
+	}
+	return driver.Supported
+}
+
+// A GPU is a simulated back end, made by [New]. Its methods may be called from any goroutine.
+type GPU struct {
+	config  Config
+	invalid error // what is wrong with config
+	chips   []*chip
+
+	mu       sync.Mutex // guards what follows, and all that it points to
+	call     Call       // the one being served
+	counts   [numCalls]int
+	faults   []*armedFault
+	findings findings
+	current  map[string]*chip // by goroutine, inside Do
+
+	regions                    spans.Map[*region] // all addresses that work can use
+	reservations               spans.Map[origin]
+	plain, reserved, importing addressSpace
+	hostBytes                  int
+	freed                      graveyard
+	watched                    spans.Map[[]watchedBlock]
+
+	streams table[driver.Stream, *stream]
+	events  table[driver.Event, *event]
+	pools   table[driver.Pool, *pool]
+	pages   table[driver.Page, *page]
+	graphs  table[driver.Graph, *graph]
+	busy    map[*stream]struct{}
+	notices map[*marker]struct{} // those with a channel still open
+}
+
+// A chip is one device, with the state that all references to it share.
+type chip struct {
+	info          driver.Info
+	references    int
+	used, peak    int
+	peers         deviceSet
+	defaultStream *stream
+	defaultPool   driver.Pool
+	lostTo        *armedFault // while it is lost
+	wasLost       bool        // so that its objects could not be freed
+}
+
+type deviceSet uint64
+
+func (c *chip) bit() deviceSet { return 1 << c.info.Ordinal }
+
+// New returns a private simulator. If the configuration is bad, opening a device says why.
+func New(c Config) *GPU {
+	c.Devices = cmp.Or(c.Devices, 1)
+	c.Capacity = cmp.Or(c.Capacity, defaultCapacity)
+	c.Granularity = cmp.Or(c.Granularity, defaultGranularity)
+	g := &GPU{
+		config: c, invalid: c.validate(),
+		current: map[string]*chip{}, busy: map[*stream]struct{}{}, notices: map[*marker]struct{}{},
+	}
+	if g.invalid != nil {
+		return g
+	}
+	g.plain.give(plainStart, reservedStart)
+	g.reserved.give(reservedStart, importStart)
+	g.importing.give(importStart, importEnd)
+	for ordinal := range c.Devices {
+		ch := &chip{info: driver.Info{
+			Name: "Simulated GPU", Ordinal: ordinal, UUID: [16]byte{'s', 'i', 'm', 15: byte(ordinal)},
+			DriverVersion: "1.0", Memory: c.Capacity, Context: newContextHandle(),
+			FreeWaits: c.FreeWaits, PagesAlias: !c.NoPageAlias,
+			Paging: c.support(c.NoPaging), AsyncPools: c.support(c.NoAsyncPools),
+		}}
+		ch.defaultStream = &stream{origin: origin{chip: ch}}
+		g.chips = append(g.chips, ch)
+	}
+	return g
+}
+
+// Name returns "sim".
+func (g *GPU) Name() string { return name }
+
+// Count returns the number of devices.
+func (g *GPU) Count() (int, error) {
+	return askGPU(g, CallCount, func() (int, error) { return len(g.chips), nil })
+}
+
+// Open returns a new reference to a device. It has every optional interface of package driver.
+func (g *GPU) Open(ordinal int) (driver.Device, error) {
+	return askGPU(g, CallOpen, func() (driver.Device, error) {
+		c, err := g.chip(ordinal)
+		if err != nil {
+			return nil, err
+		}
+		c.references++
+		return &device{gpu: g, chip: c}, nil
+	})
+}
+
+// Active reports whether a device is open.
+func (g *GPU) Active(ordinal int) (bool, error) {
+	return askGPU(g, CallActive, func() (bool, error) {
+		c, err := g.chip(ordinal)
+		return err == nil && c.references > 0, err
+	})
+}
+
+// Pinned reports whether addr lies in pinned or registered memory.
+func (g *GPU) Pinned(addr driver.Addr) bool {
+	pinned, err := askGPU(g, CallPinned, func() (bool, error) {
+		r := g.regionAt(addr)
+		return r != nil && (r.source == fromPinned || r.source == fromRegister), nil
+	})
+	return err == nil && pinned
+}
+
+// Current returns the context of the device whose Do the caller is in.
+func (g *GPU) Current() (driver.Context, error) {
+	return askGPU(g, CallCurrent, func() (driver.Context, error) {
+		if c := g.current[goroutineID()]; c != nil {
+			return c.info.Context, nil
+		}
+		return 0, g.refuse(driver.ErrNoDevice, "this thread has no context")
+	})
+}
+
+// Adopt opens the device of a context that someone else keeps open.
+func (g *GPU) Adopt(context driver.Context) (driver.Device, error) {
+	return askGPU(g, CallAdopt, func() (driver.Device, error) {
+		for _, c := range g.chips {
+			if c.info.Context == context && c.references > 0 {
+				return &device{gpu: g, chip: c, adopted: true}, nil
+			}
+		}
+		return nil, g.refuse(driver.ErrNoDevice, "%#x is no open context", context)
+	})
+}
+
+func (g *GPU) chip(ordinal int) (*chip, error) {
+	if ordinal < 0 || ordinal >= len(g.chips) {
+		return nil, g.refuse(driver.ErrNoDevice, "no device %d among %d", ordinal, len(g.chips))
+	}
+	return g.chips[ordinal], nil
+}
+
+func powerOfTwo(n int) bool { return n > 0 && n&(n-1) == 0 }

@@ -1,0 +1,258 @@
+package sim
+
+import (
+	"fmt"
+	"maps"
+	"time"
+
+	"github.com/gpumr/gpumr/mr/driver"
+)
+
+// A stream is a queue of steps. It has a goroutine only while a step runs: one that waits is just on a marker's list.
+type stream struct {
+	origin
+	handle  driver.Stream
+	queue   []step
+	capture *capture // the one that it is in
+
+	ticks    int   // pieces of work queued so far
+	observed int   // how many of them the host knows to be complete
+	after    clock // what its next work comes after, on other streams
+}
+
+// A step does one of three things.
+type step struct {
+	await *marker
+	run   func() // called without the lock
+	reach *marker
+}
+
+// A marker is a moment that comes once.
+type marker struct {
+	chip    *chip
+	clock   clock // the work that is complete by then
+	reached bool
+	when    time.Time // if it is timed
+	timed   bool
+	waiters []*stream
+	notice  chan struct{} // closed when it is reached, or its device is lost
+}
+
+func (s *stream) String() string {
+	if s == nil {
+		return "the host"
+	}
+	return fmt.Sprintf("stream %#x", s.handle)
+}
+
+func (g *GPU) push(s *stream, st step) {
+	if s.queue = append(s.queue, st); len(s.queue) == 1 {
+		g.busy[s] = struct{}{}
+		g.advance(s)
+	}
+}
+
+// advance takes steps until one has to wait or to run.
+func (g *GPU) advance(s *stream) {
+	for ; len(s.queue) > 0; s.pop() {
+		switch st := s.queue[0]; {
+		case st.run != nil:
+			go g.run(s, st.run)
+			return
+		case st.reach != nil:
+			g.reach(st.reach)
+		case !st.await.reached:
+			st.await.waiters = append(st.await.waiters, s)
+			return
+		}
+	}
+	delete(g.busy, s)
+}
+
+func (s *stream) pop() {
+	s.queue[0] = step{}
+	s.queue = s.queue[1:]
+}
+
+func (g *GPU) run(s *stream, work func()) {
+	// Deferred, since a kernel may end its goroutine, as a failed test assertion does.
+	defer func() {
+		g.mu.Lock()
+		defer g.mu.Unlock()
+		s.pop()
+		g.advance(s)
+	}()
+	work()
+}
+
+// mark returns a marker behind the work queued on s.
+func (g *GPU) mark(s *stream, timed bool) *marker {
+	m := &marker{chip: s.chip, clock: g.now(s), timed: timed}
+	if len(s.queue) == 0 {
+		g.reach(m)
+	} else {
+		g.push(s, step{reach: m})
+	}
+	return m
+}
+
+func (g *GPU) reach(m *marker) {
+	if m.reached = true; m.timed {
+		m.when = time.Now()
+	}
+	if m.notice != nil {
+		g.observe(m)
+		g.notify(m)
+	}
+	waiters := m.waiters
+	m.waiters = nil
+	for _, s := range waiters {
+		g.advance(s)
+	}
+}
+
+// await holds later work on s until m is reached.
+func (g *GPU) await(s *stream, m *marker) {
+	s.after = s.after.join(m.clock)
+	if !m.reached {
+		g.push(s, step{await: m})
+	}
+}
+
+var alreadyClosed = func() chan struct{} {
+	c := make(chan struct{})
+	close(c)
+	return c
+}()
+
+// notice returns a channel that is closed when the host learns that m is reached.
+func (g *GPU) notice(m *marker) <-chan struct{} {
+	if m.reached {
+		g.observe(m)
+		return alreadyClosed
+	}
+	if m.notice == nil {
+		m.notice = make(chan struct{})
+		g.notices[m] = struct{}{}
+	}
+	return m.notice
+}
+
+func (g *GPU) notify(m *marker) {
+	close(m.notice)
+	m.notice = nil
+	delete(g.notices, m)
+}
+
+// observe notes that the host has seen m reached.
+func (g *GPU) observe(m *marker) {
+	m.clock.observe()
+	for p := range g.pools.all() {
+		p.trim(p.keep)
+	}
+}
+
+// drain waits, without the lock, for the work queued on a device so far.
+func (g *GPU) drain(c *chip) {
+	streams := map[*stream]struct{}{c.defaultStream: {}}
+	maps.Copy(streams, g.busy) // destroyed ones too
+	for s := range g.streams.all() {
+		streams[s] = struct{}{}
+	}
+	var notices []<-chan struct{}
+	for s := range streams {
+		if s.chip == c {
+			notices = append(notices, g.notice(g.mark(s, false)))
+		}
+	}
+	call := g.call
+	g.mu.Unlock()
+	for _, notice := range notices {
+		<-notice
+	}
+	g.mu.Lock()
+	g.call = call
+}
+
+// Hold queues work on a stream that runs until release is called, which may be done more than once.
+// Handle 0 means the default stream of device 0.
+func (g *GPU) Hold(handle driver.Stream) (release func()) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	s, err := g.anyStream(handle)
+	if err != nil {
+		return func() {} // Err has it
+	}
+	gate := new(marker)
+	s.ticks++
+	g.push(s, step{await: gate})
+	return func() {
+		g.mu.Lock()
+		defer g.mu.Unlock()
+		g.reach(gate)
+	}
+}
+
+// anyStream returns a stream of any device, for work that comes through no driver call.
+func (g *GPU) anyStream(h driver.Stream) (*stream, error) {
+	g.call = AnyCall
+	if h == 0 && len(g.chips) > 0 {
+		return g.chips[0].defaultStream, nil
+	}
+	return g.streams.get(g, nil, h)
+}
+
+func (d *device) stream(h driver.Stream) (*stream, error) {
+	if h == 0 {
+		return d.chip.defaultStream, nil
+	}
+	return d.gpu.streams.get(d.gpu, d.chip, h)
+}
+
+// onStream serves a call that names a stream of this device.
+func (d *device) onStream(c Call, size int, h driver.Stream, serve func(*stream) error) error {
+	return d.serve(c, size, func() error {
+		s, err := d.stream(h)
+		if err != nil {
+			return err
+		}
+		return serve(s)
+	})
+}
+
+func (d *device) NewStream(int) (driver.Stream, error) {
+	return ask(d, CallNewStream, 0, func() (driver.Stream, error) {
+		s := &stream{origin: d.origin()}
+		s.handle = d.gpu.streams.add(s)
+		return s.handle, nil
+	})
+}
+
+func (d *device) DestroyStream(h driver.Stream) error {
+	return d.onStream(CallDestroyStream, 0, h, func(s *stream) error {
+		if h == 0 {
+			return d.gpu.misuse(nil, "the default stream cannot be destroyed")
+		}
+		if c := s.capture; c != nil && c.origin == s {
+			c.end()
+		}
+		s.after = nil // or a line of dead streams would keep each other alive
+		d.gpu.streams.remove(h)
+		return nil
+	})
+}
+
+func (d *device) CheckStream(h driver.Stream) error {
+	const legacy, perThread = 1, 2 // CUDA's special handles
+	return d.serve(CallCheckStream, 0, func() error {
+		g := d.gpu
+		switch s := g.streams.lookup(h); {
+		case h == 0:
+		case h == legacy || h == perThread:
+			return g.refuse(driver.ErrUnsupported, "stream %d is a special handle", h)
+		case s == nil || s.chip != d.chip:
+			return g.refuse(driver.ErrWrongDevice, "%#x is no stream of device %d", h, d.chip.info.Ordinal)
+		}
+		return nil
+	})
+}

@@ -1,0 +1,127 @@
+package sim
+
+import (
+	"fmt"
+	"iter"
+	"slices"
+)
+
+// Used returns the bytes of a device's memory that are taken: plain allocations, pages and async pools.
+func (g *GPU) Used(ordinal int) int { return g.figure(ordinal, func(c *chip) int { return c.used }) }
+
+// Peak returns the most that Used has been.
+func (g *GPU) Peak(ordinal int) int { return g.figure(ordinal, func(c *chip) int { return c.peak }) }
+
+func (g *GPU) figure(ordinal int, of func(*chip) int) int {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	if c, err := g.chip(ordinal); err == nil {
+		return of(c)
+	}
+	return 0
+}
+
+// Objects counts what is alive, on all devices. The zero value means that nothing is.
+type Objects struct {
+	Contexts      int // devices that are open
+	Streams       int
+	Events        int
+	Graphs        int
+	Pools         int // the default ones aside
+	Allocations   int // device, managed, pinned and async
+	Registrations int
+	Imports       int // of allocations
+	Reservations  int
+	Pages         int
+	Mappings      int
+	HostBytes     int // of managed and pinned allocations
+}
+
+// Live counts the driver's objects.
+func (g *GPU) Live() Objects {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	live := Objects{HostBytes: g.hostBytes}
+	for o := range g.objects(&live) {
+		*o.count++
+	}
+	return live
+}
+
+// Leaks lists what is alive, or returns nil. It leaves out the objects of a device that has been lost.
+func (g *GPU) Leaks() error {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	var leaks findings
+	for o := range g.objects(new(Objects)) {
+		if o.chip.wasLost {
+			continue
+		}
+		if o.size > 0 {
+			o.what = fmt.Sprintf("%s of %d bytes", o.what, o.size)
+		}
+		leaks.add(fmt.Errorf("sim: leak: %s, made on device %d%v", o.what, o.chip.info.Ordinal, o.site))
+	}
+	return leaks.err()
+}
+
+// An origin says where an object was made.
+type origin struct {
+	chip *chip
+	site *site
+}
+
+func (o origin) owner() *chip { return o.chip }
+
+func (d *device) origin() origin { return origin{d.chip, d.gpu.site()} }
+
+type object struct {
+	origin
+	what  string
+	size  int
+	count *int
+}
+
+// objects yields all that is alive, each with its counter in n.
+func (g *GPU) objects(n *Objects) iter.Seq[object] {
+	var all []object
+	for s := range g.regions.All() {
+		r, count := s.Value, &n.Allocations
+		switch r.source {
+		case fromRegister:
+			count = &n.Registrations
+		case fromImport:
+			count = &n.Imports
+		case fromMap:
+			count = &n.Mappings
+		default:
+		}
+		all = append(all, object{r.origin, string(r.source), r.size, count})
+	}
+	for s := range g.reservations.All() {
+		all = append(all, object{s.Value, "reservation", s.Hi - s.Lo, &n.Reservations})
+	}
+	for p := range g.pages.all() {
+		all = append(all, object{p.origin, "page", p.size, &n.Pages})
+	}
+	for p := range g.pools.all() {
+		if !p.isDefault {
+			all = append(all, object{p.origin, "async pool", p.reserved, &n.Pools})
+		}
+	}
+	for gr := range g.graphs.all() {
+		all = append(all, object{gr.origin, "graph", 0, &n.Graphs})
+	}
+	for s := range g.streams.all() {
+		all = append(all, object{s.origin, "stream", 0, &n.Streams})
+	}
+	for e := range g.events.all() {
+		all = append(all, object{e.origin, "event", 0, &n.Events})
+	}
+	for _, c := range g.chips {
+		if c.references > 0 {
+			all = append(all, object{origin{chip: c}, "context", 0, &n.Contexts})
+		}
+	}
+	return slices.Values(all)
+}

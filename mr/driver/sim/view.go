@@ -1,0 +1,136 @@
+package sim
+
+import (
+	"fmt"
+
+	"github.com/gpumr/gpumr/internal/sparse"
+	"github.com/gpumr/gpumr/mr/driver"
+)
+
+// A Range is a run of bytes that the simulator knows.
+type Range struct {
+	Addr driver.Addr
+	Size int
+}
+
+// RangeOf returns the size bytes at a pointer of any kind.
+func RangeOf[P ~uintptr](p P, size int) Range { return Range{driver.Addr(p), size} }
+
+// String gives the size and the address.
+func (r Range) String() string { return fmt.Sprintf("%d bytes at %#x", r.Size, r.Addr) }
+
+func (r Range) bounds() (lo, hi int) { return int(r.Addr), int(r.Addr) + r.Size }
+
+// An operand is a range that a piece of work uses.
+type operand struct {
+	Range
+	writes bool
+	by     *chip // the device that reaches for it
+	copied bool  // by a copy engine, which needs no peer access
+}
+
+// A view is the memory behind a range. It has several pieces if the range runs over several mappings.
+type view []piece
+
+type piece struct {
+	*region
+	offset, length int
+}
+
+// resolve finds the memory behind an operand, and checks that its device may use it.
+func (g *GPU) resolve(o operand) (view, error) {
+	lo, hi := o.bounds()
+	if hi < lo {
+		return nil, g.misuse(driver.ErrInvalidLayout, "size %d", o.Size)
+	}
+	var v view
+	for at := lo; at < hi; {
+		r := g.regionAt(driver.Addr(at))
+		if len(v) > 0 && (r == nil || r.source != fromMap || v[0].source != fromMap) {
+			return nil, g.misuse(driver.ErrInvalidPointer, "out of bounds: %v run %d bytes past the %s made%v",
+				o.Range, hi-at, v[0].source, v[0].site.orElse(" earlier"))
+		}
+		if r == nil {
+			return nil, g.misuse(driver.ErrInvalidPointer, "%v are not allocated%s", o.Range, g.freed.explain(at))
+		}
+		if err := g.permit(o, r); err != nil {
+			return nil, err
+		}
+		length := min(hi, r.base+r.size) - at
+		v = append(v, piece{r, at - r.base, length})
+		at += length
+	}
+	return v, nil
+}
+
+func (g *GPU) permit(o operand, r *region) error {
+	switch {
+	case o.writes && r.readOnly:
+		return g.misuse(driver.ErrInvalidPointer, "%v are registered as read-only", o.Range)
+	case r.source == fromMap:
+		if r.granted&o.by.bit() == 0 {
+			return g.misuse(driver.ErrInvalidPointer, "%v are not granted to device %d", o.Range, o.by.info.Ordinal)
+		}
+	case r.memory.host == nil && r.chip != o.by && !o.copied && o.by.peers&r.chip.bit() == 0:
+		return g.misuse(driver.ErrWrongDevice, "%v are on device %d, to which device %d has no peer access",
+			o.Range, r.chip.info.Ordinal, o.by.info.Ordinal)
+	}
+	return nil
+}
+
+func (p piece) hostBytes() []byte { return p.memory.host[p.offset:][:p.length] }
+
+func (v view) read(dst []byte) {
+	for _, p := range v {
+		if p.memory.host != nil {
+			copy(dst, p.hostBytes())
+		} else {
+			p.memory.device.Read(p.offset, dst[:p.length])
+		}
+		dst = dst[p.length:]
+	}
+}
+
+func (v view) write(src []byte) {
+	for _, p := range v {
+		if p.memory.host != nil {
+			copy(p.hostBytes(), src)
+		} else {
+			p.memory.device.Write(p.offset, src[:p.length])
+		}
+		src = src[p.length:]
+	}
+}
+
+// fill needs no care for the pattern's phase: pieces meet at the edges of pages.
+func (v view) fill(pattern sparse.Pattern) {
+	for _, p := range v {
+		if p.memory.host != nil {
+			pattern.Fill(p.hostBytes())
+		} else {
+			p.memory.device.Fill(p.offset, p.length, pattern)
+		}
+	}
+}
+
+func (v view) copyFrom(src view) {
+	switch {
+	case len(v) == 0:
+	case v[0].memory.host != nil:
+		src.read(v[0].hostBytes())
+	case src[0].memory.host != nil:
+		v.write(src[0].hostBytes())
+	default:
+		var staged sparse.Bytes // since the pieces of the two need not line up
+		at := 0
+		for _, p := range src {
+			staged.Copy(at, p.memory.device, p.offset, p.length)
+			at += p.length
+		}
+		at = 0
+		for _, p := range v {
+			p.memory.device.Copy(p.offset, &staged, at, p.length)
+			at += p.length
+		}
+	}
+}

@@ -1,0 +1,5 @@
+package sim
+
+type watchedBlock struct{}
+
+func (g *GPU) checkBlocks(work) {}

@@ -1,0 +1,200 @@
+package sim
+
+import (
+	"encoding/binary"
+	"math"
+	"slices"
+
+	"github.com/gpumr/gpumr/internal/sparse"
+	"github.com/gpumr/gpumr/mr/driver"
+)
+
+// A work is what a stream runs or a graph keeps.
+type work struct {
+	operands []operand
+	run      func([]view) // called without the lock, with a view for each operand
+	views    []view
+	site     *site
+}
+
+// submit queues new work on s, or adds it to the capture that s is in.
+func (g *GPU) submit(s *stream, run func([]view), operands ...operand) error {
+	w, err := g.prepare(operands, run)
+	if err != nil {
+		return err
+	}
+	g.checkBlocks(w)
+	if s.capture != nil {
+		return g.record(s, w)
+	}
+	g.enqueue(s, w)
+	return nil
+}
+
+func (g *GPU) prepare(operands []operand, run func([]view)) (w work, err error) {
+	w = work{operands: operands, run: run, views: make([]view, len(operands)), site: g.site()}
+	for i, o := range operands {
+		if w.views[i], err = g.resolve(o); err != nil {
+			break
+		}
+	}
+	return w, err
+}
+
+func (g *GPU) enqueue(s *stream, w work) {
+	s.ticks++
+	g.checkRaces(s, w)
+	w.pin(+1)
+	g.push(s, step{run: func() {
+		defer g.unpin(w)
+		w.run(w.views)
+	}})
+}
+
+// pin keeps the memory from being freed, so that misuse cannot crash the process.
+func (w work) pin(delta int) {
+	for _, v := range w.views {
+		for _, p := range v {
+			p.queued += delta
+		}
+	}
+}
+
+func (g *GPU) unpin(w work) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	w.pin(-1)
+}
+
+// A Kernel stands in for code that runs on a GPU.
+type Kernel struct {
+	Reads, Writes []Range
+	// Run, if set, gets the bytes of each range when the stream reaches the kernel. Those of Writes hold what the
+	// memory did, and are stored when Run returns. It runs on another goroutine, and must not keep the slices.
+	Run func(reads, writes [][]byte)
+}
+
+// Launch queues a kernel, or captures it. Handle 0 means the default stream of device 0.
+func (g *GPU) Launch(handle driver.Stream, k Kernel) error {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	s, err := g.anyStream(handle)
+	if err != nil {
+		return err
+	}
+	if s.chip.lostTo != nil {
+		return g.refuse(driver.ErrDeviceLost, "device %d is lost", s.chip.info.Ordinal)
+	}
+	var operands []operand
+	for i, r := range slices.Concat(k.Reads, k.Writes) {
+		operands = append(operands, operand{Range: r, writes: i >= len(k.Reads), by: s.chip})
+	}
+	launched, reads := g.site(), len(k.Reads)
+	return g.submit(s, func(views []view) {
+		if k.Run == nil {
+			return
+		}
+		defer g.reportPanic(launched)
+		data := make([][]byte, len(views))
+		for i, v := range views {
+			data[i] = make([]byte, operands[i].Size)
+			v.read(data[i])
+		}
+		k.Run(slices.Clone(data[:reads]), slices.Clone(data[reads:]))
+		for i := reads; i < len(views); i++ {
+			views[i].write(data[i])
+		}
+	}, operands...)
+}
+
+func (g *GPU) reportPanic(launched *site) {
+	if cause := recover(); cause != nil {
+		g.mu.Lock()
+		defer g.mu.Unlock()
+		g.report("the kernel launched%v panicked: %v", launched.orElse(" earlier"), cause)
+	}
+}
+
+func (d *device) Fill(dst driver.Addr, value byte, size int, on driver.Stream) error {
+	return d.onStream(CallFill, size, on, func(s *stream) error {
+		return d.fill(s, Range{dst, size}, sparse.Pattern{value, value, value, value})
+	})
+}
+
+func (d *device) FillWords(dst driver.Addr, value uint32, count int, on driver.Stream) error {
+	return d.onStream(CallFillWords, count*4, on, func(s *stream) error {
+		if dst%4 != 0 || count < 0 || count > math.MaxInt/4 {
+			return d.gpu.misuse(driver.ErrInvalidLayout, "%d words at %#x", count, dst)
+		}
+		var pattern sparse.Pattern
+		binary.NativeEndian.PutUint32(pattern[:], value)
+		return d.fill(s, Range{dst, count * 4}, pattern)
+	})
+}
+
+func (d *device) fill(s *stream, dst Range, pattern sparse.Pattern) error {
+	return d.gpu.submit(s, func(v []view) { v[0].fill(pattern) }, operand{Range: dst, writes: true, by: d.chip})
+}
+
+func (d *device) Copy(dst, src driver.Addr, size int, on driver.Stream) error {
+	return d.onStream(CallCopy, size, on, func(s *stream) error {
+		return d.gpu.copy(s, dst, d.chip, src, d.chip, size)
+	})
+}
+
+func (d *device) CopyPeer(
+	dst driver.Addr, dstDevice driver.Device, src driver.Addr, srcDevice driver.Device, size int, on driver.Stream,
+) error {
+	return d.onStream(CallCopyPeer, size, on, func(s *stream) error {
+		dstChip, err := d.holder(dst, dstDevice)
+		if err != nil {
+			return err
+		}
+		srcChip, err := d.holder(src, srcDevice)
+		if err != nil {
+			return err
+		}
+		return d.gpu.copy(s, dst, dstChip, src, srcChip, size)
+	})
+}
+
+// holder returns the chip of a device that is said to hold addr.
+func (d *device) holder(addr driver.Addr, said driver.Device) (*chip, error) {
+	c, err := d.sibling(said)
+	if r := d.gpu.regionAt(addr); err == nil && r != nil && r.memory.host == nil && r.chip != c {
+		return nil, d.gpu.misuse(driver.ErrWrongDevice, "%#x is not on device %d", addr, c.info.Ordinal)
+	}
+	return c, err
+}
+
+func (g *GPU) copy(s *stream, dst driver.Addr, dstChip *chip, src driver.Addr, srcChip *chip, size int) error {
+	if size > 0 && max(dst, src)-min(dst, src) < driver.Addr(size) {
+		return g.misuse(driver.ErrInvalidPointer, "%d bytes at %#x and at %#x overlap", size, dst, src)
+	}
+	return g.submit(s, func(v []view) { v[1].copyFrom(v[0]) },
+		operand{Range: Range{src, size}, by: srcChip, copied: true},
+		operand{Range: Range{dst, size}, by: dstChip, copied: true, writes: true})
+}
+
+func (d *device) Read(dst []byte, src driver.Addr) error {
+	return d.transfer(CallRead, operand{Range: Range{src, len(dst)}}, func(v view) { v.read(dst) })
+}
+
+func (d *device) Write(dst driver.Addr, src []byte) error {
+	return d.transfer(CallWrite, operand{Range: Range{dst, len(src)}, writes: true}, func(v view) { v.write(src) })
+}
+
+// transfer is work that the host does itself.
+func (d *device) transfer(c Call, o operand, move func(view)) error {
+	o.by, o.copied = d.chip, true
+	return d.serve(c, o.Size, func() error {
+		w, err := d.gpu.prepare([]operand{o}, nil)
+		if err != nil {
+			return err
+		}
+		d.gpu.checkBlocks(w)
+		d.gpu.checkRaces(nil, w)
+		move(w.views[0])
+		return nil
+	})
+}
