@@ -3,6 +3,7 @@
 package dl
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"strings"
@@ -15,12 +16,13 @@ type Library struct {
 }
 
 // Open loads the first of the paths that loads. A bare name is searched for as the system does, but on Windows only in
-// the system folder. The error gives, on one line, the reason for each path.
+// the system folder. The error gives each reason on one line; later paths that fail as the first did are left out.
 func Open(paths ...string) (*Library, error) {
 	if len(paths) == 0 {
 		return nil, errors.New("no library to load")
 	}
 	var reasons []string
+	var firstCause string
 	for _, path := range paths {
 		// To the loader an empty path is the program itself, and a NUL ends the path early.
 		if path == "" || strings.ContainsRune(path, 0) {
@@ -31,11 +33,11 @@ func Open(paths ...string) (*Library, error) {
 		if err == nil {
 			return &Library{path: path, handle: handle}, nil
 		}
-		reason := err.Error()
-		if !strings.Contains(reason, path) {
-			reason = path + ": " + reason
+		cause := strings.TrimPrefix(err.Error(), path+": ")
+		if cause != firstCause {
+			reasons = append(reasons, path+": "+cause)
 		}
-		reasons = append(reasons, reason)
+		firstCause = cmp.Or(firstCause, cause)
 	}
 	return nil, errors.New(strings.Join(reasons, "; "))
 }

@@ -27,8 +27,10 @@ func TestOpenTakesTheFirstLibraryThatLoads(t *testing.T) {
 	}
 }
 
-func TestOpenGivesTheReasonForEachPath(t *testing.T) {
-	_, err := dl.Open("libgpumr-absent.so", "", "libc.so.6\x00x")
+func TestOpenGivesEachReason(t *testing.T) {
+	_, err := dl.Open("libgpumr-absent.so", "", "libc.so.6\x00x", "libgpumr-absent.so.1", os.DevNull)
+	assert.NotContains(t, err.Error(), "absent.so.1", "it only repeats the first reason")
+	assert.ErrorContains(t, err, os.DevNull+": ")
 	assert.ErrorContains(t, err, "libgpumr-absent.so: cannot open")
 	assert.ErrorContains(t, err, `"" is not a library's path`)
 	assert.ErrorContains(t, err, `"libc.so.6\x00x" is not a library's path`)

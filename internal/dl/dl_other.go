@@ -1,4 +1,4 @@
-//go:build !linux && !darwin && !windows
+//go:build !windows && !((linux || darwin) && (amd64 || arm64))
 
 package dl
 

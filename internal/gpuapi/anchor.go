@@ -1,0 +1,207 @@
+package gpuapi
+
+import (
+	"errors"
+	"sync"
+	"time"
+
+	"github.com/gpumr/gpumr/mr/driver"
+)
+
+// On HIP an event is anchored to the stream that it was last recorded on: it keeps a raw pointer to it. So that stream
+// must outlive the record, and while it captures, even an older record cannot be asked about or waited for. Besides,
+// destroying a busy stream blocks.
+//
+// An anchoredDevice hides all this. A destroyed stream is only retired; the driver's goes in a later call, once it is
+// idle and no event is anchored to it.
+type anchoredDevice struct {
+	*Device
+	*anchors
+}
+
+// anchors is shared by a back end's devices, since a stream can wait for another device's event.
+type anchors struct {
+	// mu is held across driver calls, none of which blocks, so that no capture begins between a check and its use.
+	mu      sync.Mutex
+	records map[driver.Event]record
+	events  map[driver.Stream]int     // how many are anchored to each stream
+	retired map[driver.Stream]*Device // and who retired it
+}
+
+// A record is what is known of an event's last record.
+type record struct {
+	stream   driver.Stream
+	captured bool // it was made in a capture
+	done     bool // the driver has said so
+}
+
+func newAnchors() anchors {
+	return anchors{
+		records: map[driver.Event]record{},
+		events:  map[driver.Stream]int{},
+		retired: map[driver.Stream]*Device{},
+	}
+}
+
+func (d anchoredDevice) NewStream(priority int) (driver.Stream, error) {
+	d.mu.Lock()
+	d.sweep()
+	d.mu.Unlock()
+	return d.Device.NewStream(priority)
+}
+
+func (d anchoredDevice) DestroyStream(s driver.Stream) error {
+	if err := d.checkDestroyable(s); err != nil {
+		return err
+	}
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if d.retired[s] != nil || d.closed.Load() {
+		return d.lib.refuse(d.lib.symbol(streamDestroy), driver.ErrClosed, "stream %#x or its device is closed", s)
+	}
+	d.retired[s] = d.Device
+	d.sweep()
+	return nil
+}
+
+func (d anchoredDevice) DestroyEvent(e driver.Event) error {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if err := d.Device.DestroyEvent(e); err != nil {
+		return err
+	}
+	d.detach(e)
+	return nil
+}
+
+func (d anchoredDevice) Record(e driver.Event, s driver.Stream) (err error) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	r := record{stream: s}
+	if !builtIn(s) {
+		if r.captured, err = d.Capturing(s); err != nil {
+			return err
+		}
+	}
+	if err := d.Device.Record(e, s); err != nil {
+		return err
+	}
+	d.events[s]++
+	d.detach(e)
+	d.records[e] = r
+	return nil
+}
+
+func (d anchoredDevice) Done(e driver.Event) (bool, error) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	r, recorded := d.records[e]
+	if hidden, err := d.hidden(r); hidden || err != nil {
+		return r.done && err == nil, err
+	}
+	done, err := d.Device.Done(e)
+	if done && recorded {
+		r.done = true
+		d.records[e] = r
+	}
+	return done, err
+}
+
+func (d anchoredDevice) Wait(s driver.Stream, e driver.Event) error {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	r := d.records[e]
+	switch hidden, err := d.hidden(r); {
+	case err != nil:
+		return err
+	case !hidden:
+		return d.Device.Wait(s, e)
+	case r.done:
+		return nil
+	}
+	return d.errHidden(streamWait)
+}
+
+func (d anchoredDevice) Elapsed(start, end driver.Event) (time.Duration, error) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	for _, e := range []driver.Event{start, end} {
+		if hidden, err := d.hidden(d.records[e]); err != nil {
+			return 0, err
+		} else if hidden {
+			return 0, d.errHidden(eventElapsed)
+		}
+	}
+	return d.Device.Elapsed(start, end)
+}
+
+func (d anchoredDevice) BeginCapture(s driver.Stream) error {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	return d.Device.BeginCapture(s)
+}
+
+// Close waits for the streams retired here. One that another reference's event is anchored to is left to that one.
+func (d anchoredDevice) Close() error {
+	var mine []driver.Stream
+	d.mu.Lock()
+	for s, owner := range d.retired {
+		orphan := owner.context == d.context && owner.closed.Load()
+		if d.events[s] == 0 && (owner == d.Device || orphan) && !d.closed.Load() {
+			mine = append(mine, s)
+			delete(d.retired, s)
+		}
+	}
+	d.mu.Unlock()
+	var errs []error
+	for _, s := range mine {
+		errs = append(errs, d.Device.DestroyStream(s))
+	}
+	return errors.Join(append(errs, d.Device.Close())...)
+}
+
+// hidden reports whether a record was made before a capture that its stream is now in. d.mu is held.
+func (d anchoredDevice) hidden(r record) (bool, error) {
+	if builtIn(r.stream) || r.captured {
+		return false, nil
+	}
+	return d.Capturing(r.stream)
+}
+
+func (d anchoredDevice) errHidden(f function) error {
+	return d.lib.refuse(d.lib.symbol(f), driver.ErrCapturing, "the event is out of reach while its stream captures")
+}
+
+// detach forgets an event's last record. d.mu is held.
+func (d anchoredDevice) detach(e driver.Event) {
+	r, recorded := d.records[e]
+	if !recorded {
+		return
+	}
+	delete(d.records, e)
+	if d.events[r.stream]--; d.events[r.stream] > 0 {
+		return
+	}
+	delete(d.events, r.stream)
+	if d.retired[r.stream] != nil {
+		d.sweep()
+	}
+}
+
+// sweep destroys the retired streams that can go without waiting. After a failure one is left for the next sweep, or
+// for Close, which reports it. d.mu is held.
+func (d anchoredDevice) sweep() {
+	for s, owner := range d.retired {
+		if owner.context == d.context && d.events[s] == 0 && d.idle(s) && d.Device.DestroyStream(s) == nil {
+			delete(d.retired, s)
+		}
+	}
+}
+
+func (d anchoredDevice) idle(s driver.Stream) bool {
+	if capturing, err := d.Capturing(s); capturing || err != nil {
+		return false // a query would spoil the capture
+	}
+	idle, _ := d.query(streamQuery, uintptr(s))
+	return idle
+}

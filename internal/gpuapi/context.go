@@ -1,0 +1,115 @@
+package gpuapi
+
+import (
+	"bytes"
+	"sync/atomic"
+
+	"github.com/gpumr/gpumr/mr/driver"
+)
+
+// A context is what the references to one driver context share.
+type context struct {
+	lib     *library
+	handle  driver.Context
+	ordinal int
+	info    driver.Info
+
+	lacks                              traits // the features that the device or the library is without
+	managed, descriptors, sharedEvents bool
+
+	references int  // guarded by Driver.mu
+	primary    bool // it is retained here, and not merely adopted; guarded by Driver.mu
+
+	lost      atomic.Pointer[driver.Error] // the sticky error, once there is one
+	transfers transfers
+}
+
+// deviceContext stands in for the context of a vendor that has only a current device. It is never 0.
+func deviceContext(ordinal int) driver.Context { return driver.Context(ordinal + 1) }
+
+// describe returns a context for a device, with no handle yet.
+func describe(lib *library, ordinal int) (*context, error) {
+	c := &context{lib: lib, ordinal: ordinal, lacks: lib.lacks}
+	c.info = driver.Info{Ordinal: ordinal, DriverVersion: lib.version.String(), FreeWaits: lib.freeWaits}
+	err := lib.run(func(t *thread) error {
+		if err := c.identify(t); err != nil {
+			return err
+		}
+		return c.findFeatures(t)
+	})
+	return c, err
+}
+
+func (c *context) identify(t *thread) error {
+	device, text := uintptr(c.ordinal), &t.scratch.text
+	if err := t.call(deviceName, address(text), uintptr(len(text)), device); err != nil {
+		return err
+	}
+	if err := t.call(deviceUUID, address(&t.scratch.uuid), device); err != nil {
+		return err
+	}
+	memory, err := t.get(deviceMemory, device)
+	name, _, _ := bytes.Cut(text[:], []byte{0})
+	c.info.Name, c.info.UUID, c.info.Memory = string(name), t.scratch.uuid, int(memory)
+	return err
+}
+
+func (c *context) findFeatures(t *thread) (err error) {
+	has := func(attribute uintptr) bool {
+		if attribute == 0 || err != nil {
+			return true
+		}
+		var value uintptr
+		// A driver calls an attribute invalid if it is older than the feature.
+		if value, err = t.get(deviceAttribute, attribute, uintptr(c.ordinal)); codeOf(err) == codeInvalidValue {
+			err = nil
+		}
+		return value != 0
+	}
+	support := func(feature traits, attribute uintptr) driver.Support {
+		switch {
+		case !has(attribute) || c.lacks&feature != 0:
+			c.lacks |= feature
+			return driver.Unsupported
+		case c.lib.knownFaults:
+			return driver.OptIn
+		}
+		return driver.Supported
+	}
+	numbers := c.lib.attributes
+	c.managed, c.descriptors, c.sharedEvents = has(numbers.managed), has(numbers.descriptors), has(numbers.sharedEvents)
+	if !has(numbers.concurrentManaged) {
+		c.lacks |= advising
+	}
+	c.info.AsyncPools = support(pooling, numbers.pools)
+	c.info.Paging = support(paging, numbers.paging)
+	c.info.PagesAlias = c.info.Paging == driver.Supported
+	return err
+}
+
+// retain makes c the device's primary context.
+func (c *context) retain() error {
+	c.primary = true
+	if !c.lib.contexts {
+		c.handle = deviceContext(c.ordinal)
+		return nil
+	}
+	handle, err := c.lib.get(primaryRetain, uintptr(c.ordinal))
+	c.handle = driver.Context(handle)
+	return err
+}
+
+func (c *context) releasePrimary() error {
+	if !c.primary || !c.lib.contexts {
+		return nil
+	}
+	return c.lib.run(func(t *thread) error { return t.call(primaryRelease, uintptr(c.ordinal)) })
+}
+
+// name returns what the vendor's calls know c by: its handle, or its device.
+func (c *context) name() uintptr {
+	if c.lib.contexts {
+		return uintptr(c.handle)
+	}
+	return uintptr(c.ordinal)
+}

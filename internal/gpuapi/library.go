@@ -1,0 +1,108 @@
+package gpuapi
+
+import (
+	"os"
+	"runtime"
+
+	"github.com/gpumr/gpumr/internal/dl"
+	"github.com/gpumr/gpumr/mr/driver"
+)
+
+// A library is a vendor's library, loaded and initialized. It does not change afterwards.
+type library struct {
+	*Vendor
+	entries [functionCount]uintptr // 0 where the library has none
+	lacks   traits                 // the features with a function missing
+	version version
+	devices int
+}
+
+// load opens the library at path or, if that is empty, the vendor's usual one. Every error matches ErrNoDevice.
+func load(v *Vendor, path string) (*library, error) {
+	if !platformSupported {
+		return nil, v.refuse("load", driver.ErrNoDevice, "not available on %s/%s", runtime.GOOS, runtime.GOARCH)
+	}
+	file, err := v.open(path)
+	if err != nil {
+		return nil, err
+	}
+	lib := &library{Vendor: v}
+	missing := lib.resolve(file)
+	if err := lib.run(func(t *thread) error { return lib.start(t, missing) }); err != nil {
+		return nil, matching(err, driver.ErrNoDevice)
+	}
+	return lib, nil
+}
+
+func (v *Vendor) open(path string) (*dl.Library, error) {
+	if path == "" {
+		path = os.Getenv(v.variable)
+	}
+	paths, hint := []string{path}, ""
+	if path == "" {
+		paths, hint = v.libraries(), "; install the driver or set "+v.variable
+	}
+	file, err := dl.Open(paths...)
+	if err != nil {
+		return nil, v.refuse("load", driver.ErrNoDevice, "%v%s", err, hint)
+	}
+	return file, nil
+}
+
+// resolve finds the functions, and returns the error for the first that is required and missing.
+func (l *library) resolve(file *dl.Library) (missing error) {
+	for f := range functionCount {
+		name := l.symbol(f)
+		if name == "" {
+			continue
+		}
+		entry, err := file.Symbol(name)
+		switch feature := symbols[f].traits & features; {
+		case err == nil:
+			l.entries[f] = entry
+		case feature != 0:
+			l.lacks |= feature
+		case missing == nil:
+			missing = l.refuse("load", driver.ErrNoDevice, "%v", err)
+		}
+	}
+	if runtime.GOOS != "linux" {
+		l.lacks |= sharing
+	}
+	return missing
+}
+
+// start checks the version before it reports a missing function, since age is the likelier cause.
+func (l *library) start(t *thread, missing error) error {
+	if l.entries[getVersion] == 0 {
+		return missing
+	}
+	reported, err := t.get(getVersion)
+	if err != nil {
+		return err
+	}
+	if l.version = l.versionOf(int(int32(reported))); l.version.before(l.floor) {
+		return l.refuse("load", driver.ErrNoDevice, "version %v is too old: %v or later is needed", l.version, l.floor)
+	}
+	if missing != nil {
+		return missing
+	}
+	if err := t.call(initialize, 0); err != nil {
+		return err
+	}
+	count, err := t.get(deviceCount)
+	if err != nil {
+		return err
+	}
+	if l.devices = int(int32(count)); l.devices <= 0 {
+		return l.refuse(l.symbol(deviceCount), driver.ErrNoDevice, "no device found")
+	}
+	return nil
+}
+
+func (l *library) checkOrdinal(call string, ordinal int) error {
+	if ordinal < 0 || ordinal >= l.devices {
+		return l.refuse(call, driver.ErrNoDevice, "no device %d among the %d found", ordinal, l.devices)
+	}
+	return nil
+}
