@@ -1,0 +1,172 @@
+package metal
+
+import (
+	"encoding/binary"
+	"errors"
+	"regexp"
+	"sync"
+
+	"github.com/gpumr/gpumr/internal/objc"
+	"github.com/gpumr/gpumr/mr/driver"
+)
+
+// device is the open MTLDevice, shared by all references to it.
+type device struct {
+	*libraries
+	object    objc.Object
+	info      driver.Info
+	unified   bool
+	maxBuffer int
+
+	transferMu sync.Mutex // gives one Read or Write at a time the transfer stream; taken before mu
+
+	mu         sync.Mutex // guards the rest; never held while waiting for the GPU or running user code
+	references int
+	lost       error // the first failure of a command buffer
+	watermarks watermarks
+	buffers    bufferTable
+	streams    map[driver.Stream]*stream
+	busy       []*stream // those with committed work, destroyed ones included
+	transfers  *stream
+	events     eventPool
+	gates      []*gate // idle ones
+	kernels    map[string]objc.Object
+	trace      tracer
+}
+
+var _ interface {
+	driver.Device
+	driver.StreamChecker
+	driver.WordFiller
+	driver.Advisor
+} = (*device)(nil)
+
+var versionNumber = regexp.MustCompile(`\d+(\.\d+)+`)
+
+func newDevice(l *libraries) (*device, error) {
+	marks, err := watermarksFromEnvironment()
+	if err != nil {
+		return nil, err
+	}
+	defer l.objc.Push().Pop()
+	object, err := l.defaultDevice()
+	if err != nil {
+		return nil, fail("Open", driver.ErrNoDevice, "%v", err)
+	}
+	d := &device{
+		libraries: l,
+		object:    object,
+		info: driver.Info{
+			Name:          object.Text("name"),
+			DriverVersion: versionNumber.FindString(l.processInfo().Text("operatingSystemVersionString")),
+			Memory:        object.Int("recommendedMaxWorkingSetSize"),
+			Context:       driver.Context(object.ID),
+		},
+		unified:    object.Bool("hasUnifiedMemory"),
+		maxBuffer:  object.Int("maxBufferLength"),
+		references: 1,
+		watermarks: marks,
+		streams:    map[driver.Stream]*stream{},
+		kernels:    map[string]objc.Object{},
+		trace:      tracer{signposts: l.signposts},
+	}
+	binary.BigEndian.PutUint64(d.info.UUID[8:], uint64(object.Send("registryID")))
+	if d.streams[0], err = d.newStream(); err != nil {
+		object.Release()
+		return nil, err
+	}
+	return d, nil
+}
+
+func (l *libraries) processInfo() objc.Object {
+	return l.objc.Class("NSProcessInfo").Object("processInfo")
+}
+
+// OSAtLeast reports whether macOS is at version major.minor or later.
+func OSAtLeast(dev driver.Device, major, minor int) (ok bool, err error) {
+	err = with("OSAtLeast", dev, func(d *device) error {
+		if major < 0 || minor < 0 {
+			return fail("OSAtLeast", nil, "%d.%d is not a version", major, minor)
+		}
+		version := objc.Triple{uintptr(major), uintptr(minor)}
+		ok = byte(d.processInfo().SendTriples("isOperatingSystemAtLeastVersion:", version)) != 0
+		return nil
+	})
+	return ok, err
+}
+
+// locked runs f under the lock and in an autorelease pool, unless the device is closed. Whatever gives something
+// back goes through here, so that a lost device can still be taken apart.
+func (d *device) locked(call string, f func() error) error {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if d.references == 0 {
+		return fail(call, driver.ErrClosed, "the device is closed")
+	}
+	defer d.objc.Push().Pop()
+	return f()
+}
+
+// working is locked for calls that a lost device refuses.
+func (d *device) working(call string, f func() error) error {
+	return d.locked(call, func() error {
+		if d.lost != nil {
+			return d.lost
+		}
+		return f()
+	})
+}
+
+func (d *device) Info() driver.Info { return d.info }
+
+// Do gives f an autorelease pool, which is all the thread state that Metal has.
+func (d *device) Do(f func() error) error {
+	if f == nil {
+		return fail("Do", nil, "the function is nil")
+	}
+	if err := d.locked("Do", func() error { return nil }); err != nil {
+		return err
+	}
+	defer d.objc.Push().Pop()
+	return f()
+}
+
+// retain adds a reference, unless the last one has been closed.
+func (d *device) retain() bool {
+	return d.locked("Open", func() error {
+		d.references++
+		return nil
+	}) == nil
+}
+
+// Close need not wait: Metal keeps a committed command buffer, and all that it uses, until it has run.
+func (d *device) Close() error {
+	return d.locked("Close", func() error {
+		if d.references--; d.references > 0 {
+			return nil
+		}
+		for _, s := range d.streams {
+			d.closeStream(s)
+		}
+		if d.transfers != nil {
+			d.closeStream(d.transfers)
+		}
+		for _, s := range d.busy {
+			for len(s.committed) > 0 {
+				d.retire(s)
+			}
+		}
+		for _, g := range d.gates {
+			g.event.Release()
+		}
+		for _, kernel := range d.kernels {
+			kernel.Release()
+		}
+		var err error
+		for len(d.buffers) > 0 {
+			err = errors.Join(err, d.buffers.remove(d.buffers[0]))
+		}
+		d.object.Release()
+		return err
+	})
+}

@@ -1,0 +1,145 @@
+package metal
+
+// A stream gathers commands in an open command buffer, a batch, until something commits it. Metal lets the command
+// buffers of a queue overlap, so each stream has a timeline: a shared event whose value batch n waits to see at n-1,
+// and sets to n. Other streams wait on the timeline too.
+//
+// Asking a full queue for a command buffer blocks. A stream that far ahead of the GPU takes a further queue instead,
+// and the timeline keeps the order.
+
+import (
+	"github.com/gpumr/gpumr/internal/objc"
+	"github.com/gpumr/gpumr/mr/driver"
+)
+
+const (
+	// queueShare is how many command buffers we take from one queue. It is made for twice that many, because a slot
+	// comes free some time after its status changes, and users may take some.
+	queueShare = 256
+	// batchLimit is how many operations gather before the GPU is started on them unasked.
+	batchLimit = 64
+)
+
+type stream struct {
+	queues    []*queue // the first is the stream's handle
+	timeline  objc.Object
+	open      *batch
+	committed []*batch // not yet seen to finish, oldest first
+	last      *batch   // the latest committed, finished or not
+	marker    *buffer  // see stamp
+	closed    bool
+}
+
+type queue struct {
+	object objc.Object
+	taken  int
+}
+
+func (d *device) newStream() (*stream, error) {
+	s := &stream{}
+	_, err := d.queueWithRoom(s)
+	if err == nil {
+		s.timeline, err = d.create("newSharedEvent")
+	}
+	if err != nil {
+		s.release()
+		return nil, err
+	}
+	return s, nil
+}
+
+// create asks the device for a new object, which only exhaustion can deny.
+func (d *device) create(selector string, args ...uintptr) (objc.Object, error) {
+	object := d.object.Object(selector, args...)
+	if object.IsNil() {
+		return object, fail(selector, driver.ErrOutOfMemory, "Metal returned nil")
+	}
+	return object, nil
+}
+
+func (s *stream) release() {
+	for _, q := range s.queues {
+		q.object.Release()
+	}
+	if s.marker != nil {
+		s.marker.object.Release()
+	}
+	s.timeline.Release()
+}
+
+// NewStream ignores the priority: queues have none.
+func (d *device) NewStream(int) (handle driver.Stream, err error) {
+	err = d.working("NewStream", func() error {
+		s, err := d.newStream()
+		if err != nil {
+			return err
+		}
+		handle = driver.Stream(s.queues[0].object.ID)
+		d.streams[handle] = s
+		return nil
+	})
+	return handle, err
+}
+
+func (d *device) DestroyStream(handle driver.Stream) error {
+	return d.locked("DestroyStream", func() error {
+		s, err := d.stream("DestroyStream", handle)
+		if err != nil {
+			return err
+		}
+		if handle == 0 {
+			return fail("DestroyStream", driver.ErrUnsupported, "the default stream lasts as long as the device")
+		}
+		delete(d.streams, handle)
+		d.closeStream(s)
+		d.poll() // or a program that only makes and destroys streams would keep them all
+		return nil
+	})
+}
+
+func (d *device) closeStream(s *stream) {
+	d.commit(s)
+	s.closed = true
+	if len(s.committed) == 0 {
+		s.release()
+	}
+}
+
+// CheckStream refuses another library's queue, whose command buffers are on no timeline of ours.
+func (d *device) CheckStream(handle driver.Stream) error {
+	return d.onStream("CheckStream", handle, func(*stream) error { return nil })
+}
+
+func (d *device) stream(call string, handle driver.Stream) (*stream, error) {
+	s, ok := d.streams[handle]
+	if !ok {
+		return nil, fail(call, driver.ErrWrongDevice, "%#x is not an open stream of this device", handle)
+	}
+	return s, nil
+}
+
+// onStream is working for calls that take a stream.
+func (d *device) onStream(call string, handle driver.Stream, f func(*stream) error) error {
+	return d.working(call, func() error {
+		s, err := d.stream(call, handle)
+		if err != nil {
+			return err
+		}
+		return f(s)
+	})
+}
+
+func (d *device) queueWithRoom(s *stream) (*queue, error) {
+	for _, q := range s.queues {
+		if q.taken < queueShare {
+			return q, nil
+		}
+	}
+	object, err := d.create("newCommandQueueWithMaxCommandBufferCount:", 2*queueShare)
+	if err != nil {
+		return nil, err
+	}
+	q := &queue{object: object}
+	s.queues = append(s.queues, q)
+	return q, nil
+}
