@@ -51,6 +51,16 @@ func (d *Device) String() string {
 	return fmt.Sprintf("%s:%d", d.backend.Name(), d.info.Ordinal)
 }
 
+// Closed reports whether the device is closed, or nil.
+func (d *Device) Closed() bool {
+	if d == nil {
+		return true
+	}
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	return !d.open
+}
+
 // Same reports whether two values are one device in one context, as when two libraries each open it.
 func (d *Device) Same(other *Device) bool {
 	return d == other || d != nil && other != nil &&

@@ -39,6 +39,14 @@ func (f Fence) Wait(ctx context.Context) error {
 // HeldByGraph reports whether the fence is that of a graph that is still open, so that nothing can wait for it yet.
 func (f Fence) HeldByGraph() bool { return f.graph != nil && !f.graph.isClosed() }
 
+// device returns the device of a fence that is not zero.
+func (f Fence) device() *Device {
+	if f.graph != nil {
+		return f.graph.dev
+	}
+	return f.line.dev
+}
+
 func waitAll(ctx context.Context, fences []Fence) error {
 	for _, f := range fences {
 		if err := f.Wait(ctx); err != nil {

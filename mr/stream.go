@@ -114,6 +114,13 @@ func (s *Stream) Closed() bool { return s != nil && !s.open.Load() }
 // Capturing reports whether the stream is in a [Stream.Capture], its own or one that it has joined.
 func (s *Stream) Capturing() bool { return s != nil && s.graph.Load() != nil }
 
+func (s *Stream) capture() *Graph {
+	if s == nil {
+		return nil
+	}
+	return s.graph.Load()
+}
+
 // Volatile reports whether the stream may vanish unannounced. A resource must then take its fence during the free.
 func (s *Stream) Volatile() bool { return s != nil && s.volatile }
 
@@ -123,8 +130,7 @@ func (s *Stream) Ready() error {
 	case s.Closed():
 		return s.errClosed()
 	case s.Capturing():
-		return fmt.Errorf("%w: stream %d records a graph, so it takes memory only from a private pool and cannot be waited for",
-			ErrCapturing, s.id)
+		return fmt.Errorf("%w: stream %d takes memory only from a private pool meanwhile", ErrCapturing, s.id)
 	}
 	return nil
 }

@@ -1,0 +1,63 @@
+package mr
+
+import (
+	"bytes"
+	"context"
+	"encoding/binary"
+
+	"github.com/gpumr/gpumr/internal/raw"
+	"github.com/gpumr/gpumr/mr/driver"
+)
+
+// Fill queues a write of value to every element. With a nil stream, or plain host memory, it returns when that is done.
+func (v View[T, P]) Fill(value T, s *Stream) error {
+	r, pattern := v.region(), raw.Bytes([]T{value})
+	if err := r.owner.check(); err != nil || r.size == 0 {
+		return err
+	}
+	if r.onlyOnHost() {
+		return r.fromHost(context.Background(), s, func() {
+			memory := r.bytes()
+			for filled := copy(memory, pattern); filled < len(memory); {
+				filled += copy(memory[filled:], memory[:filled])
+			}
+		}, nil)
+	}
+	return r.queue(s, nil, func(d driver.Device, on driver.Stream) error { return r.fill(d, on, shortestUnit(pattern)) })
+}
+
+// shortestUnit returns the shortest start of pattern that gives all of it when repeated, trying what drivers fill with.
+func shortestUnit(pattern []byte) []byte {
+	for _, n := range []int{1, 2, 4} {
+		if len(pattern)%n == 0 && bytes.Equal(pattern[n:], pattern[:len(pattern)-n]) {
+			return pattern[:n]
+		}
+	}
+	return pattern
+}
+
+func (r region) fill(d driver.Device, on driver.Stream, unit []byte) error {
+	const word = 4
+	if len(unit) == 1 {
+		return d.Fill(r.addr, unit[0], r.size, on)
+	}
+	if filler, ok := d.(driver.WordFiller); ok && word%len(unit) == 0 && r.addr%word == 0 && r.size%word == 0 {
+		return filler.FillWords(r.addr, binary.NativeEndian.Uint32(bytes.Repeat(unit, word/len(unit))), r.size/word, on)
+	}
+	// Any other pattern is spelt out once and then doubled, which needs no host memory to outlive the call.
+	for start, end := 0, 1; start < len(unit); end++ {
+		if end < len(unit) && unit[end] == unit[start] {
+			continue
+		}
+		if err := d.Fill(r.addr+driver.Addr(start), unit[start], end-start, on); err != nil {
+			return err
+		}
+		start = end
+	}
+	for filled := len(unit); filled < r.size; filled *= 2 {
+		if err := d.Copy(r.addr+driver.Addr(filled), r.addr, min(filled, r.size-filled), on); err != nil {
+			return err
+		}
+	}
+	return nil
+}
