@@ -148,10 +148,10 @@ func (d *device) serve(c Call, size int, serve func() error) error {
 		return g.misuse(driver.ErrClosed, "device %d is closed", d.chip.info.Ordinal)
 	}
 	fault := g.injected(d.chip, size)
-	switch {
-	case fault == nil:
+	if fault == nil {
 		return serve()
-	case c == CallDestroyStream || c == CallDestroyEvent || c == CallDestroyGraph || c == CallClose:
+	}
+	if c == CallClose {
 		return errors.Join(fault, serve())
 	}
 	return fault

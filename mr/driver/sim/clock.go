@@ -40,6 +40,11 @@ func (c clock) join(other clock) clock {
 	return joined
 }
 
+// before reports whether all the work is complete before anything that is queued on s from now on.
+func (c clock) before(s *stream) bool {
+	return !slices.ContainsFunc(c, func(t tick) bool { return !t.before(s) })
+}
+
 func (c clock) observe() {
 	for _, t := range c {
 		t.stream.observed = max(t.stream.observed, t.n)

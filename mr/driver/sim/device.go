@@ -36,14 +36,6 @@ var (
 	} = (*device)(nil)
 )
 
-// Of returns the simulator that a device belongs to, or nil if it is of another back end.
-func Of(d driver.Device) *GPU {
-	if d, ok := d.(*device); ok {
-		return d.gpu
-	}
-	return nil
-}
-
 func (d *device) Info() driver.Info { return d.chip.info }
 
 func (d *device) FreeMemory() (int, error) {

@@ -9,8 +9,8 @@ import (
 
 // A Fault makes driver calls fail. The zero value fails the next call, once.
 //
-// A failed call does nothing, except that those which nobody could repeat take effect all the same: Close,
-// DestroyStream, DestroyEvent, DestroyGraph and EndCapture. Notify has no error to return, and fails only with Lost.
+// A failed call does nothing, except that Close still closes and EndCapture still ends the capture.
+// Notify has no error to return, and fails only with Lost.
 type Fault struct {
 	Call    Call // which calls match
 	MinSize int  // if set, only calls about at least so many bytes match

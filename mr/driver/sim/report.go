@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"iter"
 	"runtime"
 	"strings"
 
@@ -94,16 +95,26 @@ func (s *site) String() string {
 		return ""
 	}
 	var found runtime.Frame
-	for frames, more := runtime.CallersFrames(s[:]), true; more; {
-		var f runtime.Frame
-		if f, more = frames.Next(); f.Function == "" || strings.HasPrefix(f.Function, "runtime.") {
-			continue
+	for f := range s.frames() {
+		if pkg, _, _ := strings.Cut(f.Function, "."); pkg == "runtime" || pkg == "sync" || pkg == "testing" {
+			continue // they start goroutines and run callbacks, and so explain nothing
 		}
 		if found = f; !inLibrary(f) {
 			break
 		}
 	}
 	return fmt.Sprintf(" at %s:%d", found.File, found.Line)
+}
+
+func (s *site) frames() iter.Seq[runtime.Frame] {
+	return func(yield func(runtime.Frame) bool) {
+		for frames, more := runtime.CallersFrames(s[:]), true; more; {
+			var f runtime.Frame
+			if f, more = frames.Next(); f.Function != "" && !yield(f) {
+				return
+			}
+		}
+	}
 }
 
 func inLibrary(f runtime.Frame) bool {

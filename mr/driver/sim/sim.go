@@ -89,13 +89,14 @@ type GPU struct {
 	plain, reserved, importing addressSpace
 	hostBytes                  int
 	freed                      graveyard
-	watched                    spans.Map[[]watchedBlock]
+	watched                    spans.Map[[]*watchedBlock]
 
 	streams table[driver.Stream, *stream]
 	events  table[driver.Event, *event]
 	pools   table[driver.Pool, *pool]
 	pages   table[driver.Page, *page]
 	graphs  table[driver.Graph, *graph]
+	holds   map[*marker]struct{}
 	busy    map[*stream]struct{}
 	notices map[*marker]struct{} // those with a channel still open
 }
@@ -107,6 +108,7 @@ type chip struct {
 	used, peak    int
 	peers         deviceSet
 	defaultStream *stream
+	orphaned      clock // the work of destroyed streams, if Free waits for it
 	defaultPool   driver.Pool
 	lostTo        *armedFault // while it is lost
 	wasLost       bool        // so that its objects could not be freed
@@ -123,7 +125,8 @@ func New(c Config) *GPU {
 	c.Granularity = cmp.Or(c.Granularity, defaultGranularity)
 	g := &GPU{
 		config: c, invalid: c.validate(),
-		current: map[string]*chip{}, busy: map[*stream]struct{}{}, notices: map[*marker]struct{}{},
+		current: map[string]*chip{}, busy: map[*stream]struct{}{},
+		holds: map[*marker]struct{}{}, notices: map[*marker]struct{}{},
 	}
 	if g.invalid != nil {
 		return g

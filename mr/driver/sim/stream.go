@@ -165,13 +165,14 @@ func (g *GPU) drain(c *chip) {
 			notices = append(notices, g.notice(g.mark(s, false)))
 		}
 	}
-	call := g.call
+	call, orphaned := g.call, c.orphaned
 	g.mu.Unlock()
 	for _, notice := range notices {
 		<-notice
 	}
 	g.mu.Lock()
 	g.call = call
+	orphaned.observe()
 }
 
 // Hold queues work on a stream that runs until release is called, which may be done more than once.
@@ -184,13 +185,28 @@ func (g *GPU) Hold(handle driver.Stream) (release func()) {
 		return func() {} // Err has it
 	}
 	gate := new(marker)
+	g.holds[gate] = struct{}{}
 	s.ticks++
 	g.push(s, step{await: gate})
 	return func() {
 		g.mu.Lock()
 		defer g.mu.Unlock()
-		g.reach(gate)
+		g.release(gate)
 	}
+}
+
+// ReleaseAll ends every hold, so that a test that has failed can clean up.
+func (g *GPU) ReleaseAll() {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	for gate := range g.holds {
+		g.release(gate)
+	}
+}
+
+func (g *GPU) release(gate *marker) {
+	delete(g.holds, gate)
+	g.reach(gate)
 }
 
 // anyStream returns a stream of any device, for work that comes through no driver call.
@@ -235,6 +251,9 @@ func (d *device) DestroyStream(h driver.Stream) error {
 		}
 		if c := s.capture; c != nil && c.origin == s {
 			c.end()
+		}
+		if d.gpu.config.FreeWaits {
+			d.chip.orphaned = d.chip.orphaned.join(d.gpu.now(s))
 		}
 		s.after = nil // or a line of dead streams would keep each other alive
 		d.gpu.streams.remove(h)
