@@ -1,0 +1,80 @@
+package device
+
+import (
+	"cmp"
+	"errors"
+	"math"
+	"runtime"
+	"slices"
+
+	"github.com/gpumr/gpumr/mr"
+	"github.com/gpumr/gpumr/mr/driver"
+)
+
+// A driverPool is one of the driver's pools, with what it takes to free into it after the device has been closed.
+type driverPool struct {
+	driver.AsyncAllocator
+	dev       *mr.Device
+	handle    driver.Pool
+	idle      driver.Stream // carries only frees of blocks that nothing uses
+	undo      []func() error
+	destroyed bool // guarded by Async.mu
+}
+
+func newDriverPool(dev *mr.Device, opts AsyncOptions) (_ *driverPool, err error) {
+	release, err := dev.Retain()
+	if err != nil {
+		return nil, err
+	}
+	p := &driverPool{dev: dev, undo: []func() error{release}}
+	defer func() {
+		if err != nil {
+			err = errors.Join(err, p.destroy())
+		}
+	}()
+	p.AsyncAllocator, _ = dev.Driver().(driver.AsyncAllocator)
+	if p.AsyncAllocator == nil || dev.Info().AsyncPools == driver.Unsupported {
+		return nil, mr.ErrUnsupported
+	}
+	if opts.Shared {
+		p.handle, err = p.DefaultPool()
+	} else if p.handle, err = p.NewPool(cmp.Or(opts.MaxIdle, math.MaxInt)); err == nil {
+		p.undo = append(p.undo, func() error { return p.DestroyPool(p.handle) })
+	}
+	if err != nil {
+		return nil, err
+	}
+	if p.idle, err = dev.Driver().NewStream(0); err != nil {
+		return nil, err
+	}
+	p.undo = append(p.undo, func() error { return dev.Driver().DestroyStream(p.idle) }, p.flush)
+	if opts.InitialSize == 0 {
+		return p, nil
+	}
+	primer, err := p.AllocAsync(p.handle, opts.InitialSize, p.idle)
+	if err != nil {
+		return nil, err
+	}
+	return p, errors.Join(p.FreeAsync(primer, p.idle), p.flush())
+}
+
+// flush waits for the frees on the idle stream, which wait for nothing.
+func (p *driverPool) flush() error {
+	d := p.dev.Driver()
+	e, err := d.NewEvent(0)
+	if err != nil {
+		return err
+	}
+	err = d.Record(e, p.idle)
+	for done := false; err == nil && !done; runtime.Gosched() {
+		done, err = d.Done(e)
+	}
+	return errors.Join(err, d.DestroyEvent(e))
+}
+
+func (p *driverPool) destroy() (err error) {
+	for _, undo := range slices.Backward(p.undo) {
+		err = errors.Join(err, undo())
+	}
+	return err
+}
