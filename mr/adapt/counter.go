@@ -1,0 +1,103 @@
+package adapt
+
+import (
+	"sync"
+
+	"github.com/gpumr/gpumr/mr"
+)
+
+// A Counter is a resource that keeps statistics of the blocks that pass through it: one user's share of a pool, or the
+// figures of a resource that has none.
+type Counter[P mr.Pointer] struct {
+	upstream mr.MemoryResource[P]
+
+	mu           sync.Mutex // guards the fields below
+	whole        tally
+	measurements []*tally
+}
+
+// A tally is the part of [mr.Stats] that can be seen from above.
+type tally struct{ mr.Stats }
+
+// Count returns a counter of the calls to r.
+func Count[P mr.Pointer](r mr.MemoryResource[P]) *Counter[P] {
+	return &Counter[P]{upstream: orMissing(r)}
+}
+
+// Upstream implements [mr.Adaptor].
+func (c *Counter[P]) Upstream() mr.MemoryResource[P] { return c.upstream }
+
+// Allocate implements [mr.MemoryResource].
+func (c *Counter[P]) Allocate(l mr.Layout, s *mr.Stream) (P, error) {
+	p, err := c.upstream.Allocate(l, s)
+	if err != nil {
+		if _, refused := refusalIn(err, l); refused {
+			c.count((*tally).refused, l.Size)
+		}
+	} else if l.Size > 0 {
+		c.count((*tally).allocated, l.Size)
+	}
+	return p, err
+}
+
+// Deallocate implements [mr.MemoryResource].
+func (c *Counter[P]) Deallocate(p P, l mr.Layout, s *mr.Stream) error {
+	err := c.upstream.Deallocate(p, l, s)
+	if err == nil && l.Size > 0 {
+		c.count((*tally).freed, l.Size)
+	}
+	return err
+}
+
+func (c *Counter[P]) count(event func(*tally, int), size int) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	event(&c.whole, size)
+	for _, t := range c.measurements {
+		event(t, size)
+	}
+}
+
+func (t *tally) refused(int) { t.Failures++ }
+
+func (t *tally) allocated(size int) {
+	t.Blocks.Add(1)
+	t.Live.Add(size)
+}
+
+func (t *tally) freed(size int) {
+	t.Blocks.Remove(1)
+	t.Live.Remove(size)
+}
+
+// Stats returns the upstream's figures, if it has any, with this layer's own Blocks, Live and Failures.
+func (c *Counter[P]) Stats() mr.Stats {
+	stats, _ := mr.StatsOf(c.upstream)
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	stats.Blocks, stats.Live, stats.Failures = c.whole.Blocks, c.whole.Live, c.whole.Failures
+	return stats
+}
+
+// ResetStats implements [mr.StatsResetter]. It leaves measurements alone.
+func (c *Counter[P]) ResetStats(which mr.Reset) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.whole.Reset(which)
+}
+
+// Measure counts from zero until stop is first called, which returns the Blocks, Live and Failures of that time alone.
+// So Live.Peak is the most that the code in between needed, and Live.Current what it kept, or if negative, gave up.
+// Measurements can nest and overlap.
+func (c *Counter[P]) Measure() (stop func() mr.Stats) {
+	t := &tally{}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.measurements = append(c.measurements, t)
+	return func() mr.Stats {
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		c.measurements = without(c.measurements, t)
+		return t.Stats
+	}
+}

@@ -1,0 +1,54 @@
+package adapt
+
+import (
+	"errors"
+	"sync/atomic"
+
+	"github.com/gpumr/gpumr/mr"
+)
+
+// Faults choose calls to fail. Each function, if set, is given the number of the call, from 1, and its layout, and
+// returns the error to fail it with, or nil. It may be called concurrently. Empty and invalid layouts are not counted.
+type Faults struct {
+	Allocate   func(call int, l mr.Layout) error
+	Deallocate func(call int, l mr.Layout) error
+}
+
+// Inject returns r with failures on demand, to test the error paths of code that uses it, on any device. A failed call
+// does not reach r. An allocation failed with [mr.ErrOutOfMemory] gives an [mr.OutOfMemoryError], as a real one does.
+func Inject[P mr.Pointer](r mr.MemoryResource[P], faults Faults) mr.MemoryResource[P] {
+	return &injector[P]{upstream: orMissing(r), faults: faults}
+}
+
+type injector[P mr.Pointer] struct {
+	upstream           mr.MemoryResource[P]
+	faults             Faults
+	allocations, frees atomic.Int64
+}
+
+func (r *injector[P]) Upstream() mr.MemoryResource[P] { return r.upstream }
+
+func (r *injector[P]) Allocate(l mr.Layout, s *mr.Stream) (P, error) {
+	err := chooseFault(r.faults.Allocate, &r.allocations, l)
+	if err == nil {
+		return r.upstream.Allocate(l, s)
+	}
+	if _, explained := errors.AsType[*mr.OutOfMemoryError](err); !explained && errors.Is(err, mr.ErrOutOfMemory) {
+		err = &mr.OutOfMemoryError{Layer: "injected fault", Requested: l.Size, Err: err}
+	}
+	return 0, err
+}
+
+func (r *injector[P]) Deallocate(p P, l mr.Layout, s *mr.Stream) error {
+	if err := chooseFault(r.faults.Deallocate, &r.frees, l); err != nil {
+		return err
+	}
+	return r.upstream.Deallocate(p, l, s)
+}
+
+func chooseFault(choose func(int, mr.Layout) error, calls *atomic.Int64, l mr.Layout) error {
+	if choose == nil || l.Size == 0 || l.Check() != nil {
+		return nil
+	}
+	return choose(int(calls.Add(1)), l)
+}

@@ -1,0 +1,131 @@
+package adapt
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+	"sync"
+
+	"github.com/gpumr/gpumr/internal/raw"
+	"github.com/gpumr/gpumr/internal/units"
+	"github.com/gpumr/gpumr/mr"
+	"github.com/gpumr/gpumr/mr/driver"
+)
+
+// A Tracker is a [Sink] that knows who allocated each live block. While it is attached, the observer's out-of-memory
+// errors name the largest holders. The zero Tracker is ready to use.
+type Tracker struct {
+	mu   sync.Mutex // guards live
+	live map[driver.Addr]*mr.Record
+}
+
+// Wants implements [Sink].
+func (t *Tracker) Wants(a mr.Action, _ driver.Addr, _ int) Detail {
+	if t != nil && a == mr.Allocated {
+		return RecordWithStack
+	}
+	return plainIf(t != nil && a == mr.Freed)
+}
+
+// Record implements [Sink].
+func (t *Tracker) Record(r mr.Record) (undo func()) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	switch block := t.live[r.Addr]; {
+	case r.Action == mr.Allocated:
+		if t.live == nil {
+			t.live = map[driver.Addr]*mr.Record{}
+		}
+		t.live[r.Addr] = new(r)
+	case r.Action == mr.Freed && block != nil:
+		delete(t.live, r.Addr)
+		return func() { t.Record(*block) }
+	}
+	return nil
+}
+
+// Live returns the allocation record of each live block, in address order.
+func (t *Tracker) Live() []mr.Record {
+	if t == nil {
+		return nil
+	}
+	t.mu.Lock()
+	blocks := slices.Collect(maps.Values(t.live))
+	t.mu.Unlock()
+	slices.SortFunc(blocks, func(a, b *mr.Record) int { return cmp.Compare(a.Addr, b.Addr) })
+	records := make([]mr.Record, len(blocks))
+	for i, block := range blocks {
+		records[i] = *block
+	}
+	return records
+}
+
+// Holders sums the live blocks by label and call site, largest first.
+func (t *Tracker) Holders() []mr.Holder {
+	sites := map[string]string{} // resolving a stack is slow, and most blocks share theirs
+	byName := map[string]mr.Holder{}
+	for _, r := range t.Live() {
+		key := raw.Bytes(r.Stack)
+		name, resolved := sites[string(key)]
+		if !resolved {
+			name = r.Stack.String()
+			sites[string(key)] = name
+		}
+		if r.Label != "" {
+			name = r.Label + ": " + name
+		}
+		sum := byName[name]
+		byName[name] = mr.Holder{Name: name, Bytes: sum.Bytes + r.Layout.Size, Blocks: sum.Blocks + 1}
+	}
+	return slices.SortedFunc(maps.Values(byName), func(a, b mr.Holder) int {
+		return cmp.Or(cmp.Compare(b.Bytes, a.Bytes), cmp.Compare(a.Name, b.Name))
+	})
+}
+
+// Leaks returns an error that lists the holders of live blocks, or nil if there are none.
+func (t *Tracker) Leaks() error {
+	var leaks []error
+	for _, h := range t.Holders() {
+		leaks = append(leaks, fmt.Errorf("leaked %s in %d block(s) from %q", units.Format(h.Bytes), h.Blocks, h.Name))
+	}
+	return errors.Join(leaks...)
+}
+
+// holdersShown keeps an out-of-memory error readable.
+const holdersShown = 3
+
+// nameHolders adds the largest holders to a refusal that names none, if a sink knows them.
+func nameHolders(err error, sinks []*attachment) error {
+	refusal, ok := errors.AsType[*mr.OutOfMemoryError](err)
+	if !ok || refusal.Holders != nil {
+		return err
+	}
+	for _, sink := range sinks {
+		knower, ok := sink.Sink.(interface{ Holders() []mr.Holder })
+		if !ok {
+			continue
+		}
+		if holders := knower.Holders(); len(holders) > 0 {
+			named := *refusal
+			named.Holders = holders[:min(len(holders), holdersShown)]
+			text := strings.Replace(err.Error(), refusal.Error(), named.Error(), 1)
+			if text == named.Error() && errors.Is(refusal, err) {
+				return &named
+			}
+			return &amendedError{text, []error{&named, err}}
+		}
+	}
+	return err
+}
+
+// An amendedError puts a better refusal in front of an error that wraps the old one.
+type amendedError struct {
+	text   string
+	causes []error
+}
+
+func (e *amendedError) Error() string   { return e.text }
+func (e *amendedError) Unwrap() []error { return e.causes }
