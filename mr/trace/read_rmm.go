@@ -1,0 +1,108 @@
+package trace
+
+import (
+	"math"
+	"strconv"
+	"time"
+
+	"github.com/gpumr/gpumr/internal/rmmcsv"
+)
+
+// perThreadStream is the handle that means a different stream on each thread.
+const perThreadStream = 2
+
+type rmmReader struct {
+	*reading
+	thread, time, action, pointer, size, handle int // columns, or -1
+
+	threads   interner[string] // those that used their per-thread stream
+	started   bool
+	timeOfDay time.Duration
+	elapsed   time.Duration
+}
+
+func (r *reading) readRMMLog(h *header) error {
+	log := rmmReader{
+		reading: r, thread: h.column("thread"), time: h.column("time"), action: h.column("action"),
+		pointer: h.column("pointer"), size: h.column("size"), handle: h.column("stream"),
+	}
+	if log.handle < 0 {
+		r.warn(0, "the header has no column named stream; every row is taken to be on stream 0")
+	}
+	return r.eachRow(h, log.use)
+}
+
+func (r *rmmReader) use(row *row) {
+	action, ok := rmmcsv.ParseAction(row.fields[r.action])
+	if !ok {
+		row.reject(r.action, `"allocate", "free" or "allocate failure"`)
+	}
+	e := Event{Row: row.line, Addr: handleIn(row, r.pointer), Size: r.sizeIn(row, action)}
+	handle := handleIn(row, r.handle)
+	if row.err != nil {
+		return
+	}
+	if row.unterminated {
+		// A last field that names a known stream is whole.
+		if _, known := r.streams.ids[handle]; !known && handle != rmmcsv.NilStream || r.handle != len(row.fields)-1 {
+			r.warnIfUnterminated(row)
+		}
+	}
+	switch {
+	case action == rmmcsv.Failure:
+		e.Action = Fail
+	case e.Addr == 0:
+		if r.t.Source.NullPointerRows++; e.Size > 0 {
+			r.warn(row.line, "has a size but a null pointer, and was left out")
+		}
+		return
+	case action == rmmcsv.Free:
+		e.Action = Free
+	}
+	if handle == perThreadStream && r.thread >= 0 {
+		handle |= uint64(r.threads.id(row.fields[r.thread])) << 48 // above every real handle
+	}
+	e.Stream, e.Time = r.stream(handle), r.clock(row)
+	r.record(e)
+}
+
+func handleIn(row *row, column int) uint64 {
+	if column < 0 {
+		return 0
+	}
+	handle, ok := rmmcsv.ParseHandle(row.fields[column])
+	if !ok {
+		row.reject(column, "hexadecimal after 0x, or plain decimal digits")
+	}
+	return handle
+}
+
+func (r *rmmReader) sizeIn(row *row, action rmmcsv.Action) int64 {
+	if action == rmmcsv.Failure { // often of a negative number cast to size_t
+		if size, err := strconv.ParseUint(row.fields[r.size], 10, 64); err == nil {
+			return int64(min(size, math.MaxInt64))
+		}
+	}
+	return row.integer(r.size, 0)
+}
+
+// clock returns the time since the first row. Row order is what counts, so a bad time is only worth a warning.
+func (r *rmmReader) clock(row *row) time.Duration {
+	if r.time < 0 {
+		return 0
+	}
+	now, ok := rmmcsv.ParseTime(row.fields[r.time])
+	if !ok {
+		r.warn(row.line, "has a time that is not HH:MM:SS.ffffff; the previous row's is used")
+		return r.elapsed
+	}
+	if !r.started {
+		r.started, r.timeOfDay = true, now
+	}
+	// The clock wraps at midnight. It also steps back a little between threads, and an hour when summer time ends.
+	const longestStepBack = 2 * time.Hour
+	if step := ((now-r.timeOfDay)%rmmcsv.Day + rmmcsv.Day) % rmmcsv.Day; step < rmmcsv.Day-longestStepBack {
+		r.timeOfDay, r.elapsed = now, r.elapsed+step
+	}
+	return r.elapsed
+}

@@ -1,0 +1,270 @@
+package trace
+
+import (
+	"bytes"
+	"encoding/csv"
+	"errors"
+	"fmt"
+	"io"
+	"math"
+	"slices"
+	"strconv"
+	"strings"
+)
+
+// This file reads CSV as people save it. The two formats that are CSV only give meaning to its rows.
+
+// maxRowBytes bounds a row together with the blank lines before it.
+const maxRowBytes = 1 << 20
+
+// A header is the row that names a table's columns.
+type header struct {
+	format    Format
+	names     []string // in lower case, under today's spelling
+	separator rune
+	line      int  // from 1
+	end       int  // offset of the next line
+	bareCR    bool // lines end in CR alone
+}
+
+var (
+	oldColumnNames = map[string]string{"buffer": "id", "buffer_id": "id", "begin": "lower", "start": "lower"}
+
+	// Each format's required columns. Alternatives are joined by " or ".
+	requiredColumns = [...]struct {
+		format Format
+		names  []string
+	}{
+		{RMMLog, []string{"action", "pointer", "size"}},
+		{Minimalloc, []string{"lower", "upper or end", "size"}},
+	}
+)
+
+// findHeader looks through the start of a file for the header, which may come after a title.
+func findHeader(head []byte) (*header, error) {
+	newline := "\n"
+	if bytes.Count(head, []byte("\r")) > 2*bytes.Count(head, []byte("\n")) {
+		newline = "\r"
+	}
+	h := header{bareCR: newline == "\r"}
+	var nearMiss error
+	for line := range bytes.SplitAfterSeq(head, []byte(newline)) {
+		h.line, h.end = h.line+1, h.end+len(line)
+		for _, h.separator = range ",;\t|" {
+			h.names = strings.Split(string(line), string(h.separator))
+			for i, name := range h.names {
+				h.names[i] = columnName(name)
+			}
+			for _, required := range requiredColumns {
+				missing := slices.DeleteFunc(slices.Clone(required.names), func(name string) bool {
+					return slices.ContainsFunc(strings.Split(name, " or "), func(n string) bool { return h.column(n) >= 0 })
+				})
+				if len(missing) == 0 {
+					h.format = required.format
+					return &h, h.splitNames(string(line))
+				}
+				if len(missing) == 1 && nearMiss == nil {
+					nearMiss = fmt.Errorf("line %d: the header has no column named %s", h.line, missing[0])
+				}
+			}
+		}
+	}
+	if nearMiss != nil {
+		return nil, nearMiss
+	}
+	return nil, unknownFormat(head)
+}
+
+func columnName(field string) string {
+	name := strings.ToLower(strings.TrimSpace(strings.Trim(strings.TrimSpace(field), "\"\uFEFF")))
+	if today, ok := oldColumnNames[name]; ok {
+		return today
+	}
+	return name
+}
+
+// splitNames splits the header as the rows will be, since an extra column's name may hold a quoted separator.
+func (h *header) splitNames(line string) error {
+	names, err := h.newReader(strings.NewReader(line)).Read()
+	if err != nil {
+		return fmt.Errorf("line %d: %w", h.line, errors.Unwrap(err))
+	}
+	h.names = h.names[:0]
+	seen := map[string]bool{}
+	for _, name := range names {
+		name = columnName(name)
+		if name != "" && seen[name] || name == "upper" && seen["end"] || name == "end" && seen["upper"] {
+			return fmt.Errorf("line %d: the header repeats the column %.40q", h.line, name)
+		}
+		h.names, seen[name] = append(h.names, name), true
+	}
+	for len(h.names) > 1 && h.names[len(h.names)-1] == "" {
+		h.names = h.names[:len(h.names)-1]
+	}
+	return nil
+}
+
+func (h *header) newReader(r io.Reader) *csv.Reader {
+	rows := csv.NewReader(r)
+	rows.Comma, rows.FieldsPerRecord, rows.ReuseRecord = h.separator, -1, true
+	rows.TrimLeadingSpace = h.separator != '\t' // or it would swallow empty fields
+	return rows
+}
+
+// column returns a column's index, or -1.
+func (h *header) column(name string) int { return slices.Index(h.names, name) }
+
+func (h *header) isRepeatedBy(fields []string) bool {
+	return slices.EqualFunc(h.names, fields, func(name, field string) bool { return name == columnName(field) })
+}
+
+// A row gives the fields of one line. Its first failure stays in err, so that callers check once.
+type row struct {
+	fields       []string
+	line         int32
+	unterminated bool // the file ends here with no newline, so the last field may be incomplete
+
+	header    *header
+	err       error
+	errColumn int
+}
+
+func (r *row) reject(column int, want string) {
+	if r.err == nil {
+		r.err, r.errColumn = fmt.Errorf("%s is %.40q; want %s", r.header.names[column], r.fields[column], want), column
+	}
+}
+
+// integer reads a decimal field that must be at least least.
+func (r *row) integer(column int, least int64) int64 {
+	n, err := strconv.ParseInt(r.fields[column], 10, 64)
+	if err != nil {
+		n, err = strconv.ParseInt(plainDigits(r.fields[column]), 10, 64)
+	}
+	if err != nil {
+		r.reject(column, "a whole number in plain digits that fits 64 bits")
+	} else if n < least {
+		r.reject(column, fmt.Sprintf("at least %d", least))
+	}
+	return n
+}
+
+// plainDigits undoes what spreadsheets and data frames do to whole numbers, where nothing is lost or ambiguous:
+// 4096.0 and 1,048,576, but neither 1.05E+06 nor 1.000.
+func plainDigits(field string) string {
+	for _, zeros := range [...]string{".0", ".00", ",0", ",00"} {
+		field = strings.TrimSuffix(field, zeros)
+	}
+	for _, separator := range [...]string{",", ".", " ", "'", "\u00a0", "\u202f"} {
+		groups := strings.Split(field, separator)
+		couldBeFraction := len(groups) == 2 && (separator == "," || separator == ".")
+		if len(groups) > 1 && !couldBeFraction && len(groups[0]) <= 3 &&
+			!slices.ContainsFunc(groups[1:], func(group string) bool { return len(group) != 3 }) {
+			return strings.Join(groups, "")
+		}
+	}
+	return field
+}
+
+// rowSource feeds the CSV parser. It bounds a row, and knows whether the text ends in a newline.
+type rowSource struct {
+	r        io.Reader
+	bareCR   bool
+	total    int64
+	rowStart int64
+	last     byte
+}
+
+func (s *rowSource) Read(p []byte) (int, error) {
+	if s.total-s.rowStart > maxRowBytes {
+		return 0, fmt.Errorf("%w: no row ends within %d bytes", ErrTooLarge, maxRowBytes)
+	}
+	n, err := s.r.Read(p)
+	if s.bareCR {
+		copy(p, bytes.ReplaceAll(p[:n], []byte("\r"), []byte("\n")))
+	}
+	if n > 0 {
+		s.total, s.last = s.total+int64(n), p[n-1]
+	}
+	return n, err
+}
+
+// eachRow calls use for each row after the header that has data. It must leave the trace alone if it rejects one.
+func (r *reading) eachRow(h *header, use func(*row)) error {
+	_, _ = r.in.Discard(h.end) // the header was peeked
+	source := &rowSource{r: r.in, bareCR: h.bareCR}
+	rows := h.newReader(source)
+	current := row{header: h, line: int32(h.line)}
+	for count := 1; ; count++ {
+		fields, err := rows.Read()
+		if err == io.EOF { //nolint:errorlint // csv returns it bare, and this runs for every row
+			return nil
+		}
+		source.rowStart = rows.InputOffset()
+		current.unterminated = source.rowStart == source.total && source.last != '\n' && source.last != '\r'
+		if err != nil {
+			return r.brokenRow(&current, err)
+		}
+		line, _ := rows.FieldPos(0)
+		current.line = int32(min(h.line+line, math.MaxInt32))
+		if err = r.admit(count); err == nil {
+			err = r.useRow(&current, fields, use)
+		}
+		if err != nil {
+			return fmt.Errorf("line %d: %w", current.line, err)
+		}
+	}
+}
+
+const cutOffRow = "is cut off and was left out"
+
+// brokenRow handles an error from the CSV parser. It returns nil if the file merely ends within quotes.
+func (r *reading) brokenRow(previous *row, err error) error {
+	syntax, ok := errors.AsType[*csv.ParseError](err)
+	if !ok {
+		return fmt.Errorf("after line %d: %w", previous.line, err)
+	}
+	line := previous.header.line + syntax.StartLine
+	if previous.unterminated && syntax.StartLine == syntax.Line && errors.Is(err, csv.ErrQuote) {
+		r.warn(int32(line), cutOffRow)
+		return nil
+	}
+	return fmt.Errorf("line %d: %w", line, syntax.Err)
+}
+
+func (r *reading) useRow(current *row, fields []string, use func(*row)) error {
+	want, filled := len(current.header.names), 0
+	for i, field := range fields {
+		if fields[i] = strings.TrimSpace(field); fields[i] != "" {
+			filled = i + 1
+		}
+	}
+	switch {
+	case filled == 0:
+		return nil
+	case current.unterminated && (len(fields) < want || r.in.CutOff):
+		r.warn(current.line, cutOffRow)
+		return nil
+	case len(fields) < want || filled > want:
+		return fmt.Errorf("%d fields, but the header has %d", len(fields), want)
+	}
+	current.fields, current.err = fields[:want], nil
+	switch use(current); {
+	case current.err == nil:
+		r.t.Source.Rows++
+	case current.header.isRepeatedBy(current.fields):
+		r.warn(current.line, "repeats the header and was left out; if files were joined, they are read as one")
+	case current.unterminated && current.errColumn == len(fields)-1:
+		r.warn(current.line, cutOffRow)
+	default:
+		return current.err
+	}
+	return nil
+}
+
+// warnIfUnterminated is for a row that was used, though a cut could have shortened its last field.
+func (r *reading) warnIfUnterminated(current *row) {
+	if current.unterminated {
+		r.warn(current.line, "has no line ending; if the file was cut off there, its last field may be wrong")
+	}
+}
