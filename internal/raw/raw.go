@@ -4,6 +4,9 @@ package raw
 import "unsafe"
 
 // Pointer converts an address. Reading it back through memory is the form that go vet accepts.
+// Once inlined the result is still an integer to Go 1.26's compiler, which crashes on a fixed-size copy through it.
+//
+//go:noinline
 func Pointer[A ~uintptr](addr A) unsafe.Pointer {
 	return *(*unsafe.Pointer)(unsafe.Pointer(&addr))
 }
