@@ -26,6 +26,9 @@ func load(v *Vendor, path string) (*library, error) {
 	if err != nil {
 		return nil, err
 	}
+	if v.fragileExit {
+		defer skipExitHandlers() // afterwards, so as to cover those that starting adds
+	}
 	lib := &library{Vendor: v}
 	missing := lib.resolve(file)
 	if err := lib.run(func(t *thread) error { return lib.start(t, missing) }); err != nil {

@@ -34,6 +34,7 @@ type Vendor struct {
 	freeWaits      bool
 	anchoredEvents bool // an event keeps a pointer to the stream that it was last recorded on
 	knownFaults    bool // virtual memory and the async pool have lost data in some releases
+	fragileExit    bool // the library's exit handlers can crash
 }
 
 // attributes are the numbers of the device attributes. Where one is 0 there is none to ask, and the feature is tried.
@@ -72,6 +73,7 @@ var HIP = &Vendor{
 	freeWaits:      true,
 	anchoredEvents: true,
 	knownFaults:    true,
+	fragileExit:    true,
 }
 
 func cudaLibraries() []string {
