@@ -35,7 +35,12 @@ func newDevice(backend driver.Driver, opened driver.Device) *Device {
 var errNilDevice = fmt.Errorf("%w: the device is nil", ErrNoDevice)
 
 // Info describes the device.
-func (d *Device) Info() driver.Info { return d.info }
+func (d *Device) Info() driver.Info {
+	if d == nil {
+		return driver.Info{}
+	}
+	return d.info
+}
 
 // Backend returns the back end that the device belongs to.
 func (d *Device) Backend() driver.Driver { return d.backend }
