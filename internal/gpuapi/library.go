@@ -17,12 +17,12 @@ type library struct {
 	devices int
 }
 
-// load opens the library at path or, if that is empty, the vendor's usual one. Every error matches ErrNoDevice.
+// load opens and initializes a library. Every error matches ErrNoDevice.
 func load(v *Vendor, path string) (*library, error) {
 	if !platformSupported {
 		return nil, v.refuse("load", driver.ErrNoDevice, "not available on %s/%s", runtime.GOOS, runtime.GOARCH)
 	}
-	file, err := v.open(path)
+	file, err := v.Open(path)
 	if err != nil {
 		return nil, err
 	}
@@ -37,7 +37,8 @@ func load(v *Vendor, path string) (*library, error) {
 	return lib, nil
 }
 
-func (v *Vendor) open(path string) (*dl.Library, error) {
+// Open loads the library at path or, if that is empty, the one in the environment, or else the system's.
+func (v *Vendor) Open(path string) (*dl.Library, error) {
 	if path == "" {
 		path = os.Getenv(v.variable)
 	}
