@@ -95,7 +95,10 @@ func TestEveryCheckTrips(t *testing.T) {
 	}{
 		{"unrecognized selector nmae", func(s *scene) { s.device.Send("nmae") }},
 		{"unrecognized selector commit", func(s *scene) { s.queue.Send("commit") }},
-		{"unrecognized selector gpuAddress", func(s *scene) { s.Set(fakemetal.OSMajor, 12); s.shared.Send("gpuAddress") }},
+		{"unrecognized selector gpuAddress", func(s *scene) {
+			s.Set(fakemetal.OSMajor, 12)
+			s.shared.Send("gpuAddress")
+		}},
 		{"unrecognized selector comit", func(s *scene) { s.Calls("comit") }},
 		{"unrecognized selector comitt", func(s *scene) { s.Fail("comitt", 1) }},
 		{"not an object", func(s *scene) { s.runtime.Wrap(8).Retain() }},
@@ -123,7 +126,10 @@ func TestEveryCheckTrips(t *testing.T) {
 			s.queue.Send("commandBuffer")
 			s.queue.Send("commandBuffer")
 		}},
-		{"command buffer is already committed", func(s *scene) { s.commands.Send("commit"); s.commands.Send("commit") }},
+		{"command buffer is already committed", func(s *scene) {
+			s.commands.Send("commit")
+			s.commands.Send("commit")
+		}},
 		{"an encoder is still open", func(s *scene) { s.whileEncoding("commit") }},
 		{"an encoder is still open", func(s *scene) { s.whileEncoding("computeCommandEncoder") }},
 		{"an encoder is still open", func(s *scene) { s.whileEncoding("encodeSignalEvent:value:", s.flag.ID, 1) }},
@@ -131,11 +137,15 @@ func TestEveryCheckTrips(t *testing.T) {
 		{"encoder released without endEncoding", func(s *scene) { s.commands.Send("blitCommandEncoder") }},
 		{"blit is empty", func(s *scene) { s.encode("blit", fillBlit, s.shared.ID, 0, 0, 0) }},
 		{"blit is not in multiples of 4", func(s *scene) { s.encode("blit", fillBlit, s.shared.ID, 0, 6, 0) }},
-		{"blit is not in multiples of 4", func(s *scene) { s.encode("blit", copyBlit, s.shared.ID, 2, s.private.ID, 0, 4) }},
+		{"blit is not in multiples of 4", func(s *scene) {
+			s.encode("blit", copyBlit, s.shared.ID, 2, s.private.ID, 0, 4)
+		}},
 		{"blit is out of range", func(s *scene) { s.encode("blit", copyBlit, s.shared.ID, 0, s.private.ID, 60, 8) }},
 		{"copy overlaps itself", func(s *scene) { s.encode("blit", copyBlit, s.shared.ID, 0, s.shared.ID, 4, 8) }},
 		{"bytes are bound wrongly", func(s *scene) { s.encode("compute", "setBytes:length:atIndex:", 0, 0, 0) }},
-		{"buffer is bound wrongly", func(s *scene) { s.encode("compute", "setBuffer:offset:atIndex:", s.shared.ID, 1, 1) }},
+		{"buffer is bound wrongly", func(s *scene) {
+			s.encode("compute", "setBuffer:offset:atIndex:", s.shared.ID, 1, 1)
+		}},
 		{"dispatch lacks its pipeline or arguments", func(s *scene) {
 			encoder := s.commands.Object("computeCommandEncoder")
 			encoder.SendTriples(dispatch, one, one)

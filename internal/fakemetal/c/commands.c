@@ -115,8 +115,8 @@ METHOD(dispatch) {
 	command c = *self->arguments;
 	if (!encoding(self)) return 0;
 	if (!c.kernel || !c.value || !c.objects[1]) return violate("dispatch lacks its pipeline or arguments");
-	if (!groups.width || threads.width - 1 >= 1024 || groups.height * groups.depth * threads.height * threads.depth != 1)
-		return violate("grid is invalid");
+	bool linear = groups.height * groups.depth * threads.height * threads.depth == 1;
+	if (!linear || !groups.width || threads.width - 1 >= 1024) return violate("grid is invalid");
 	c.kind = DISPATCH;
 	c.size = groups.width * threads.width;
 	append(self->parent, c);

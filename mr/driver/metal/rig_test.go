@@ -1,0 +1,119 @@
+package metal_test
+
+import (
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/gpumr/gpumr/internal/fakemetal"
+	"github.com/gpumr/gpumr/internal/objc"
+	"github.com/gpumr/gpumr/mr/driver"
+	"github.com/gpumr/gpumr/mr/driver/metal"
+)
+
+const mib = 1 << 20
+
+// A rig is a device on a fake of its own, which fails the test on any misuse of Metal or leak.
+type rig struct {
+	driver.Device
+	t       *testing.T
+	fake    *fakemetal.Fake
+	backend driver.Driver
+}
+
+func newBackend(t *testing.T) (*fakemetal.Fake, driver.Driver) {
+	t.Setenv("GPUMR_METAL_HIGH_WATERMARK_RATIO", "")
+	t.Setenv("GPUMR_METAL_LOW_WATERMARK_RATIO", "")
+	fake := fakemetal.New(t, metal.KernelSource)
+	return fake, metal.NewDriver(func(string) string { return fake.Path })
+}
+
+type settings map[fakemetal.Setting]int
+
+func newRig(t *testing.T, settings settings) *rig {
+	fake, backend := newBackend(t)
+	for setting, value := range settings {
+		fake.Set(setting, value)
+	}
+	dev, err := backend.Open(0)
+	require.NoError(t, err)
+	t.Cleanup(func() { require.NoError(t, dev.Close()) })
+	return &rig{dev, t, fake, backend}
+}
+
+func (r *rig) ok(err error) {
+	r.t.Helper()
+	require.NoError(r.t, err)
+}
+
+func (r *rig) alloc(kind driver.Kind, size int) driver.Addr {
+	addr, err := r.Alloc(kind, size, 0)
+	r.ok(err)
+	return addr
+}
+
+func (r *rig) stream() driver.Stream {
+	s, err := r.NewStream(0)
+	r.ok(err)
+	return s
+}
+
+func (r *rig) record(flags driver.EventFlags, s driver.Stream) driver.Event {
+	e, err := r.NewEvent(flags)
+	r.ok(err)
+	r.ok(r.Record(e, s))
+	return e
+}
+
+// done lets the GPU do all it can, and then asks about the event.
+func (r *rig) done(e driver.Event) bool {
+	r.fake.Run()
+	done, err := r.Done(e)
+	r.ok(err)
+	return done
+}
+
+func (r *rig) finish(s driver.Stream) {
+	r.t.Helper()
+	e := r.record(0, s)
+	require.True(r.t, r.done(e), "the stream is stuck")
+	r.ok(r.DestroyEvent(e))
+}
+
+func (r *rig) read(addr driver.Addr, size int) []byte {
+	bytes := make([]byte, size)
+	r.ok(r.Read(bytes, addr))
+	return bytes
+}
+
+func (r *rig) usage() metal.Usage {
+	usage, err := metal.MemoryUsage(r.Device)
+	r.ok(err)
+	return usage
+}
+
+func (r *rig) hold(s driver.Stream) (release func()) {
+	r.ok(metal.Encode(r.Device, s, func(commands metal.Handle) error {
+		release = r.fake.Hold(uintptr(commands))
+		return nil
+	}))
+	return release
+}
+
+func (r *rig) object(handle metal.Handle) objc.Object {
+	runtime, err := objc.Load(r.fake.Path)
+	r.ok(err)
+	return runtime.Wrap(uintptr(handle))
+}
+
+// userFill encodes a fill of 4 bytes as a user's own code would.
+func (r *rig) userFill(commands metal.Handle, addr driver.Addr, value uintptr) {
+	at, err := metal.Locate(r.Device, addr)
+	r.ok(err)
+	encoder := r.object(commands).Object("blitCommandEncoder")
+	encoder.Send("fillBuffer:range:value:", uintptr(at.Buffer), uintptr(at.Offset), 4, value)
+	encoder.Send("endEncoding")
+}
+
+// errorOf drops a call's result.
+func errorOf[T any](_ T, err error) error { return err }
