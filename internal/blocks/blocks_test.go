@@ -8,6 +8,8 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+
+	"github.com/gpumr/gpumr/internal/units"
 )
 
 const (
@@ -27,10 +29,10 @@ func newTable(size int) (*Table, *Heap, Segment) {
 
 // take allocates as a pool does: the fast path, then the thorough one.
 func take(t *Table, h *Heap, want int) int {
-	if addr := t.Take(h, want); addr != 0 {
+	if addr := t.Take(h, want, 0); addr != 0 {
 		return addr
 	}
-	size := RoundUp(want, Unit)
+	size := units.RoundUp(want, Unit)
 	for id := range t.From(h, size) {
 		addr, owner := t.At(id).Addr, t.At(id).Owner
 		t.Publish(t.Cut(id, addr, addr+size, owner), want, 0)
@@ -87,7 +89,7 @@ func TestRandomUseNeverOverlapsAndMergesBack(t *testing.T) {
 			live = append(live, span{addr, want})
 		case choice < 99 && len(live) > 0:
 			i := random.IntN(len(live))
-			require.True(t, table.Free(h, live[i].addr, live[i].want))
+			require.True(t, table.Free(h, live[i].addr, live[i].want, 0))
 			live = slices.Delete(live, i, i+1)
 		default:
 			table.Pass(heaps[1].Old(), first.Young())
@@ -99,14 +101,14 @@ func TestRandomUseNeverOverlapsAndMergesBack(t *testing.T) {
 	}
 
 	for _, s := range live {
-		require.True(t, table.Free(first, s.addr, s.want))
+		require.True(t, table.Free(first, s.addr, s.want, 0))
 	}
 	table.Pass(heaps[1].Old(), first.Young())
 	table.Pass(heaps[1].Young(), first.Young())
 	assert.True(t, heaps[1].Empty())
 	assert.Len(t, slices.Collect(table.Blocks(segment)), 1)
-	assert.True(t, table.Exceeds(first, size-1))
-	assert.False(t, table.Exceeds(first, size))
+	assert.Equal(t, size, table.Size(first))
+	assert.Equal(t, []Run{{base, base + size, true}}, slices.Collect(table.Runs()))
 	table.RemoveSegment(segment)
 	assert.True(t, first.Empty())
 	assert.NoError(t, table.Check())
@@ -114,15 +116,15 @@ func TestRandomUseNeverOverlapsAndMergesBack(t *testing.T) {
 
 func TestFreeRefusesWhatTakeDidNotGive(t *testing.T) {
 	table, h, _ := newTable(page)
-	addr := table.Take(h, 1000)
-	assert.False(t, table.Free(h, addr+Unit, 1000), "interior")
-	assert.False(t, table.Free(h, addr, 1024), "another size")
-	assert.False(t, table.Free(h, 0, 0), "the zero block")
+	addr := table.Take(h, 1000, 0)
+	assert.False(t, table.Free(h, addr+Unit, 1000, 0), "interior")
+	assert.False(t, table.Free(h, addr, 1024, 0), "another size")
+	assert.False(t, table.Free(h, 0, 0, 0), "the zero block")
 	table.At(table.Find(addr)).Tag = 1
-	assert.False(t, table.Free(h, addr, 1000), "tagged")
+	assert.False(t, table.Free(h, addr, 1000, 0), "tagged")
 	table.At(table.Find(addr)).Tag = 0
-	assert.True(t, table.Free(h, addr, 1000))
-	assert.False(t, table.Free(h, addr, 1000), "twice")
+	assert.True(t, table.Free(h, addr, 1000, 0))
+	assert.False(t, table.Free(h, addr, 1000, 0), "twice")
 	assert.NoError(t, table.Check())
 }
 
@@ -173,6 +175,6 @@ func TestSiteHonoursAlignment(t *testing.T) {
 
 func TestCheckSeesDamage(t *testing.T) {
 	table, h, _ := newTable(page)
-	table.At(table.Find(table.Take(h, 1))).Size += Unit
+	table.At(table.Find(table.Take(h, 1, 0))).Size += Unit
 	assert.ErrorContains(t, table.Check(), "tile")
 }

@@ -50,6 +50,7 @@ func (t *Table) Check() error {
 			count, bytes, wanted = count+1, bytes+b.Size, wanted+b.Want
 		}
 	}
-	expect(count == t.Count && bytes == t.Bytes && wanted == t.Wanted, "the counts add up", t.Counts)
+	expect(count == t.Count.Current && bytes == t.Bytes.Current && wanted == t.Wanted.Current,
+		"the counts add up", t.Counts)
 	return errors.Join(faults...)
 }

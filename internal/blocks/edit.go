@@ -90,7 +90,9 @@ func (t *Table) Publish(id ID, want int, tag Tag) {
 	head := t.bucket(b.Addr)
 	b.next, *head = *head, id
 	b.Owner, b.Want, b.Tag = Live, want, tag
-	t.Counts.add(b.Size, want)
+	t.Count.add(1)
+	t.Bytes.add(b.Size)
+	t.Wanted.add(want)
 }
 
 // Join adds to a held block its right neighbour, which is held too.
@@ -136,3 +138,6 @@ func (t *Table) Pass(from, to Owner) {
 		}
 	}
 }
+
+// First returns a segment's lowest block.
+func (t *Table) First(s Segment) ID { return t.At(ID(s)).Right }

@@ -5,7 +5,7 @@ package blocks
 
 // Take makes a live block of want bytes, rounded up to the unit, from the front of a good fit in h.
 // It returns the address, or 0 if constant time did not find one; [Table.From] may still.
-func (t *Table) Take(h *Heap, want int) int {
+func (t *Table) Take(h *Heap, want int, tag Tag) int {
 	size := (want + Unit - 1) &^ (Unit - 1)
 	s, c := t.slab(), classOf(size)
 	id := h.lists[c]
@@ -42,13 +42,15 @@ func (t *Table) Take(h *Heap, want int) int {
 
 	head := t.bucket(addr)
 	b.next, *head = *head, id
-	b.Owner, b.Want, b.Tag = Live, want, 0
-	t.add(size, want)
+	b.Owner, b.Want, b.Tag = Live, want, tag
+	t.Count.add(1)
+	t.Bytes.add(size)
+	t.Wanted.add(want)
 	return addr
 }
 
-// Free moves the live block at addr into h, if it has no tag and was made for want bytes.
-func (t *Table) Free(h *Heap, addr, want int) bool {
+// Free moves the live block at addr into h, if it was made for want bytes and has the tag.
+func (t *Table) Free(h *Heap, addr, want int, tag Tag) bool {
 	s, link := t.slab(), t.bucket(addr)
 	id := *link
 	b := s.at(id)
@@ -60,7 +62,7 @@ func (t *Table) Free(h *Heap, addr, want int) bool {
 		id = *link
 		b = s.at(id)
 	}
-	if b.Want != want || b.Tag != 0 || id == 0 {
+	if b.Want != want || b.Tag != tag || id == 0 {
 		return false
 	}
 	*link = b.next
@@ -89,20 +91,15 @@ func (t *Table) Free(h *Heap, addr, want int) bool {
 	return true
 }
 
-func (c *Counts) add(size, want int) {
-	c.Count++
-	c.Bytes += size
-	c.Wanted += want
-	c.TotalCount++
-	c.TotalBytes += size
-	c.TotalWanted += want
-	if c.Bytes > c.PeakBytes {
-		c.PeakBytes = c.Bytes
+func (s *Sum) add(n int) {
+	s.Added += n
+	if s.Current += n; s.Current > s.Peak {
+		s.Peak = s.Current
 	}
 }
 
 func (c *Counts) subtract(size, want int) {
-	c.Count--
-	c.Bytes -= size
-	c.Wanted -= want
+	c.Count.Current--
+	c.Bytes.Current -= size
+	c.Wanted.Current -= want
 }

@@ -110,12 +110,37 @@ func (t *Table) From(h *Heap, size int) iter.Seq[ID] {
 	}
 }
 
-// Exceeds reports whether h holds more than limit bytes.
-func (t *Table) Exceeds(h *Heap, limit int) bool {
+// Size returns the bytes in h.
+func (t *Table) Size(h *Heap) int {
+	total := 0
 	for id := range t.From(h, 0) {
-		if limit -= t.At(id).Size; limit < 0 {
-			return true
+		total += t.At(id).Size
+	}
+	return total
+}
+
+// A Run is a longest row of free neighbours, whatever their owners.
+type Run struct {
+	Addr, End int
+	Whole     bool // it is all of its segment
+}
+
+// Runs yields every run.
+func (t *Table) Runs() iter.Seq[Run] {
+	return func(yield func(Run) bool) {
+		for _, h := range t.heaps {
+			for id := range t.From(h, 0) {
+				first, last := t.At(id), t.At(id)
+				if t.At(first.Left).Owner.Free() {
+					continue
+				}
+				for t.At(last.Right).Owner.Free() {
+					last = t.At(last.Right)
+				}
+				if !yield(Run{first.Addr, last.End(), t.At(first.Left).Owner == edge && last.Right == 0}) {
+					return
+				}
+			}
 		}
 	}
-	return false
 }

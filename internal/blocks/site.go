@@ -3,6 +3,8 @@ package blocks
 // When no one block fits a request, a run of neighbours may: blocks of owners that could not merge, and gaps that
 // could be filled with pages. This file finds the best place in such runs, and takes it in a way that can be undone.
 
+import "github.com/gpumr/gpumr/internal/units"
+
 // A Search describes the places that would do for a block.
 type Search struct {
 	Size, Align int
@@ -64,7 +66,7 @@ func (t *Table) improveIn(best Site, first ID, end int, q *Search) Site {
 	last := (end - q.Size) &^ (q.Align - 1)
 	for id := first; id != 0 && t.At(id).Addr <= last; id = t.At(id).Right {
 		b := t.At(id)
-		for _, addr := range [...]int{RoundUp(b.Addr, q.Align), last} {
+		for _, addr := range [...]int{units.RoundUp(b.Addr, q.Align), last} {
 			if addr >= b.End() {
 				continue
 			}
@@ -87,7 +89,7 @@ func (t *Table) improveIn(best Site, first ID, end int, q *Search) Site {
 func (q *Search) extent(b *Block, addr int) (from, to int) {
 	from, to = max(addr, b.Addr), min(addr+q.Size, b.End())
 	if b.Owner == Gap {
-		return from &^ (q.Page - 1), RoundUp(to, q.Page)
+		return from &^ (q.Page - 1), units.RoundUp(to, q.Page)
 	}
 	return from, to
 }
@@ -124,6 +126,3 @@ func (t *Table) Fuse(pieces []Piece) ID {
 	}
 	return pieces[0].ID
 }
-
-// RoundUp rounds n up to a multiple of a power of two.
-func RoundUp(n, multiple int) int { return (n + multiple - 1) &^ (multiple - 1) }

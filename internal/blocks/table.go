@@ -45,13 +45,13 @@ type Block struct {
 	prev, next  ID  // its list in a heap; next also chains a hash bucket, and the unused records
 	Owner       Owner
 	class       uint16 // of a free block: its list
-	Tag         Tag    // of a live block
+	Tag         Tag
 }
 
 // End returns the first address after the block.
 func (b *Block) End() int { return b.Addr + b.Size }
 
-// A Tag is the pool's own note on a live block. Blocks with a tag stay off the fast path.
+// A Tag is the pool's own note on a live or held block.
 type Tag uint16
 
 const (
@@ -73,9 +73,12 @@ type Table struct {
 
 // Counts are running sums over live blocks. They are all that the fast path pays for statistics.
 type Counts struct {
-	Count, PeakCount, TotalCount    int
-	Bytes, PeakBytes, TotalBytes    int
-	Wanted, PeakWanted, TotalWanted int
+	Count, Bytes, Wanted Sum
+}
+
+// A Sum is an amount that rises and falls. Its user may reset the peak and the total.
+type Sum struct {
+	Current, Peak, Added int
 }
 
 // Init readies an empty table.
@@ -88,8 +91,9 @@ func (t *Table) Init() {
 // At returns a block. The pointer is good until the next call that can split one.
 func (t *Table) At(id ID) *Block { return t.slab().at(id) }
 
-// Full reports whether the table is close to the most blocks that IDs can name: some 89 million.
-func (t *Table) Full() bool { return len(t.records) > maxRecords/2 && t.Count > maxRecords/4 }
+// Full reports whether the table holds as many live blocks as it safely can: some 22 million, which leaves IDs for
+// the free blocks between them.
+func (t *Table) Full() bool { return t.Count.Current > maxRecords/4 }
 
 // Footprint returns the bytes of Go memory that describe blocks.
 func (t *Table) Footprint() int {

@@ -1,0 +1,285 @@
+package pool
+
+// Chunks come from an upstream resource, which is user code, so the lock is released around every call to it.
+// Meanwhile the bytes are in transit: they count against the cap, and a request that finds no room waits for the
+// call to return before it gives up.
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"slices"
+	"time"
+
+	"github.com/gpumr/gpumr/internal/blocks"
+	"github.com/gpumr/gpumr/internal/units"
+	"github.com/gpumr/gpumr/mr"
+)
+
+const (
+	// chunkUnit is the driver's own granularity: a smaller chunk would take as much of the device.
+	chunkUnit = 2 << 20
+	// A chunk is a sixteenth of the pool, up to a limit, so that chunks are few and what the last one wastes is small.
+	chunkShare, largestSharedChunk = 16, 256 << 20
+)
+
+type chunks struct {
+	*engine
+	source chunkSource
+	list   []*chunk // by address
+}
+
+type chunk struct {
+	addr     int
+	layout   mr.Layout
+	segment  blocks.Segment
+	captured bool // a graph may use its free blocks
+}
+
+// A chunkSource is an upstream without its pointer type.
+type chunkSource interface {
+	take(l mr.Layout, s *mr.Stream) (int, error)
+	giveBack(addr int, l mr.Layout) error
+	lend(addr int) (mr.Loan, error)
+}
+
+type typedSource[P mr.Pointer] struct{ mr.MemoryResource[P] }
+
+func (u typedSource[P]) take(l mr.Layout, s *mr.Stream) (int, error) {
+	p, err := u.Allocate(l, s)
+	return int(p), err
+}
+
+func (u typedSource[P]) giveBack(addr int, l mr.Layout) error { return u.Deallocate(P(addr), l, nil) }
+
+func (u typedSource[P]) lend(addr int) (mr.Loan, error) {
+	if lender, ok := mr.As[mr.Lender[P]](u.MemoryResource); ok {
+		return lender.Lend(P(addr))
+	}
+	return mr.Loan{}, nil
+}
+
+func (p *Pool[P]) overChunks(upstream mr.MemoryResource[P], opts Options) error {
+	if upstream == nil {
+		return errors.New("the pool's upstream is nil")
+	}
+	e, dev := &p.e, mr.DeviceOf(upstream)
+	if err := e.init(dev, P(0).Kind(), opts); err != nil {
+		return err
+	}
+	_, nested := mr.As[*Pool[P]](upstream)
+	e.transit.freeWaits = dev != nil && dev.Info().FreeWaits && !nested
+	p.upstream, e.backing = upstream, &chunks{engine: e, source: typedSource[P]{upstream}}
+	return nil
+}
+
+// preferred returns the size of chunk for r if memory is plentiful. Requests tend to repeat, so it holds a whole
+// number of them.
+func (c *chunks) preferred(r *request) int {
+	if r.want == 0 || c.keepsWhole(r) {
+		return r.size
+	}
+	share := min(c.stats.Reserved.Current/chunkShare, largestSharedChunk)
+	size := max(r.size, share/r.size*r.size)
+	if c.opts.ChunkSize > 0 {
+		size = units.RoundUp(max(size, c.opts.ChunkSize), blocks.Unit)
+	} else {
+		size = units.RoundUp(size, chunkUnit)
+	}
+	if limit := c.opts.MaxSplitSize; limit > 0 {
+		size = max(r.size, min(size, (limit-1)&^(blocks.Unit-1)))
+	}
+	return size
+}
+
+func (c *chunks) grow(r request) (blocks.ID, error) {
+	for size := c.preferred(&r); ; size = r.size {
+		room, err := c.room()
+		if err != nil {
+			return 0, err
+		}
+		if size = min(size, room&^(blocks.Unit-1)); size < r.size {
+			return 0, errFull
+		}
+		id, err := c.take(size, &r)
+		if size == r.size || !errors.Is(err, mr.ErrOutOfMemory) {
+			return id, err
+		}
+	}
+}
+
+func (c *chunks) take(size int, r *request) (id blocks.ID, err error) {
+	ch := &chunk{layout: mr.Layout{Size: size}}
+	if r.align > mr.DefaultAlign {
+		ch.layout.Align = r.align
+	}
+	// The upstream may order the chunk behind work on the stream, which the lane's next fence then covers. These streams
+	// have no such fence, so they ask for memory that anyone can use.
+	s := r.stream
+	if s.Capturing() || s.Volatile() {
+		s = nil
+	}
+	c.inTransit(size, func() { ch.addr, err = c.source.take(ch.layout, s) })
+	if err != nil {
+		return 0, err
+	}
+	c.stats.Reserved.Add(size)
+	c.stats.Segments.Add(1)
+	return c.insert(ch), nil
+}
+
+// insert lists a chunk, and returns its one block, which is held.
+func (c *chunks) insert(ch *chunk) (id blocks.ID) {
+	ch.segment, id = c.table.AddSegment(ch.addr, ch.layout.Size)
+	c.list = slices.Insert(c.list, c.indexAfter(ch.addr), ch)
+	return id
+}
+
+// indexAfter returns the number of chunks that start at or below addr.
+func (c *chunks) indexAfter(addr int) int {
+	i, _ := slices.BinarySearchFunc(c.list, addr+1, func(ch *chunk, addr int) int { return cmp.Compare(ch.addr, addr) })
+	return i
+}
+
+// chunkAt returns the chunk of a block.
+func (c *chunks) chunkAt(addr int) *chunk { return c.list[c.indexAfter(addr)-1] }
+
+func (c *chunks) rearrange(r request) (blocks.ID, error) {
+	if !c.transit.freeWaits && c.anyIdle() {
+		c.stats.Retries++
+		if err := c.shrink(0); err != nil {
+			return 0, err
+		}
+	}
+	return c.grow(r)
+}
+
+// isIdle reports whether a chunk is one clean block.
+func (c *chunks) isIdle(ch *chunk) bool {
+	b := c.table.At(c.table.First(ch.segment))
+	return b.Owner == c.clean.heap.Young() && b.Right == 0
+}
+
+func (c *chunks) anyIdle() bool { return !c.inGraphs() && slices.ContainsFunc(c.list, c.isIdle) }
+
+func (c *chunks) shrink(keep int) (err error) {
+	var idle []*chunk
+	for _, ch := range c.list {
+		if c.isIdle(ch) {
+			idle = append(idle, ch)
+		}
+	}
+	// Small chunks are the least useful.
+	slices.SortStableFunc(idle, func(a, b *chunk) int { return cmp.Compare(a.layout.Size, b.layout.Size) })
+	for _, ch := range idle {
+		if c.stats.Reserved.Current <= keep || c.inGraphs() {
+			break
+		}
+		if c.has(ch) && c.isIdle(ch) { // still, though the lock was released
+			err = errors.Join(err, c.giveBack(ch))
+		}
+	}
+	c.leaveParent()
+	return err
+}
+
+func (c *chunks) has(ch *chunk) bool {
+	i := c.indexAfter(ch.addr)
+	return i > 0 && c.list[i-1] == ch
+}
+
+func (c *chunks) giveBack(ch *chunk) (err error) {
+	// The chunk leaves the table first: the upstream may hand out its address again before it returns.
+	i := c.indexAfter(ch.addr)
+	c.list = slices.Delete(c.list, i-1, i)
+	c.table.RemoveSegment(ch.segment)
+	gone := false
+	defer func() {
+		if gone {
+			c.stats.Reserved.Remove(ch.layout.Size)
+			c.stats.Segments.Remove(1)
+		} else {
+			c.table.Put(c.insert(ch), c.clean.heap.Young())
+		}
+	}()
+	c.inTransit(0, func() { err = c.source.giveBack(ch.addr, ch.layout) })
+	gone = err == nil
+	return err
+}
+
+func (c *chunks) releasable(run blocks.Run) int {
+	if run.Whole {
+		return run.End - run.Addr
+	}
+	return 0
+}
+
+func (c *chunks) segments() []blocks.Segment {
+	segments := make([]blocks.Segment, len(c.list))
+	for i, ch := range c.list {
+		segments[i] = ch.segment
+	}
+	return segments
+}
+
+// lend asks the upstream too, whose chunk may itself lie in pages.
+func (c *chunks) lend(addr, size int) (loan mr.Loan, err error) {
+	c.unlocked(func() { loan, err = c.source.lend(addr) })
+	loan.Pages = slices.DeleteFunc(loan.Pages, func(m mr.Mapping) bool {
+		return int(m.Addr)+m.Size <= addr || int(m.Addr) >= addr+size
+	})
+	return loan, err
+}
+
+// transit counts the calls to the upstream that are under way.
+type transit struct {
+	freeWaits bool // giving a chunk back waits for the whole device
+	calls     int
+	incoming  int           // the bytes that they ask for
+	returned  chan struct{} // closed when the next one returns; nil if nobody waits for that
+}
+
+func (e *engine) inTransit(incoming int, call func()) {
+	t := &e.transit
+	t.calls, t.incoming = t.calls+1, t.incoming+incoming
+	defer func() {
+		t.calls, t.incoming = t.calls-1, t.incoming-incoming
+		if t.returned != nil {
+			close(t.returned)
+			t.returned = nil
+		}
+	}()
+	e.unlocked(call)
+}
+
+// waiter returns a function, to be called without the lock, that waits for the next call to return.
+func (t *transit) waiter() func(context.Context) error {
+	if t.returned == nil {
+		t.returned = make(chan struct{})
+	}
+	returned := t.returned
+	return func(ctx context.Context) error {
+		select {
+		case <-returned:
+			return nil
+		case <-ctx.Done():
+			return ctx.Err()
+		}
+	}
+}
+
+// awaitTransit waits for a call that may bring r room, and reports whether one has returned.
+func (e *engine) awaitTransit(r *request) (returned bool) {
+	// The upstream's own callback may be the one that asks, and would wait for itself.
+	const patience = 2 * time.Second
+	if t := &e.transit; t.calls == 0 || t.freeWaits && t.incoming == 0 || r.size > e.maxSize-e.table.Bytes.Current {
+		return false
+	}
+	wait := e.transit.waiter()
+	e.unlocked(func() {
+		ctx, cancel := context.WithTimeout(context.Background(), patience)
+		defer cancel()
+		returned = wait(ctx) == nil
+	})
+	return returned
+}

@@ -1,0 +1,161 @@
+package pool
+
+// What a pool tells of itself. The fast path keeps only running sums; the rest is worked out here, when asked for.
+
+import (
+	"slices"
+	"sort"
+
+	"github.com/gpumr/gpumr/internal/blocks"
+	"github.com/gpumr/gpumr/mr"
+	"github.com/gpumr/gpumr/mr/driver"
+)
+
+// Stats returns the pool's figures. It takes time in proportion to the number of free blocks.
+func (p *Pool[P]) Stats() mr.Stats {
+	e := p.engine()
+	if e.backing == nil {
+		return mr.Stats{}
+	}
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	// Frees that have finished are no longer pending. Those whose fences fail still are.
+	if e.stats.Pending > 0 && e.lazy {
+		_ = e.collectHeld()
+	} else if e.stats.Pending > 0 {
+		_ = e.collect(nil, false)
+	}
+	return e.snapshot()
+}
+
+// liveSums pairs the table's sums with the gauges that report them. In e.stats, such a gauge holds only what the sum
+// lacks: an earlier peak, and in Removed what was live when the totals were reset.
+func (e *engine) liveSums(s *mr.Stats, visit func(*blocks.Sum, *mr.Gauge)) {
+	visit(&e.table.Count, &s.Blocks)
+	visit(&e.table.Wanted, &s.Live)
+	visit(&e.table.Bytes, &s.Allocated)
+}
+
+func (e *engine) snapshot() mr.Stats {
+	s := e.stats
+	e.liveSums(&s, func(sum *blocks.Sum, g *mr.Gauge) {
+		g.Current, g.Peak, g.Added = sum.Current, max(g.Peak, sum.Peak), sum.Added
+		g.Removed += sum.Added - sum.Current
+	})
+	s.Cached = e.cached()
+	s.Fragmented = s.Cached
+	for run := range e.table.Runs() {
+		s.Fragmented -= e.backing.releasable(run)
+		s.LargestFree = max(s.LargestFree, run.End-run.Addr)
+	}
+	return s
+}
+
+// ResetStats starts some figures afresh.
+func (p *Pool[P]) ResetStats(which mr.Reset) {
+	e := p.engine()
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	e.stats.Reset(which)
+	e.liveSums(&e.stats, func(sum *blocks.Sum, g *mr.Gauge) {
+		if which&mr.Peaks != 0 {
+			sum.Peak = sum.Current
+		}
+		if which&mr.Totals != 0 {
+			sum.Added, g.Removed = 0, sum.Current
+		}
+	})
+}
+
+// Lookup returns the live block that holds ptr. That takes constant time for a block's start, and otherwise a walk
+// along its segment.
+func (p *Pool[P]) Lookup(ptr P) (mr.Block[P], bool) {
+	e := p.engine()
+	if e.backing == nil {
+		return mr.Block[P]{}, false
+	}
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	id := e.holding(int(ptr))
+	if id == 0 {
+		return mr.Block[P]{}, false
+	}
+	return blockOf[P](e.table.At(id)), true
+}
+
+func blockOf[P mr.Pointer](b *blocks.Block) mr.Block[P] {
+	return mr.Block[P]{Ptr: P(b.Addr), Layout: layoutOf(b)}
+}
+
+// holding returns the live block that addr points into, or 0.
+func (e *engine) holding(addr int) blocks.ID {
+	if id := e.table.Find(addr); id != 0 {
+		return id
+	}
+	segments := e.backing.segments()
+	after := sort.Search(len(segments), func(i int) bool { return e.table.At(e.table.First(segments[i])).Addr > addr })
+	if after == 0 {
+		return 0
+	}
+	for id := range e.table.Blocks(segments[after-1]) {
+		if b := e.table.At(id); addr < b.End() {
+			if b.Owner == blocks.Live && addr < b.Addr+b.Want {
+				return id
+			}
+			break
+		}
+	}
+	return 0
+}
+
+// Segments returns the pool's chunks, or its runs of mapped pages, in address order. A live span's stream is not known.
+func (p *Pool[P]) Segments() []mr.Segment {
+	e := p.engine()
+	if e.backing == nil {
+		return nil
+	}
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	return e.describe()
+}
+
+func (e *engine) describe() []mr.Segment {
+	empty := mr.Segment{Kind: e.kind, Device: -1}
+	_, empty.Paged = e.backing.(*pages)
+	if e.dev != nil {
+		empty.Device = e.dev.Info().Ordinal
+	}
+	if e.private != nil {
+		empty.Pool = e.private.number
+	}
+	freedOn := map[blocks.ID]mr.StreamID{}
+	for _, ln := range e.all {
+		for _, h := range ln.queue {
+			freedOn[h.id] = ln.stream.ID()
+		}
+	}
+
+	var list []mr.Segment
+	for _, segment := range e.backing.segments() {
+		list = append(list, empty)
+		for id := range e.table.Blocks(segment) {
+			b, last := e.table.At(id), &list[len(list)-1]
+			if b.Owner == blocks.Gap || b.Owner == blocks.Held && b.Tag == tagStale {
+				list = append(list, empty)
+				continue
+			}
+			span := mr.Span{Addr: driver.Addr(b.Addr), Size: b.Size}
+			switch b.Owner {
+			case blocks.Live:
+				span.State, span.Requested = mr.SpanLive, b.Want
+			case blocks.Held:
+				span.State, span.Stream = mr.SpanPending, freedOn[id]
+			default:
+				span.Stream = e.laneOwning(b.Owner).stream.ID()
+			}
+			last.Spans, last.Size = append(last.Spans, span), last.Size+b.Size
+			last.Addr = last.Spans[0].Addr
+		}
+	}
+	return slices.DeleteFunc(list, func(s mr.Segment) bool { return s.Size == 0 })
+}

@@ -1,0 +1,213 @@
+// Package pool has the sub-allocators: resources that take memory in large pieces and hand it out in small ones.
+//
+// A [Pool] serves any size in constant time, and keeps what is freed for the next request. [New] makes one over chunks
+// from any upstream resource. [NewPaged] makes one over the driver's virtual memory, where fragmentation costs
+// addresses and not memory. A [Private] pool serves streams that are being captured into graphs.
+package pool
+
+// One engine drives every Pool. Its parts, a file each:
+//
+//	pool.go       the fast path: one lock and one call into the block table
+//	lanes.go      whose a freed block is, and when others may have it
+//	allocate.go   the ladder that a request climbs when the fast path misses
+//	refusal.go    the top of that ladder: pressure callbacks, the error, and its remedy
+//	free.go       frees that need a fence, and blocks on loan
+//	trim.go       giving memory back
+//	chunks.go     the backing that takes memory from an upstream
+//	pages.go      the backing that maps it, and remap.go, which moves it
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"math"
+
+	"github.com/gpumr/gpumr/internal/blocks"
+	"github.com/gpumr/gpumr/internal/spin"
+	"github.com/gpumr/gpumr/mr"
+)
+
+// A Pool is a stream-ordered resource that keeps freed memory for reuse. Once it is warm, allocating and freeing
+// device memory on one stream makes no driver call and no Go allocation.
+type Pool[P mr.Pointer] struct {
+	e        engine
+	upstream mr.MemoryResource[P]
+}
+
+// engine is a pool without its pointer type. Unless they say otherwise, its methods are called with mu held.
+type engine struct {
+	// Fixed when the pool is made.
+	backing backing
+	dev     *mr.Device
+	kind    mr.Kind
+	opts    Options
+	lazy    bool     // a stream may reuse its own frees at once, as the CPU never touches them
+	private *privacy // nil in an ordinary pool
+	idler   *idler   // nil without an idle timeout
+
+	mu    spin.Mutex // guards the fields below, and those of the backing
+	table blocks.Table
+	lanes
+	maxSize  int
+	closed   bool
+	held     []heldBlock // freed, behind fences that complete in no known order
+	loans    map[blocks.ID]*loan
+	relief   []*func(size int) bool // the pressure callbacks; replaced, never changed
+	children []*engine              // the private pools over this one; likewise
+	transit  transit
+	idleMark int      // the count of allocations when the idle timer last fired
+	stats    mr.Stats // what the table does not count
+}
+
+// A backing is where an engine's memory comes from. Its methods may release the lock for a while.
+type backing interface {
+	// grow takes more memory, and returns a held block with a place for r.
+	grow(r request) (blocks.ID, error)
+	// rearrange is grow for a pool that is full: it pays with idle memory.
+	rearrange(r request) (blocks.ID, error)
+	// shrink gives back clean memory until at most keep bytes are reserved.
+	shrink(keep int) error
+	// releasable returns how much of a run shrink could give back once it is clean.
+	releasable(run blocks.Run) int
+	// segments returns the segments in address order.
+	segments() []blocks.Segment
+	// lend returns the mappings under a live block, and keeps them as they are.
+	lend(addr, size int) (mr.Loan, error)
+}
+
+// New makes a pool that takes chunks from upstream. Close it when it is no longer needed.
+func New[P mr.Pointer](upstream mr.MemoryResource[P], opts Options) (*Pool[P], error) {
+	p := new(Pool[P])
+	if err := p.overChunks(upstream, opts); err != nil {
+		return nil, err
+	}
+	return p.start()
+}
+
+func (e *engine) init(dev *mr.Device, kind mr.Kind, opts Options) error {
+	if err := opts.check(dev, kind); err != nil {
+		return err
+	}
+	e.dev, e.kind, e.opts = dev, kind, opts
+	e.lazy = !kind.HostVisible() || opts.Scratch
+	e.maxSize = cmp.Or(opts.MaxSize, math.MaxInt)
+	e.table.Init()
+	e.initLanes()
+	return nil
+}
+
+// start takes the initial memory and starts the idle timer.
+func (p *Pool[P]) start() (*Pool[P], error) {
+	if err := p.e.reserveInitial(); err != nil {
+		return nil, errors.Join(err, p.Close())
+	}
+	if p.e.opts.IdleTimeout > 0 {
+		p.e.startIdler()
+	}
+	return p, nil
+}
+
+// engine returns that of a zero Pool for a nil one.
+func (p *Pool[P]) engine() *engine {
+	if p == nil {
+		return new(engine)
+	}
+	return &p.e
+}
+
+var errNotMade = fmt.Errorf("the pool is %w: it was not made by a constructor", mr.ErrClosed)
+
+// ready returns an error unless the pool is open.
+func (e *engine) ready() error {
+	switch {
+	case e.backing == nil:
+		return errNotMade
+	case e.closed:
+		return fmt.Errorf("the pool is %w", mr.ErrClosed)
+	}
+	return nil
+}
+
+// Allocate returns a block for work queued on s from now on. It never waits for queued work.
+func (p *Pool[P]) Allocate(l mr.Layout, s *mr.Stream) (P, error) {
+	if p != nil && ordinary(l) && !s.Closed() && !s.Capturing() {
+		e := &p.e
+		e.mu.Lock()
+		if ln := e.quick[s.ID()%quickLanes]; ln != nil && ln.stream == s {
+			if addr := e.table.Take(ln.heap, l.Size, smallTag(l.Align)); addr != 0 {
+				e.mu.Unlock()
+				return P(addr), nil
+			}
+		}
+		e.mu.Unlock()
+	}
+	addr, err := p.engine().allocate(l, s)
+	return P(addr), err
+}
+
+// Deallocate frees a block behind the work queued on s, without waiting for it. It refuses a pointer that is not the
+// start of a live block, and a layout other than the block's.
+func (p *Pool[P]) Deallocate(ptr P, l mr.Layout, s *mr.Stream) error {
+	if p != nil && ordinary(l) && !s.Capturing() {
+		e := &p.e
+		e.mu.Lock()
+		if ln := e.quick[s.ID()%quickLanes]; ln != nil && ln.stream == s && ln.unfenced {
+			if e.table.Free(ln.heap, int(ptr), l.Size, smallTag(l.Align)) {
+				e.mu.Unlock()
+				return nil
+			}
+		}
+		e.mu.Unlock()
+	}
+	return p.engine().deallocate(int(ptr), l, s)
+}
+
+// ordinary reports whether a layout is valid, not empty, and content with the alignment that every block has.
+func ordinary(l mr.Layout) bool {
+	return uint(l.Size-1) < maxBlock && (l.Align == 0 || uint(l.Align) <= blocks.Unit && l.Align&(l.Align-1) == 0)
+}
+
+// SetMaxSize changes the cap on reserved bytes; 0 means none. Lowering it stops growth and gives nothing back:
+// that is Trim's job.
+func (p *Pool[P]) SetMaxSize(size int) error {
+	if size < 0 {
+		return fmt.Errorf("%w: the maximum size %d is negative", mr.ErrInvalidLayout, size)
+	}
+	e := p.engine()
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	if err := e.ready(); err != nil {
+		return err
+	}
+	e.maxSize = cmp.Or(size, math.MaxInt)
+	return nil
+}
+
+// MaxSize returns the cap on reserved bytes, or 0 if there is none.
+func (p *Pool[P]) MaxSize() int {
+	e := p.engine()
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	if e.maxSize == math.MaxInt {
+		return 0
+	}
+	return e.maxSize
+}
+
+// Upstream returns the resource that chunks come from, or nil for a paged pool.
+func (p *Pool[P]) Upstream() mr.MemoryResource[P] {
+	if p == nil {
+		return nil
+	}
+	return p.upstream
+}
+
+// Device returns the device of the pool's memory, or nil if it is tied to none.
+func (p *Pool[P]) Device() *mr.Device { return p.engine().dev }
+
+// unlocked runs f, which may be the user's code, with the lock released.
+func (e *engine) unlocked(f func()) {
+	e.mu.Unlock()
+	defer e.mu.Lock()
+	f()
+}

@@ -1,0 +1,153 @@
+package pool
+
+// The top of the ladder. A request that found nothing tries again if another goroutine was just then growing the pool,
+// or if a private pool or a pressure callback gives something up. Failing that, its error says what would help.
+
+import (
+	"context"
+	"errors"
+	"math"
+	"slices"
+	"sync"
+
+	"github.com/gpumr/gpumr/internal/blocks"
+	"github.com/gpumr/gpumr/mr"
+)
+
+// maxTries ends a request whose callbacks keep claiming to have helped.
+const maxTries = 16
+
+// OnPressure adds a callback for when the pool is about to refuse a request of size bytes. It reports whether it freed
+// anything, in which case the pool tries again, up to 16 times. Callbacks run in the order they were added, on the
+// goroutine that allocates, with no lock held. Calling remove takes the callback away.
+func (p *Pool[P]) OnPressure(callback func(size int) (freed bool)) (remove func()) {
+	e := p.engine()
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	if callback != nil {
+		e.relief = append(slices.Clip(e.relief), &callback)
+	}
+	return func() {
+		e.mu.Lock()
+		defer e.mu.Unlock()
+		e.relief = without(e.relief, &callback)
+	}
+}
+
+// without returns a copy of a list, since someone may be reading it with the lock released.
+func without[T comparable](list []T, item T) []T {
+	return slices.DeleteFunc(slices.Clone(list), func(t T) bool { return t == item })
+}
+
+// insist climbs the ladder for as long as there is a reason to.
+func (e *engine) insist(r *request) (blocks.ID, error) {
+	for try := 1; ; try++ {
+		id, err := e.climb(r)
+		if !errors.Is(err, mr.ErrOutOfMemory) {
+			return id, err
+		}
+		if try == maxTries || !e.awaitTransit(r) && !e.relieve(r.want) {
+			return 0, e.refusal(r, err)
+		}
+		if err := e.ready(); err != nil {
+			return 0, err
+		}
+	}
+}
+
+// relieve asks private pools and then callbacks for memory, until one gives some.
+func (e *engine) relieve(size int) (freed bool) {
+	children, callbacks := e.children, e.relief
+	e.unlocked(func() {
+		freed = slices.ContainsFunc(children, (*engine).yield) ||
+			slices.ContainsFunc(callbacks, func(callback *func(int) bool) bool { return (*callback)(size) })
+	})
+	return freed
+}
+
+// refusal returns the error for a request that failed for the given cause.
+func (e *engine) refusal(r *request, cause error) error {
+	e.stats.Failures++
+	refusal := &mr.OutOfMemoryError{Layer: "pool", Err: r.trouble}
+	room := 0 // what growth could add
+	if below, ok := errors.AsType[*mr.OutOfMemoryError](cause); ok {
+		*refusal = *below
+		if room = below.Free; below.Limit == 0 {
+			room = r.size - 1
+		}
+	} else if errors.Is(cause, errFull) {
+		room, _ = e.room() // the figure is 0 if the device cannot say
+		if e.maxSize != math.MaxInt {
+			refusal.Limit, refusal.Free = e.maxSize, room
+		}
+	} else {
+		refusal.Err = cause
+	}
+
+	now := e.snapshot()
+	refusal.Requested, refusal.Live, refusal.Pending = r.want, now.Live.Current, now.Pending
+	refusal.Cached, refusal.LargestFree = now.Cached, now.LargestFree
+	if r.size-room > now.Cached+now.Pending+e.transit.incoming {
+		return refusal
+	}
+	if remedy := e.remedy(r, now); remedy != nil {
+		refusal.Wait = remedy
+	}
+	_, paged := e.backing.(*pages)
+	refusal.PagingHelps = !paged && e.kind == mr.DeviceMemory && e.private == nil &&
+		refusal.Wait == nil && r.size-room <= now.Cached && now.Fragmented > 0
+	return refusal
+}
+
+// remedy returns what a caller who can block should do before trying again, or nil.
+func (e *engine) remedy(r *request, now mr.Stats) func(context.Context) error {
+	var wait func(context.Context) error
+	fences := e.awaited(false)
+	if r.trouble != nil { // a fence that cannot be read would end every wait at once
+		fences = slices.DeleteFunc(fences, func(f mr.Fence) bool { _, err := finished(f); return err != nil })
+	}
+	switch c, chunked := e.backing.(*chunks); {
+	case e.transit.calls > 0:
+		wait = e.transit.waiter()
+	case chunked && e.transit.freeWaits && now.Cached > now.Fragmented && c.anyIdle():
+		wait = e.giveBackIdle
+	case len(fences) > 0:
+		wait = func(ctx context.Context) error { return waitAny(ctx, fences) }
+	default:
+		return nil
+	}
+	return func(ctx context.Context) error {
+		e.mu.Lock()
+		e.stats.HostWaits++
+		e.mu.Unlock()
+		return wait(ctx)
+	}
+}
+
+// giveBackIdle is the step that Allocate must skip where the driver's free waits for the device. It takes the lock.
+func (e *engine) giveBackIdle(ctx context.Context) error {
+	// The free cannot be cancelled, so wait first for what it would wait for.
+	if err := e.dev.Synchronize(ctx); err != nil {
+		return err
+	}
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	e.stats.Retries++
+	return e.backing.shrink(0)
+}
+
+// waitAny waits until one of the fences is done or has failed, so that one busy stream does not hold up a request
+// that another could serve.
+func waitAny(ctx context.Context, fences []mr.Fence) error {
+	race, stop := context.WithCancel(ctx)
+	var waiters sync.WaitGroup
+	for _, f := range fences {
+		waiters.Go(func() {
+			defer stop()
+			_ = f.Wait(race) // the retry looks at the fence again, and reports its error
+		})
+	}
+	waiters.Wait()
+	stop()
+	return ctx.Err()
+}

@@ -1,0 +1,174 @@
+package pool
+
+// Taking pages away from their addresses, to move them or to give them back. Only pages that lie wholly within a free
+// block are ever taken, so nothing that is live, on loan or held for a graph moves.
+//
+// Where a page may have two addresses, it can move while earlier work still uses the old one: the new owner's stream
+// waits for that work, and the old address stays mapped until it is done. Elsewhere only clean pages move.
+
+import (
+	"cmp"
+	"slices"
+
+	"github.com/gpumr/gpumr/internal/blocks"
+	"github.com/gpumr/gpumr/internal/units"
+	"github.com/gpumr/gpumr/mr"
+	"github.com/gpumr/gpumr/mr/driver"
+)
+
+// wholePages returns the part of a range that is whole pages.
+func (p *pages) wholePages(addr, end int) (from, to int) {
+	from = units.RoundUp(addr, p.size)
+	return from, max(from, end&^(p.size-1))
+}
+
+func (p *pages) releasable(run blocks.Run) int {
+	from, to := p.wholePages(run.Addr, run.End)
+	return to - from
+}
+
+// donors returns the free blocks whose pages could move to s, and how many pages that is. Clean blocks come first and
+// other streams' last. Among each, small holes come first, as they are the least likely to be of use where they are.
+func (p *pages) donors(s *mr.Stream) (donors []blocks.ID, count int) {
+	add := func(ln *lane) {
+		for id := range p.table.From(ln.heap, p.size) {
+			b := p.table.At(id)
+			if from, to := p.wholePages(b.Addr, b.End()); to > from {
+				donors, count = append(donors, id), count+(to-from)/p.size
+			}
+		}
+	}
+	add(p.clean)
+	// A volatile stream has no fence to cover what is left over of a moved page.
+	if s == nil || s.Volatile() || !p.alias {
+		return donors, count
+	}
+	own := p.laneOf(s)
+	add(own)
+	for _, ln := range p.all {
+		if ln != own && ln != p.clean && p.canWaitFor(ln.heap.Young(), s) {
+			add(ln)
+		}
+	}
+	return donors, count
+}
+
+// evict adds pages from donors to supply until it has need of them, and orders s after the work on those pages.
+func (p *pages) evict(supply []driver.Page, need int, donors []blocks.ID, s *mr.Stream) ([]driver.Page, error) {
+	if len(supply) == need {
+		return supply, nil
+	}
+	p.stats.Retries++
+	fences := map[blocks.Owner]mr.Fence{}
+	for ; len(supply) < need; donors = donors[1:] {
+		owner := p.table.At(donors[0]).Owner
+		if _, awaited := fences[owner]; !awaited {
+			f, err := p.waitFor(owner, s)
+			if err != nil {
+				return supply, err
+			}
+			fences[owner] = f
+		}
+		taken := p.takePages(donors[0], need-len(supply), fences[owner])
+		supply = append(supply, taken...)
+		p.stats.Moved += len(taken) * p.size
+	}
+	if err := p.tidy(); err != nil && !p.alias {
+		return supply, err
+	}
+	return supply, nil
+}
+
+// takePages makes stale the top pages of a free block, at most limit of them, and returns them.
+func (p *pages) takePages(id blocks.ID, limit int, f mr.Fence) []driver.Page {
+	b := p.table.At(id)
+	from, to := p.wholePages(b.Addr, b.End())
+	from = max(from, to-limit*p.size)
+	return p.makeStale(p.table.Cut(id, from, to, b.Owner), f)
+}
+
+// makeStale sets a held block to be unmapped once f is done, and returns its pages.
+func (p *pages) makeStale(id blocks.ID, f mr.Fence) []driver.Page {
+	b := p.table.At(id)
+	b.Tag = tagStale
+	p.stale = append(p.stale, heldBlock{id, f})
+	under := p.pagesUnder(b.Addr, b.Size)
+	for _, page := range under {
+		p.staleUses[page]++
+	}
+	return under
+}
+
+func (p *pages) loosen(unwanted []driver.Page) {
+	p.loose = append(p.loose, unwanted...)
+	p.stats.Pending += len(unwanted) * p.size
+}
+
+// tidy unmaps the stale blocks whose work is done, and releases the loose pages that are then mapped nowhere.
+func (p *pages) tidy() (err error) {
+	p.stale = slices.DeleteFunc(p.stale, func(h heldBlock) bool {
+		done, failure := finished(h.fence)
+		if done {
+			failure = p.unmap(h.id)
+		}
+		err = cmp.Or(err, failure)
+		return done && failure == nil
+	})
+	p.loose = slices.DeleteFunc(p.loose, func(page driver.Page) bool {
+		if p.staleUses[page] > 0 {
+			return false
+		}
+		if failure := p.pager.ReleasePage(page); failure != nil {
+			err = cmp.Or(err, failure)
+			return false
+		}
+		p.stats.Pending -= p.size
+		p.stats.Reserved.Remove(p.size)
+		p.stats.Segments.Remove(1)
+		return true
+	})
+	return err
+}
+
+// unmap turns a stale block into a gap, from the top down. If it fails, the block is what is still mapped.
+func (p *pages) unmap(id blocks.ID) error {
+	b := *p.table.At(id)
+	for i, page := range slices.Backward(p.pagesUnder(b.Addr, b.Size)) {
+		addr := b.Addr + i*p.size
+		if err := p.pager.Unmap(driver.Addr(addr), p.size); err != nil {
+			p.table.Cut(id, b.Addr, addr+p.size, blocks.Gap)
+			return err
+		}
+		if p.staleUses[page]--; p.staleUses[page] == 0 {
+			delete(p.staleUses, page)
+		}
+	}
+	p.table.Put(id, blocks.Gap)
+	return nil
+}
+
+func (p *pages) shrink(keep int) error {
+	donors, _ := p.donors(nil)
+	for _, id := range donors {
+		excess := p.stats.Reserved.Current - len(p.loose)*p.size - keep
+		if excess <= 0 {
+			break
+		}
+		p.loosen(p.takePages(id, units.RoundUp(excess, p.size)/p.size, mr.Fence{}))
+	}
+	if err := p.tidy(); err != nil || !p.closed || p.stats.Reserved.Current > 0 || p.span == 0 {
+		return err
+	}
+	return p.giveBackRange()
+}
+
+// giveBackRange is the last act of a closed pool.
+func (p *pages) giveBackRange() (err error) {
+	if err := p.pager.Unreserve(driver.Addr(p.base), p.span); err != nil {
+		return err
+	}
+	p.span = 0
+	p.table.RemoveSegment(p.segment)
+	p.unlocked(func() { err = p.release() })
+	return err
+}
