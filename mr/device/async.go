@@ -35,7 +35,7 @@ type Async struct {
 	mu     sync.Mutex // guards the fields below
 	open   bool
 	live   map[Ptr]asyncBlock
-	held   []heldBlock // freed on a stream that could not queue the free
+	held   []heldBlock // freed during a capture
 	busy   int         // calls that use the pool outside the lock
 	queued bool        // frees have been queued since the last wait
 	stats  mr.Stats
@@ -174,10 +174,14 @@ func (a *Async) free(base driver.Addr, s *mr.Stream) error {
 		return a.pool.FreeAsync(base, s.Handle())
 	}
 	f, err := s.Fence()
-	if err == nil {
-		a.update(func() { a.held = append(a.held, heldBlock{base, f}) })
+	if err != nil {
+		return err
 	}
-	return err
+	if f.HeldByGraph() {
+		a.update(func() { a.held = append(a.held, heldBlock{base, f}) })
+		return nil
+	}
+	return a.pool.freeAfter(base, f)
 }
 
 // freeHeld frees the held blocks whose work is done.
@@ -216,7 +220,7 @@ func (a *Async) Trim(ctx context.Context, keep int) error {
 }
 
 // Close waits for queued work and gives the pool back. Live blocks are reported, and can still be freed.
-// The pool lasts until they are, and until a later Close finds no block held by a graph.
+// If an open graph holds a block, call Close again after closing the graph.
 func (a *Async) Close() error {
 	var wasOpen bool
 	a.update(func() { wasOpen, a.open = a.open, false })

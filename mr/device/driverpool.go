@@ -2,6 +2,7 @@ package device
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"math"
 	"runtime"
@@ -56,6 +57,24 @@ func newDriverPool(dev *mr.Device, opts AsyncOptions) (_ *driverPool, err error)
 		return nil, err
 	}
 	return p, errors.Join(p.FreeAsync(primer, p.idle), p.flush())
+}
+
+// freeAfter frees behind a fence whose stream is closed, on a stream made for the purpose.
+func (p *driverPool) freeAfter(base driver.Addr, f mr.Fence) error {
+	side, err := p.dev.NewStream()
+	if errors.Is(err, mr.ErrClosed) {
+		if err = f.Wait(context.Background()); err == nil {
+			return p.FreeAsync(base, p.idle)
+		}
+	}
+	if err != nil {
+		return err
+	}
+	defer side.Close()
+	if err := side.WaitFor(f); err != nil {
+		return err
+	}
+	return p.FreeAsync(base, side.Handle())
 }
 
 // flush waits for the frees on the idle stream, which wait for nothing.

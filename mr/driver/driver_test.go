@@ -1,0 +1,40 @@
+package driver_test
+
+import (
+	"errors"
+	"fmt"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+
+	"github.com/gpumr/gpumr/mr/driver"
+	"github.com/gpumr/gpumr/mr/driver/sim"
+)
+
+func TestANameCanBeRegisteredOnlyOnce(t *testing.T) {
+	first, _ := driver.Lookup("sim")
+	assert.PanicsWithValue(t, `driver: back end "sim" is registered twice`, func() { driver.Register(sim.New(sim.Config{})) })
+	still, _ := driver.Lookup("sim")
+	assert.Same(t, first, still)
+}
+
+func TestErrorsNameTheCallAndKeepTheirKind(t *testing.T) {
+	err := &driver.Error{Backend: "hip", Call: "hipMalloc", Code: 2, Text: "hipErrorOutOfMemory", Err: driver.ErrOutOfMemory}
+	assert.EqualError(t, err, "hip: hipMalloc: hipErrorOutOfMemory (2)")
+	assert.ErrorIs(t, err, driver.ErrOutOfMemory)
+	assert.ErrorIs(t, driver.ErrUnsupported, errors.ErrUnsupported)
+}
+
+func TestKindsHaveNames(t *testing.T) {
+	assert.Equal(t, "[device managed pinned host Kind(0)]",
+		fmt.Sprint([]driver.Kind{driver.DeviceMemory, driver.ManagedMemory, driver.PinnedMemory, driver.HostMemory, 0}))
+}
+
+func ExampleNames() {
+	for _, name := range driver.Names() {
+		backend, _ := driver.Lookup(name)
+		count, err := backend.Count()
+		fmt.Println(name, count, err)
+	}
+	// Output: sim 1 <nil>
+}

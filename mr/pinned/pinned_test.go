@@ -1,0 +1,67 @@
+package pinned_test
+
+import (
+	"errors"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/gpumr/gpumr/internal/testgpu"
+	"github.com/gpumr/gpumr/mr"
+	"github.com/gpumr/gpumr/mr/device"
+	"github.com/gpumr/gpumr/mr/host"
+	"github.com/gpumr/gpumr/mr/mrtest"
+	"github.com/gpumr/gpumr/mr/pinned"
+)
+
+func TestKeepsTheContract(t *testing.T) {
+	for name, resource := range map[string]func(*mr.Device) mr.MemoryResource[pinned.Ptr]{
+		"plain": pinned.New, "write combined": pinned.NewWriteCombined,
+	} {
+		t.Run(name, func(t *testing.T) {
+			mrtest.Check(t, resource, nil, mrtest.Options{})
+			testgpu.EachFake(t, func(t *testing.T, g testgpu.GPU) { mrtest.Check(t, resource, nil, g.CheckOptions()) })
+		})
+	}
+}
+
+func TestRegisteredMemoryIsCopiedWithoutWaiting(t *testing.T) {
+	testgpu.Each(t, func(t *testing.T, g testgpu.GPU) {
+		dev, s := g.Device(0), g.Stream(0)
+		mapped, err := mr.Make[byte](host.New(), 4096, nil)
+		require.NoError(t, errors.Join(err, mapped.Fill(7, nil)))
+		defer mapped.Free()
+		registration, err := pinned.Register(dev, mr.Elements(mapped), pinned.RegisterOptions{})
+		require.NoError(t, err)
+		addr, err := pinned.DeviceAddr(dev, registration.Ptr())
+		require.NoError(t, err)
+		assert.NotZero(t, addr)
+
+		source, err := mr.ViewOf[byte](dev, registration.Ptr(), 4096)
+		require.NoError(t, err)
+		target, err := mr.Make[byte](device.New(dev), 4096, s)
+		require.NoError(t, err)
+		defer target.Free()
+		release := g.Hold(s.Handle())
+		require.NoError(t, mr.Copy(target, source, s))
+		release()
+		last, err := target.At(t.Context(), 4095, s)
+		require.NoError(t, err)
+		assert.Equal(t, byte(7), last)
+		assert.NoError(t, errors.Join(registration.Close(), registration.Close()))
+	})
+}
+
+func TestBadRegistrationsAreRefused(t *testing.T) {
+	dev, _ := mrtest.Device(t)
+	b, err := mr.Make[byte](pinned.New(dev), 64, nil)
+	require.NoError(t, err)
+	defer b.Free()
+	_, err = pinned.Register(dev, mr.Elements(b), pinned.RegisterOptions{})
+	assert.ErrorIs(t, err, mr.ErrInvalidPointer, "it is pinned already")
+	_, err = pinned.Register(dev, nil, pinned.RegisterOptions{})
+	assert.ErrorIs(t, err, mr.ErrInvalidLayout)
+	_, err = pinned.Register(nil, mr.Elements(b), pinned.RegisterOptions{})
+	assert.ErrorIs(t, err, mr.ErrNoDevice)
+}
