@@ -1,0 +1,312 @@
+package adapt
+
+// Budgets form a tree. Each holds max(floor, used) bytes of its parent, and that one rule gives all three features:
+// nesting is a floor of 0, a guarantee is a lasting floor, and a reservation is a child whose floor is its limit.
+// The tree has one lock, which costs a single atomic instruction however deep a charge goes.
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"math"
+	"sync"
+
+	"github.com/gpumr/gpumr/internal/spin"
+	"github.com/gpumr/gpumr/internal/units"
+	"github.com/gpumr/gpumr/mr"
+)
+
+// A Budget is a number of bytes that resources draw on through [Charge]. It may span resources, kinds of memory and
+// devices. Each block is charged its size rounded up to [mr.DefaultAlign].
+type Budget struct {
+	tree         *budgetTree
+	parent       *Budget
+	name         string
+	countPending bool
+	reservation  bool
+
+	// tree.mu guards the rest.
+	closed       bool
+	limit, floor int
+	used         int    // its own blocks, and what its children hold
+	standing     int    // the part of used that no free gives back: the floors below it, bar reservations
+	contested    uint64 // equals tree.round while a waiter has first call on its room
+
+	// These take in the descendants.
+	live, pending, peak        int
+	refused, refusals, waiting int
+}
+
+type budgetTree struct {
+	mu      spin.Mutex // guards the budgets, and the next three fields
+	round   uint64     // counts the times that the queue was served, from 1
+	queue   []*waiter  // in order of arrival
+	polling bool       // a timer will look at the fences for the queue
+
+	fences    sync.Mutex // guards the fields below; taken before mu
+	unsettled backlog[pendingCharge]
+	sweepIn   int // frees until the next sweep
+}
+
+// BudgetOptions are the options of [NewBudget].
+type BudgetOptions struct {
+	// Name appears in errors.
+	Name string
+	// Parent is charged for all that this budget is. The limits of its children may add up to more than its own.
+	Parent *Budget
+	// Floor is set aside in the parent, so that no sibling can take it. Above it the budget borrows, up to its limit.
+	Floor int
+	// CountPending keeps freed bytes charged until the work queued before the free is done, at the price of an event
+	// for each free. Children inherit it.
+	CountPending bool
+}
+
+var errNoBudget = errors.New("the budget is nil or was not made by NewBudget")
+
+func (b *Budget) valid() bool { return b != nil && b.tree != nil }
+
+// NewBudget returns a budget of limit bytes. It is refused, without waiting, if the parent has no room for the floor.
+// A budget with a floor must be closed.
+func NewBudget(limit int, opts BudgetOptions) (*Budget, error) {
+	if err := checkBytes("limit", limit); err != nil {
+		return nil, err
+	}
+	b := &Budget{parent: opts.Parent, name: opts.Name, countPending: opts.CountPending, limit: limit}
+	switch {
+	case b.parent == nil:
+		b.tree = &budgetTree{round: 1}
+	case b.parent.valid():
+		b.tree, b.countPending = b.parent.tree, b.countPending || b.parent.countPending
+	default:
+		return nil, errNoBudget
+	}
+	if err := b.SetFloor(opts.Floor); err != nil {
+		return nil, err
+	}
+	return b, nil
+}
+
+func checkBytes(what string, bytes int) error {
+	if bytes < 0 {
+		return fmt.Errorf("%w: the %s, %d, is negative", mr.ErrInvalidLayout, what, bytes)
+	}
+	return nil
+}
+
+// Name returns the name that the budget was given. A reservation has its parent's.
+func (b *Budget) Name() string {
+	if b == nil {
+		return ""
+	}
+	return b.name
+}
+
+// layer names the budget in errors.
+func (b *Budget) layer() string {
+	switch {
+	case b.name == "" && !b.reservation:
+		return "limit"
+	case b.name == "":
+		return "reservation"
+	case b.reservation:
+		return fmt.Sprintf("reservation of %q", b.name)
+	}
+	return fmt.Sprintf("budget %q", b.name)
+}
+
+// SetLimit changes the limit. Lowering it takes nothing away, reservations included: new requests are refused until
+// use has fallen, and waiters that can no longer fit fail.
+func (b *Budget) SetLimit(bytes int) error {
+	if !b.valid() {
+		return errNoBudget
+	}
+	if err := checkBytes("limit", bytes); err != nil {
+		return err
+	}
+	b.tree.mu.Lock()
+	defer b.tree.mu.Unlock()
+	b.limit = bytes
+	b.tree.serve()
+	return nil
+}
+
+// SetFloor changes the floor, which may not pass the limit. Raising it is refused if the parent has no room now.
+func (b *Budget) SetFloor(bytes int) error {
+	if !b.valid() {
+		return errNoBudget
+	}
+	if err := checkBytes("floor", bytes); err != nil {
+		return err
+	}
+	b.tree.mu.Lock()
+	defer b.tree.mu.Unlock()
+	if bytes > b.limit {
+		return fmt.Errorf("%w: the floor, %d, is above the limit, %d", mr.ErrInvalidLayout, bytes, b.limit)
+	}
+	if closed := b.closedAncestor(); closed != nil {
+		return closed.errClosed()
+	}
+	more := max(bytes, b.used) - max(b.floor, b.used)
+	if full := b.parent.shortOf(more); full != nil {
+		return b.parent.refuse(full, more).err()
+	}
+	b.moveFloor(bytes)
+	return nil
+}
+
+// The methods from here to Close need tree.mu.
+
+func (b *Budget) moveFloor(floor int) {
+	if floor == b.floor {
+		return
+	}
+	contested := b.parent.hold(max(floor, b.used) - max(b.floor, b.used))
+	if !b.reservation {
+		change := max(floor, b.standing) - max(b.floor, b.standing)
+		for a := b.parent; a != nil; a = a.parent {
+			a.standing, change = a.standing+change, a.passedUp(a.standing, change)
+			if a.reservation {
+				break
+			}
+		}
+	}
+	b.floor = floor
+	if contested || !b.reservation {
+		b.tree.serve()
+	}
+}
+
+// passedUp returns the change in what b holds of its parent when its use changes from the given figure.
+func (b *Budget) passedUp(from, change int) int { return max(from+change, b.floor) - max(from, b.floor) }
+
+// hold changes b's use, and reports whether a waiter may care.
+func (b *Budget) hold(change int) (contested bool) {
+	for a := b; a != nil && change != 0; a = a.parent {
+		a.used, change = a.used+change, a.passedUp(a.used, change)
+		contested = contested || a.isContested()
+	}
+	return contested
+}
+
+func (b *Budget) isContested() bool { return b.contested == b.tree.round }
+
+// shortOf returns the first budget from b upwards that cannot give bytes now, or nil.
+func (b *Budget) shortOf(bytes int) *Budget {
+	for a := b; a != nil && bytes > 0; a = a.parent {
+		if bytes > a.limit-a.used || a.isContested() {
+			return a
+		}
+		bytes = a.passedUp(a.used, bytes)
+	}
+	return nil
+}
+
+// tooSmallFor returns the first budget from b upwards that could not give bytes even if all were freed, or nil.
+func (b *Budget) tooSmallFor(bytes int) *Budget {
+	for a := b; a != nil && bytes > 0; a = a.parent {
+		if bytes > a.limit-a.standing {
+			return a
+		}
+		bytes = a.passedUp(a.standing, bytes)
+	}
+	return nil
+}
+
+func (b *Budget) closedAncestor() *Budget {
+	for b != nil && !b.closed {
+		b = b.parent
+	}
+	return b
+}
+
+func (b *Budget) errClosed() error { return fmt.Errorf("the %s is %w", b.layer(), mr.ErrClosed) }
+
+// Close gives the floor back, and fails the waiters and later requests of the budget and its descendants. Blocks that
+// are still live are reported; they stay charged, and can be freed. It is repeatable and never waits.
+func (b *Budget) Close() error {
+	if !b.valid() {
+		return nil
+	}
+	b.tree.mu.Lock()
+	wasClosed, live := b.closed, b.live
+	b.closed = true
+	b.moveFloor(0)
+	if b.waiting > 0 {
+		b.tree.serve()
+	}
+	b.tree.mu.Unlock()
+	if live > 0 && !wasClosed {
+		return fmt.Errorf("the %s was closed with %s still live", b.layer(), units.Format(live))
+	}
+	return nil
+}
+
+// BudgetStats is a consistent copy of a budget's figures, which take in its descendants. Sizes are in bytes.
+type BudgetStats struct {
+	Limit, Floor int
+	Used         int // what counts against the limit: Live, Pending, and the unused part of reservations and floors
+	Live         int // in blocks that callers hold
+	Peak         int // the most that Live has been
+	Pending      int // freed behind unfinished work; see [BudgetOptions.CountPending]
+	Refused      int // in the requests that were refused
+	Refusals     int // the number of those
+	Waiting      int // callers in [Budget.Reserve]
+}
+
+// Stats returns the budget's figures.
+func (b *Budget) Stats() BudgetStats {
+	if !b.valid() {
+		return BudgetStats{}
+	}
+	_ = b.tree.settle() // the bytes stay pending
+	b.tree.mu.Lock()
+	defer b.tree.mu.Unlock()
+	return BudgetStats{
+		Limit: b.limit, Floor: b.floor, Used: b.used, Live: b.live, Peak: max(b.peak, b.live), Pending: b.pending,
+		Refused: b.refused, Refusals: b.refusals, Waiting: b.waiting,
+	}
+}
+
+// A BudgetError is the cause within a budget's [mr.OutOfMemoryError]. A refusal without one came from further down:
+// the pool or the device is full.
+type BudgetError struct {
+	// Budget is the one that lacked room: the one that was asked, or an ancestor.
+	Budget *Budget
+	// TooLarge says that the request would not fit even if everything were freed.
+	TooLarge bool
+}
+
+// Error says which of the two it is.
+func (e *BudgetError) Error() string {
+	if e.TooLarge {
+		return "over budget, and would be even if everything were freed"
+	}
+	return "over budget"
+}
+
+// A shortfall is a refusal as seen under the lock, to be worded outside it.
+type shortfall struct {
+	cause   BudgetError
+	figures mr.OutOfMemoryError
+}
+
+// refuse counts a request to b for which full had no room. The caller holds tree.mu.
+func (b *Budget) refuse(full *Budget, bytes int) shortfall {
+	for a := b; a != nil; a = a.parent {
+		a.refused += min(bytes, math.MaxInt-a.refused)
+		a.refusals++
+	}
+	tooSmall := b.tooSmallFor(bytes)
+	full = cmp.Or(tooSmall, full)
+	return shortfall{
+		cause: BudgetError{Budget: full, TooLarge: tooSmall != nil},
+		figures: mr.OutOfMemoryError{
+			Requested: bytes, Limit: full.limit, Free: max(0, full.limit-full.used), Live: full.live, Pending: full.pending,
+		},
+	}
+}
+
+func (s shortfall) err() *mr.OutOfMemoryError {
+	s.figures.Layer, s.figures.Err = s.cause.Budget.layer(), &s.cause
+	return &s.figures
+}

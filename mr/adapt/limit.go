@@ -1,0 +1,165 @@
+package adapt
+
+import (
+	"context"
+
+	"github.com/gpumr/gpumr/internal/units"
+	"github.com/gpumr/gpumr/mr"
+)
+
+// Limit refuses requests that would take the blocks held through it past bytes, counting each size rounded up to
+// [mr.DefaultAlign]. Above a pool it caps what is in use; below one, what is reserved.
+// It is [Charge] with a budget of its own; make the budget yourself to read, resize or share it.
+func Limit[P mr.Pointer](r mr.MemoryResource[P], bytes int) mr.MemoryResource[P] {
+	b, err := NewBudget(bytes, BudgetOptions{})
+	if err != nil {
+		return unusable[P]{err}
+	}
+	return Charge(r, b)
+}
+
+// Charge charges a budget for the blocks held through it, and refunds when the upstream's free returns. A block must
+// be freed through the budget that it was charged to.
+//
+// A request that does not fit, or would overtake a caller of [Budget.Reserve], is refused at once, without reaching
+// the upstream. The error is an [mr.OutOfMemoryError] that wraps a [BudgetError].
+func Charge[P mr.Pointer](r mr.MemoryResource[P], b *Budget) mr.MemoryResource[P] {
+	switch {
+	case r == nil:
+		return unusable[P]{errNoUpstream}
+	case !b.valid():
+		return unusable[P]{errNoBudget}
+	}
+	return &charged[P]{decorator[P]{r}, b}
+}
+
+type charged[P mr.Pointer] struct {
+	decorator[P]
+	budget *Budget
+}
+
+func chargeFor(size int) int { return units.RoundUp(size, mr.DefaultAlign) }
+
+func (c *charged[P]) Allocate(l mr.Layout, s *mr.Stream) (p P, err error) {
+	if err := l.Check(); err != nil || l.Size == 0 {
+		return 0, err
+	}
+	bytes := chargeFor(l.Size)
+	if !c.budget.tryCharge(bytes) {
+		if err := c.budget.chargeOrRefuse(bytes, l.Size); err != nil {
+			return 0, err
+		}
+	}
+	served := false
+	defer func() { // also if a callback below panics
+		if !served {
+			c.budget.refund(bytes, false)
+		}
+	}()
+	p, err = c.upstream.Allocate(l, s)
+	served = err == nil
+	return p, err
+}
+
+func (c *charged[P]) Deallocate(p P, l mr.Layout, s *mr.Stream) error {
+	if c.budget.countPending && s != nil && l.Size > 0 {
+		return c.deallocatePending(p, l, s)
+	}
+	if err := c.upstream.Deallocate(p, l, s); err != nil {
+		return err
+	}
+	c.budget.refund(chargeFor(l.Size), true)
+	return nil
+}
+
+func (c *charged[P]) deallocatePending(p P, l mr.Layout, s *mr.Stream) error {
+	f, err := s.Fence()
+	if err != nil {
+		return err
+	}
+	if err := c.upstream.Deallocate(p, l, s); err != nil {
+		return err
+	}
+	c.budget.refundAfter(s.ID(), f, chargeFor(l.Size))
+	return nil
+}
+
+func (b *Budget) tryCharge(bytes int) bool {
+	b.tree.mu.Lock()
+	fits := b.closedAncestor() == nil && b.shortOf(bytes) == nil
+	if fits {
+		b.addLive(bytes)
+	}
+	b.tree.mu.Unlock()
+	return fits
+}
+
+func (b *Budget) addLive(bytes int) {
+	more := bytes
+	for a := b; a != nil; a = a.parent {
+		a.live += bytes
+		a.used, more = a.used+more, a.passedUp(a.used, more)
+	}
+}
+
+// chargeOrRefuse is the second try, after finished frees have been collected.
+func (b *Budget) chargeOrRefuse(bytes, requested int) error {
+	_ = b.tree.settle() // a wait reports the error
+	b.tree.mu.Lock()
+	closed, full := b.closedAncestor(), b.shortOf(bytes)
+	var short shortfall
+	var pendingIsTheCause bool
+	switch {
+	case closed != nil:
+	case full == nil:
+		b.addLive(bytes)
+	default:
+		short, pendingIsTheCause = b.refuse(full, bytes), b.fitsWithoutPending(full, bytes)
+	}
+	b.tree.mu.Unlock()
+	if closed != nil {
+		return closed.errClosed()
+	}
+	if full == nil {
+		return nil
+	}
+	refusal := short.err()
+	refusal.Requested = requested
+	// If what was pending has been collected since, the wait returns at once.
+	if pendingIsTheCause && (full.awaitedBytes() > 0 || full.Stats().Pending == 0) {
+		refusal.Wait = func(ctx context.Context) error { return b.awaitRoom(ctx, full, bytes) }
+	}
+	return refusal
+}
+
+// fitsWithoutPending reports whether full, b or an ancestor, is short of room only by what is pending.
+func (b *Budget) fitsWithoutPending(full *Budget, bytes int) bool {
+	if b.tooSmallFor(bytes) != nil {
+		return false
+	}
+	for a := b; a != full; a = a.parent {
+		bytes = a.passedUp(a.used, bytes)
+	}
+	return full.pending > 0 && bytes <= full.limit-full.used+full.pending
+}
+
+func (b *Budget) refund(bytes int, served bool) {
+	b.tree.mu.Lock()
+	if b.hold(-b.dropLive(bytes, served)) {
+		b.tree.serve()
+	}
+	b.tree.mu.Unlock()
+}
+
+// dropLive takes a block out of the live figures, and returns its bytes: fewer, if it was never charged here.
+// Peaks are noted now and not at the charge, so that a request which the upstream refuses leaves no mark.
+func (b *Budget) dropLive(bytes int, served bool) int {
+	bytes = min(bytes, b.live)
+	for a := b; a != nil; a = a.parent {
+		if served {
+			a.peak = max(a.peak, a.live)
+		}
+		a.live -= bytes
+	}
+	return bytes
+}

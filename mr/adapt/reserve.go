@@ -1,0 +1,136 @@
+package adapt
+
+// A tree of budgets has one queue. A waiter that does not fit contests the budgets from its own up to the one that is
+// short, and nobody who comes later draws on those. So each budget is first come, first served, and yet a tenant that
+// waits at its own limit holds up no other.
+
+import (
+	"context"
+	"fmt"
+	"math"
+	"slices"
+
+	"github.com/gpumr/gpumr/mr"
+)
+
+type waiter struct {
+	reservation *Budget
+	outcome     chan error // takes one value, when the waiter leaves the queue
+}
+
+// Reserve sets aside room for blocks of the given sizes, all at once, and returns it as a child budget for the caller
+// to close. Requests that each reserve their whole need cannot deadlock half served.
+//
+// It waits, first come first served, for others to free, until ctx ends. What could never fit fails at once.
+func (b *Budget) Reserve(ctx context.Context, sizes ...int) (*Budget, error) {
+	if !b.valid() {
+		return nil, errNoBudget
+	}
+	total, err := totalCharge(sizes)
+	if err != nil {
+		return nil, err
+	}
+	if err := ctx.Err(); err != nil {
+		return nil, err
+	}
+	reservation := &Budget{
+		tree: b.tree, parent: b, name: b.name, countPending: b.countPending, reservation: true, limit: total,
+	}
+	w, err := b.tree.enqueue(reservation)
+	if w != nil {
+		err = b.tree.await(ctx, w)
+	}
+	if err != nil {
+		return nil, err
+	}
+	return reservation, nil
+}
+
+func totalCharge(sizes []int) (int, error) {
+	total := 0
+	for _, size := range sizes {
+		if err := (mr.Layout{Size: size}).Check(); err != nil {
+			return 0, err
+		}
+		if chargeFor(size) > math.MaxInt-total {
+			return 0, fmt.Errorf("%w: the sum of the sizes overflows", mr.ErrInvalidLayout)
+		}
+		total += chargeFor(size)
+	}
+	return total, nil
+}
+
+// enqueue returns a waiter unless the matter is decided at once.
+func (t *budgetTree) enqueue(reservation *Budget) (*waiter, error) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if decided, err := t.decide(reservation); decided {
+		return nil, err
+	}
+	w := &waiter{reservation: reservation, outcome: make(chan error, 1)}
+	t.queue = append(t.queue, w)
+	w.count(1)
+	t.watchPending(reservation)
+	return w, nil
+}
+
+func (w *waiter) count(change int) {
+	for a := w.reservation.parent; a != nil; a = a.parent {
+		a.waiting += change
+	}
+}
+
+func (t *budgetTree) await(ctx context.Context, w *waiter) error {
+	_ = t.settle() // finished frees may be all that is in the way; after an error the timer tries again
+	select {
+	case err := <-w.outcome:
+		return err
+	case <-ctx.Done():
+	}
+	t.mu.Lock()
+	i := slices.Index(t.queue, w)
+	if i >= 0 {
+		t.queue = slices.Delete(t.queue, i, i+1)
+		w.count(-1)
+		t.serve()
+	}
+	t.mu.Unlock()
+	if i < 0 {
+		return <-w.outcome
+	}
+	return fmt.Errorf("waiting for room in the %s: %w", w.reservation.parent.layer(), ctx.Err())
+}
+
+// decide grants a reservation or fails it, or else stakes its claim. The caller holds mu.
+func (t *budgetTree) decide(reservation *Budget) (decided bool, err error) {
+	b, bytes := reservation.parent, reservation.limit
+	if closed := b.closedAncestor(); closed != nil {
+		return true, closed.errClosed()
+	}
+	full := b.shortOf(bytes)
+	if full == nil {
+		b.hold(bytes)
+		reservation.floor = bytes
+		return true, nil
+	}
+	if b.tooSmallFor(bytes) != nil {
+		return true, b.refuse(full, bytes).err()
+	}
+	for a := b; a != full.parent; a = a.parent {
+		a.contested = t.round
+	}
+	return false, nil
+}
+
+// serve goes through the queue afresh. The caller holds mu.
+func (t *budgetTree) serve() {
+	t.round++
+	t.queue = slices.DeleteFunc(t.queue, func(w *waiter) bool {
+		decided, err := t.decide(w.reservation)
+		if decided {
+			w.count(-1)
+			w.outcome <- err
+		}
+		return decided
+	})
+}

@@ -1,0 +1,199 @@
+package adapt
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+
+	"github.com/gpumr/gpumr/mr"
+)
+
+const (
+	// scopeInline is how many blocks a scope holds without a further Go allocation.
+	scopeInline = 4
+	// scopeScan is how many blocks a scope searches one by one, before it makes an index.
+	scopeScan = 32
+)
+
+// A Scope is a resource that remembers its live blocks, so that [Scope.End] can free them all. Deferring that call
+// covers errors, cancellation and panics.
+type Scope[P mr.Pointer] struct {
+	decorator[P]
+	stream *mr.Stream
+
+	mu     sync.Mutex // guards the fields below
+	ended  bool
+	blocks []scopedBlock[P]
+	index  map[P]int // into blocks; nil while they are few
+	inline [scopeInline]scopedBlock[P]
+}
+
+type scopedBlock[P mr.Pointer] struct {
+	mr.Block[P]
+	stream *mr.Stream
+}
+
+// NewScope returns a scope for work on s. With a nil stream, End frees each block on the stream that it came from.
+func NewScope[P mr.Pointer](r mr.MemoryResource[P], s *mr.Stream) *Scope[P] {
+	scope := &Scope[P]{decorator: decorator[P]{r}, stream: s}
+	scope.blocks = scope.inline[:0]
+	return scope
+}
+
+var errScopeEnded = fmt.Errorf("the scope is %w: it has ended, and freed its blocks", mr.ErrClosed)
+
+// Allocate returns a block that lasts until it is freed or the scope ends.
+func (sc *Scope[P]) Allocate(l mr.Layout, s *mr.Stream) (P, error) {
+	if sc == nil || sc.upstream == nil {
+		return 0, errNoUpstream
+	}
+	p, err := sc.upstream.Allocate(l, s)
+	if err == nil && l.Size == 0 {
+		return 0, nil
+	}
+	sc.mu.Lock()
+	ended := sc.ended
+	if err == nil && !ended {
+		sc.remember(scopedBlock[P]{mr.Block[P]{Ptr: p, Layout: l}, s})
+	}
+	sc.mu.Unlock()
+	if !ended {
+		return p, err
+	}
+	if err != nil {
+		return 0, errScopeEnded
+	}
+	return 0, errors.Join(errScopeEnded, sc.free(scopedBlock[P]{mr.Block[P]{Ptr: p, Layout: l}, s}, s))
+}
+
+// Deallocate frees a block early. Once End has freed it, the error matches [mr.ErrClosed] and no harm is done.
+func (sc *Scope[P]) Deallocate(p P, l mr.Layout, s *mr.Stream) error {
+	if sc == nil || sc.upstream == nil {
+		return errNoUpstream
+	}
+	if err := l.Check(); err != nil || p == 0 && l.Size == 0 {
+		return err
+	}
+	block, err := sc.forget(p, l)
+	if err != nil {
+		return err
+	}
+	return sc.free(block, s)
+}
+
+// free frees a block that the scope has forgotten, and remembers it again if that fails.
+func (sc *Scope[P]) free(block scopedBlock[P], s *mr.Stream) error {
+	err := sc.upstream.Deallocate(block.Ptr, block.Layout, s)
+	if err != nil {
+		sc.keep(block)
+	}
+	return err
+}
+
+func (sc *Scope[P]) keep(block scopedBlock[P]) {
+	sc.mu.Lock()
+	defer sc.mu.Unlock()
+	sc.remember(block)
+}
+
+// remember needs mu.
+func (sc *Scope[P]) remember(block scopedBlock[P]) {
+	sc.blocks = append(sc.blocks, block)
+	if sc.index != nil {
+		sc.index[block.Ptr] = len(sc.blocks) - 1
+	}
+}
+
+func (sc *Scope[P]) forget(p P, l mr.Layout) (none scopedBlock[P], err error) {
+	sc.mu.Lock()
+	defer sc.mu.Unlock()
+	i := sc.find(p)
+	switch {
+	case i < 0 && sc.ended:
+		return none, errScopeEnded
+	case i < 0:
+		return none, errNotLive(p)
+	case !sc.blocks[i].Layout.Matches(l):
+		return none, errOtherLayout(p, sc.blocks[i].Layout, l)
+	}
+	block, last := sc.blocks[i], len(sc.blocks)-1
+	sc.blocks[i] = sc.blocks[last]
+	if sc.index != nil {
+		sc.index[sc.blocks[i].Ptr] = i
+		delete(sc.index, p)
+	}
+	sc.blocks = sc.blocks[:last]
+	return block, nil
+}
+
+// find needs mu.
+func (sc *Scope[P]) find(p P) int {
+	if sc.index == nil {
+		if len(sc.blocks) <= scopeScan {
+			return slices.IndexFunc(sc.blocks, func(b scopedBlock[P]) bool { return b.Ptr == p })
+		}
+		sc.index = make(map[P]int, len(sc.blocks))
+		for i, block := range sc.blocks {
+			sc.index[block.Ptr] = i
+		}
+	}
+	if i, ok := sc.index[p]; ok {
+		return i
+	}
+	return -1
+}
+
+// Leftovers counts the blocks that were still live when a scope ended.
+type Leftovers struct{ Blocks, Bytes int }
+
+// End frees every live block behind the work queued on the scope's stream and on the stream that it came from, and
+// returns what it freed. The caller orders the scope's stream after any other use, and drops the scope's buffers.
+// Later allocations fail. A block whose free fails stays, for another call.
+//
+// It does not wait if the upstream's free does not, as with a pool or [StreamOrdered], unless a block has two streams
+// and both are closed.
+func (sc *Scope[P]) End() (left Leftovers, err error) {
+	if sc == nil {
+		return left, nil
+	}
+	sc.mu.Lock()
+	blocks := sc.blocks
+	sc.ended, sc.blocks, sc.index = true, nil, nil
+	sc.mu.Unlock()
+	for _, block := range slices.Backward(blocks) {
+		s, failure := after(sc.stream, block.stream)
+		if failure == nil {
+			failure = sc.upstream.Deallocate(block.Ptr, block.Layout, s)
+		}
+		if failure != nil {
+			sc.keep(block)
+			err = errors.Join(err, failure)
+			continue
+		}
+		left.Blocks++
+		left.Bytes += block.Layout.Size
+	}
+	return left, err
+}
+
+// after returns one of two streams, the first if it can, having ordered it after the other's work.
+func after(first, second *mr.Stream) (*mr.Stream, error) {
+	switch {
+	case first == second || second == nil:
+		return first, nil
+	case first == nil:
+		return second, nil
+	case first.Closed() || !first.Device().Same(second.Device()):
+		first, second = second, first
+	}
+	f, err := second.Fence()
+	switch {
+	case err != nil:
+		return nil, err
+	case first.Closed():
+		return first, f.Wait(context.Background())
+	}
+	return first, first.WaitFor(f)
+}
