@@ -93,7 +93,7 @@ func TestEveryCheckTrips(t *testing.T) {
 		want   string
 		misuse func(s *scene)
 	}{
-		{"unrecognized selector nmae", func(s *scene) { s.device.Send("nmae") }},
+		{"unrecognized selector title", func(s *scene) { s.device.Send("title") }},
 		{"unrecognized selector commit", func(s *scene) { s.queue.Send("commit") }},
 		{"unrecognized selector gpuAddress", func(s *scene) {
 			s.Set(fakemetal.OSMajor, 12)

@@ -126,7 +126,6 @@ func TestExtrasRefuseAnotherBackEndAndNameThemselves(t *testing.T) {
 			"MemoryUsage":       errorOf(metal.MemoryUsage(dev)),
 			"OSAtLeast":         errorOf(metal.OSAtLeast(dev, 13, 0)),
 			"Queue":             errorOf(metal.Queue(dev, 0)),
-			"SetLowWatermark":   metal.SetLowWatermark(dev, 1),
 			"SetMemoryFraction": metal.SetMemoryFraction(dev, 1),
 			"StartTrace":        metal.StartTrace(dev, metal.TraceEvents),
 			"StopTrace":         metal.StopTrace(dev),

@@ -8,6 +8,7 @@ import (
 	"github.com/gpumr/gpumr/mr"
 	"github.com/gpumr/gpumr/mr/device"
 	"github.com/gpumr/gpumr/mr/driver/metal"
+	"github.com/gpumr/gpumr/mr/pool"
 )
 
 // These examples need a Mac, so they have no output to check.
@@ -71,22 +72,21 @@ func ExampleEncode() {
 	}
 }
 
-// A program calls this between steps, to give back a pool's idle memory before the Mac starts to swap.
-func ExampleUsage_Excess() {
-	relieve := func(ctx context.Context, r mr.MemoryResource[device.Ptr]) error {
-		usage, err := metal.MemoryUsage(mr.DeviceOf(r).Driver())
-		if err != nil || usage.Excess() == 0 {
-			return err
-		}
-		return mr.Trim(ctx, r, 0)
-	}
-
+// A pool that gives back idle memory before the Mac starts to swap.
+func ExampleMemoryUsage() {
 	dev, err := mr.Open("metal")
 	if err != nil {
 		log.Fatal(err)
 	}
 	defer dev.Close()
-	if err := relieve(context.Background(), device.New(dev)); err != nil {
+
+	usage, err := metal.MemoryUsage(dev.Driver())
+	if err != nil {
 		log.Fatal(err)
 	}
+	p, err := pool.New(device.New(dev), pool.Options{SoftLimit: usage.LowWatermark})
+	if err != nil {
+		log.Fatal(err)
+	}
+	defer p.Close()
 }

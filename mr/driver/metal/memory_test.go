@@ -117,27 +117,15 @@ func TestTheFractionCapsTheWholeProcess(t *testing.T) {
 
 	for _, bad := range []float64{-0.1, 2.01, math.NaN(), math.Inf(1)} {
 		assert.ErrorContains(t, metal.SetMemoryFraction(r.Device, bad), "not from 0 to 2")
-		assert.ErrorContains(t, metal.SetLowWatermark(r.Device, bad), "not from 0 to 2")
 	}
 	assert.Equal(t, 5*mib, r.usage().Limit)
+	assert.Equal(t, 5*mib, r.usage().LowWatermark, "it is never above the limit")
 	r.ok(metal.SetMemoryFraction(r.Device, 1e-30))
 	assert.Equal(t, 1, r.usage().Limit, "a tiny fraction is still a limit")
 
 	r.ok(metal.SetMemoryFraction(r.Device, 0))
 	r.alloc(driver.DeviceMemory, 100*mib)
 	assert.Contains(t, r.usage().String(), "no limit")
-}
-
-func TestLowWatermarkSaysHowMuchToTrim(t *testing.T) {
-	r := newRig(t, settings{fakemetal.Recommended: 10 * mib})
-	r.alloc(driver.DeviceMemory, 8*mib)
-	assert.Zero(t, r.usage().Excess())
-	r.ok(metal.SetLowWatermark(r.Device, 0.5))
-	assert.Equal(t, 3*mib, r.usage().Excess())
-	r.ok(metal.SetMemoryFraction(r.Device, 0.25))
-	assert.Equal(t, 10*mib/4, r.usage().LowWatermark)
-	r.ok(metal.SetLowWatermark(r.Device, 0))
-	assert.Zero(t, r.usage().Excess())
 }
 
 func TestWatermarksComeFromTheEnvironment(t *testing.T) {

@@ -10,11 +10,14 @@ import (
 
 // Usage is a device's memory, in bytes.
 type Usage struct {
-	Allocated    int // in this library's buffers, including what pools keep idle in them
-	Driver       int // what Metal has allocated for the whole process
-	Recommended  int // the working set that the device can hold without slowing down
-	Limit        int // an allocation that would take Driver above this fails; 0 means none
-	LowWatermark int // when Driver is above this, pools should be trimmed; 0 means never
+	Allocated   int // in this library's buffers, including what pools keep idle in them
+	Driver      int // what Metal has allocated for the whole process
+	Recommended int // the working set that the device can hold without slowing down
+	Limit       int // an allocation that would take Driver above this fails; 0 means none
+
+	// LowWatermark is the value for pool.Options.SoftLimit, past which a pool gives back idle memory before it grows.
+	// It is Recommended times $GPUMR_METAL_LOW_WATERMARK_RATIO, or else 1.4, and at most Limit. 0 means none.
+	LowWatermark int
 }
 
 // String gives the figures that explain a refusal.
@@ -24,14 +27,6 @@ func (u Usage) String() string {
 		limit = fmt.Sprintf("limit %d", u.Limit)
 	}
 	return fmt.Sprintf("%d bytes allocated, %d by others, %s", u.Allocated, max(u.Driver-u.Allocated, 0), limit)
-}
-
-// Excess returns the bytes by which the process is above the low watermark: what its pools should give back.
-func (u Usage) Excess() int {
-	if u.LowWatermark == 0 {
-		return 0
-	}
-	return max(u.Driver-u.LowWatermark, 0)
 }
 
 // MemoryUsage returns the device's present figures.
@@ -48,13 +43,6 @@ func MemoryUsage(dev driver.Device) (usage Usage, err error) {
 func SetMemoryFraction(dev driver.Device, fraction float64) error {
 	const call = "SetMemoryFraction"
 	return with(call, dev, func(d *device) error { return setFraction(call, &d.watermarks.high, fraction) })
-}
-
-// SetLowWatermark sets [Usage.LowWatermark] to a fraction, from 0 to 2, of the recommended working set, or to the
-// limit if that is lower. 0 turns it off. The default is $GPUMR_METAL_LOW_WATERMARK_RATIO, or else 1.4.
-func SetLowWatermark(dev driver.Device, fraction float64) error {
-	const call = "SetLowWatermark"
-	return with(call, dev, func(d *device) error { return setFraction(call, &d.watermarks.low, fraction) })
 }
 
 // watermarks are fractions of the recommended working set.
