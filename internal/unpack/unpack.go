@@ -88,7 +88,15 @@ func (in *Input) count(n int) error {
 	switch in.unpacked += int64(n); {
 	case in.unpacked > in.Limits.Bytes:
 		return fmt.Errorf("%w: more than %d bytes", ErrTooLarge, in.Limits.Bytes)
-	case in.unpacked > in.Limits.AnyRatio && in.unpacked > MaxRatio*in.stored:
+	case in.unpacked > in.Limits.AnyRatio:
+		return in.CheckRatio()
+	}
+	return nil
+}
+
+// CheckRatio applies MaxRatio now, for a caller that has seen other signs of a bomb.
+func (in *Input) CheckRatio() error {
+	if in.unpacked > MaxRatio*in.stored {
 		return fmt.Errorf("%w: gzip expands it more than %d times; if you trust it, unpack it first", ErrTooLarge, MaxRatio)
 	}
 	return nil

@@ -18,8 +18,8 @@ type builder struct {
 	t *Trace
 
 	history     chunked.List[Event]
-	preexisting []Event // until finish, the Slot of number i is ^i
-	blocks      []Event // by slot: the allocation that holds it
+	preexisting chunked.List[Event] // until finish, the Slot of number i is ^i
+	blocks      []Event             // by slot: the allocation that holds it
 	freeSlots   []int32
 	slotAt      map[uint64]int32
 	now         time.Duration
@@ -93,7 +93,7 @@ func (b *builder) stack(frames []int32) int32 {
 	return id
 }
 
-func (b *builder) len() int { return b.history.Len() + len(b.preexisting) }
+func (b *builder) len() int { return b.history.Len() + b.preexisting.Len() }
 
 func (b *builder) add(e Event) {
 	b.now = max(b.now, e.Time)
@@ -125,8 +125,8 @@ func (b *builder) end(slot int32, e Event) {
 
 // preexist adds a block that was live before the history began.
 func (b *builder) preexist(e Event) (slot int32) {
-	e.Action, e.Preexisting, e.Time, e.Slot = Allocate, true, 0, ^int32(len(b.preexisting))
-	b.preexisting = append(b.preexisting, e)
+	e.Action, e.Preexisting, e.Time, e.Slot = Allocate, true, 0, ^int32(b.preexisting.Len())
+	b.preexisting.Append(e)
 	return e.Slot
 }
 
@@ -165,14 +165,6 @@ func (b *builder) record(e Event) {
 	}
 }
 
-// liveAtEnd adds a block that the source lists as live after the history, unless the history allocated it.
-func (b *builder) liveAtEnd(e Event) {
-	b.t.HasAddresses = true
-	if _, known := b.slotAt[e.Addr]; !known {
-		b.preexist(e)
-	}
-}
-
 // reserve notes what the recorded allocator holds from the next event on.
 func (b *builder) reserve(at time.Duration, bytes int64) {
 	if n := len(b.t.Reserved); n == 0 || b.t.Reserved[n-1].Bytes != bytes {
@@ -192,9 +184,11 @@ func (b *builder) warn(row int32, text string) {
 
 // finish returns the trace. The builder must not be used again.
 func (b *builder) finish() *Trace {
-	t, first := b.t, len(b.preexisting)
-	slices.SortStableFunc(b.preexisting, func(x, y Event) int { return cmp.Compare(x.Addr, y.Addr) })
-	t.Events = b.history.Drain(b.preexisting)
+	t, first := b.t, b.preexisting.Len()
+	t.Events = b.history.Drain(b.preexisting.Drain(make([]Event, 0, b.len())))
+	slices.SortFunc(t.Events[:first], func(x, y Event) int {
+		return cmp.Or(cmp.Compare(x.Addr, y.Addr), cmp.Compare(^x.Slot, ^y.Slot))
+	})
 	t.Slots = len(b.blocks) + first
 	t.Streams, t.Frames, t.Labels = b.streams.values, b.frames.values, b.labels.values
 	if first > 0 {

@@ -23,8 +23,9 @@ const (
 	defaultMaxBytes  = 32 << 30
 	maxDevice        = 1<<16 - 1
 
-	// Up to these sizes, gzip may expand an input by any ratio. The first holds ten million rows. The second is
-	// lower because all of a pickle stays in memory.
+	// Up to these sizes, gzip may expand an input by any ratio, so that even the most repetitive log of ten million
+	// rows is read. A pickle gets less because all of it stays in memory.
+	eventsAnyRatio = 10_500_000
 	textAnyRatio   = 768 << 20
 	pickleAnyRatio = 32 << 20
 )
@@ -149,18 +150,20 @@ func (r *reading) admit(count int) error {
 	if count > r.opts.MaxEvents {
 		return fmt.Errorf("%w: more than %d events", ErrTooLarge, r.opts.MaxEvents)
 	}
-	if count%4096 == 0 {
-		return r.ctx.Err()
+	if count%4096 != 0 {
+		return nil
 	}
-	return nil
+	if max(count, r.len()) > eventsAnyRatio {
+		return cmp.Or(r.ctx.Err(), r.in.CheckRatio())
+	}
+	return r.ctx.Err()
 }
 
 // chooseDevice sets the trace's devices, given the number of allocations on each that has any data.
-func (r *reading) chooseDevice(allocations map[int]int) error {
-	t := r.t
+func (t *Trace) chooseDevice(allocations map[int]int, wanted *int) error {
 	t.Devices = slices.Sorted(maps.Keys(allocations))
-	if r.opts.Device != nil {
-		if t.Device = *r.opts.Device; !slices.Contains(t.Devices, t.Device) {
+	if wanted != nil {
+		if t.Device = *wanted; !slices.Contains(t.Devices, t.Device) {
 			return fmt.Errorf("there is no data for device %d, only for %v", t.Device, t.Devices)
 		}
 	} else if len(t.Devices) > 0 {

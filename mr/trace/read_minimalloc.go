@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"math"
 	"math/bits"
+	"regexp"
 	"slices"
 	"time"
 
@@ -17,13 +18,18 @@ type lifetime struct {
 	alignBits          uint8
 }
 
+// totalsID matches the id of a spreadsheet's row of totals, which would pass for one more buffer.
+var totalsID = regexp.MustCompile(`(?i)^((grand )?totals?|sum|):?$`)
+
 func (r *reading) readMinimalloc(h *header) error {
-	lower, size, alignment, gaps := h.column("lower"), h.column("size"), h.column("alignment"), h.column("gaps")
+	id, lower, size := h.column("id"), h.column("lower"), h.column("size")
+	alignment, gaps := h.column("alignment"), h.column("gaps")
 	upper, inclusive := h.column("upper"), int64(0)
 	if upper < 0 {
 		upper, inclusive = h.column("end"), 1
 	}
 	var buffers chunked.List[lifetime]
+	var total int64
 	err := r.eachRow(h, func(row *row) {
 		l := lifetime{line: row.line, lower: row.integer(lower, math.MinInt64), size: row.integer(size, 0)}
 		if l.upper = row.integer(upper, math.MinInt64) + inclusive; l.upper < l.lower {
@@ -37,6 +43,11 @@ func (r *reading) readMinimalloc(h *header) error {
 			return
 		}
 		r.warnIfUnterminated(row)
+		if l.size == total && id >= 0 && totalsID.MatchString(row.fields[id]) {
+			r.warn(row.line, "holds the totals of the rows above and was left out")
+			return
+		}
+		total += l.size
 		if align&(align-1) != 0 {
 			r.warn(row.line, "has an alignment that is no power of two; the default is used")
 		} else if align > 1 {

@@ -61,7 +61,7 @@ func (r *reading) readProfile() error {
 	case !complete:
 		r.warn(0, "the JSON is cut off; a profile is not in time order, so events may be missing throughout")
 	}
-	if err := r.chooseDevice(p.allocations); err != nil {
+	if err := r.t.chooseDevice(p.allocations, r.opts.Device); err != nil {
 		return err
 	}
 	events := slices.DeleteFunc(p.events.Drain(nil), func(e profileEvent) bool { return int(e.device) != r.t.Device })
@@ -181,8 +181,8 @@ func (p *profileReader) play(events []profileEvent) error {
 			slotsBySize[e.Size] = slots[:len(slots)-1]
 		}
 	}
-	for _, e := range p.preexisting {
-		allocatedAtStart -= e.Size
+	for i := range p.preexisting.Len() {
+		allocatedAtStart -= p.preexisting.At(i).Size
 	}
 	source.UnlistedLive = max(allocatedAtStart, 0)
 	return nil

@@ -29,7 +29,7 @@ type deviceTally struct {
 }
 
 func (r *reading) readSnapshot() error {
-	r.t.Format = PyTorchSnapshot
+	r.t.Format, r.t.HasAddresses = PyTorchSnapshot, true
 	doc, err := pickle.Decode(r.in.Reader)
 	if err != nil {
 		return err
@@ -154,7 +154,7 @@ func (s *snapshotReader) choose() error {
 		ended := tally.actions[s.f.doc.Key("free_completed")] + tally.active + tally.pending
 		allocations[device] = max(tally.actions[s.f.doc.Key("alloc")], ended)
 	}
-	return s.chooseDevice(allocations)
+	return s.t.chooseDevice(allocations, s.opts.Device)
 }
 
 // play builds the chosen device's trace.
@@ -253,7 +253,7 @@ func (s *snapshotReader) playSegment(dict pickle.Value, pendingIsFree bool) (inH
 		details := s.blockDetails(block)
 		e.Size = f.optional(block, f.key.requestedSize, f.optional(details, f.key.realSize, e.Size))
 		e.Stream, e.Stack, e.Label = s.stream(seg.stream), f.stack(details), f.label(block)
-		s.liveAtEnd(e)
+		s.preexist(e)
 	}
 	return inHistory
 }

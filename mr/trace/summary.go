@@ -81,7 +81,7 @@ func (t *Trace) Summary() Summary {
 		}
 	}
 	for i, level := range t.Reserved {
-		if i == 0 {
+		if i == 0 && level.Event == 0 {
 			s.InitialReserved = level.Bytes
 		}
 		s.PeakReserved, s.FinalReserved = max(s.PeakReserved, level.Bytes), level.Bytes

@@ -142,7 +142,7 @@ func (r *row) integer(column int, least int64) int64 {
 		n, err = strconv.ParseInt(plainDigits(r.fields[column]), 10, 64)
 	}
 	if err != nil {
-		r.reject(column, "a whole number in plain digits that fits 64 bits")
+		r.reject(column, "a 64-bit whole number, written in full and without separators")
 	} else if n < least {
 		r.reject(column, fmt.Sprintf("at least %d", least))
 	}
@@ -150,8 +150,15 @@ func (r *row) integer(column int, least int64) int64 {
 }
 
 // plainDigits undoes what spreadsheets and data frames do to whole numbers, where nothing is lost or ambiguous:
-// 4096.0 and 1,048,576, but neither 1.05E+06 nor 1.000.
+// 4096.0, 4.096E+03 and 1,048,576, but neither 1.05E+06 nor 1.000.
 func plainDigits(field string) string {
+	if mantissa, exponent, ok := strings.Cut(strings.ToUpper(field), "E"); ok {
+		whole, fraction, _ := strings.Cut(mantissa, ".")
+		n, err := strconv.Atoi(exponent)
+		if err == nil && n >= 0 && n <= len(fraction) && strings.Trim(fraction[n:], "0") == "" {
+			return whole + fraction[:n]
+		}
+	}
 	for _, zeros := range [...]string{".0", ".00", ",0", ",00"} {
 		field = strings.TrimSuffix(field, zeros)
 	}
