@@ -114,8 +114,10 @@ func (t *Trace) segmentsHoldBlocks(final []placedBlock) bool {
 				return false
 			case change.release:
 				reserved.Add(change.addr, change.end())
-			default:
+			case reserved.Covers(change.addr, change.end()):
 				reserved.Remove(change.addr, change.end())
+			default:
+				return false
 			}
 		}
 	}

@@ -44,7 +44,7 @@ func (r *reading) readSnapshot() error {
 		return errors.New("the pickle is not a memory snapshot: it has no list of segments")
 	}
 	for _, step := range [...]func() error{s.surveySegments, s.surveyTraces, s.choose, s.play} {
-		if err := cmp.Or(s.f.err, step()); err != nil {
+		if err := cmp.Or(step(), s.f.err); err != nil {
 			return err
 		}
 	}

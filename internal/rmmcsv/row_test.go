@@ -1,0 +1,46 @@
+package rmmcsv
+
+import (
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+)
+
+func TestAppend(t *testing.T) {
+	at := TimeOfDay(time.Date(2020, 1, 2, 14, 3, 7, 120455999, time.FixedZone("", 3600)))
+	row := Row{Time: at + 2*Day, Action: Failure, Size: 90, Stream: NilStream}
+	assert.Equal(t, "0,14:03:07.120455,allocate failure,0x0,90,0xffffffffffffffff\n", string(Append(nil, row)))
+}
+
+func TestParsersRefuseWhatIsNotTheirs(t *testing.T) {
+	for _, field := range []string{"", "0x", "-1", "1:2", "1:2:", "1:2:3.", "100:2:3", "1.2.3", "1:2:3:4:5", "frees"} {
+		_, isTime := ParseTime(field)
+		_, isHandle := ParseHandle(field)
+		_, isAction := ParseAction(field)
+		assert.False(t, isTime || isHandle || isAction, field)
+	}
+	handle, ok := ParseHandle("(nil)")
+	assert.True(t, ok && handle == 0)
+}
+
+func FuzzRowRoundTrip(f *testing.F) {
+	f.Add(int64(86399_999999), uint8(1), uint64(0x7f3a40000000), NilStream)
+	f.Add(int64(-5), uint8(2), uint64(0), uint64(0))
+	f.Fuzz(func(t *testing.T, micros int64, action uint8, pointer, stream uint64) {
+		want := Row{Time: time.Duration(micros%1e12) * 1000, Action: Action(action % 3), Pointer: pointer, Stream: stream}
+		fields := strings.Split(strings.TrimSpace(string(Append(nil, want))), ",")
+		var got Row
+		var ok [4]bool
+		got.Time, ok[0] = ParseTime(fields[1])
+		got.Action, ok[1] = ParseAction(fields[2])
+		got.Pointer, ok[2] = ParseHandle(fields[3])
+		got.Stream, ok[3] = ParseHandle(fields[5])
+		require.NotContains(t, ok, false)
+		require.Zero(t, (got.Time-want.Time)%Day)
+		got.Time = want.Time
+		require.Equal(t, want, got)
+	})
+}

@@ -1,0 +1,109 @@
+package trace_test
+
+import (
+	"fmt"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/gpumr/gpumr/mr/trace"
+)
+
+func memoryEvent(ts, args string) string {
+	return fmt.Sprintf(`{"ph": "i", "name": "[memory]", "ts": %s, "args": {"Device Type": 1, %s}}`, ts, args)
+}
+
+func profileOf(events ...string) string {
+	return `{"note": "traceEvents", "other": [{"name": "[memory]"}], "traceEvents": [` + "\n" +
+		strings.Join(events, ",\n") + "\n" + `], "traceName": "a\\"}`
+}
+
+var sampleProfile = profileOf(
+	`{"name": "op \"}]{\\", "args": {"Bytes": "many", "of": "[memory]", "dims": [[1], []]}}`,
+	memoryEvent("1700000000000000.002", `"Device Id": 1, "Addr": 9007199254740993, "Bytes": -512, "Total Reserved": 8192`),
+	memoryEvent("1700000000000000.001",
+		`"Device Id": 1, "Addr": 9007199254740993, "Bytes": 512, "Total Allocated": 3584, "Total Reserved": 4096`),
+	memoryEvent("1700000000000001", `"Device Id": 1, "Addr": 4096, "Bytes": -1024`),
+	memoryEvent("1700000000000001", `"Device Id": 1, "Addr": 18446744073709551104, "Bytes": 256`),
+	`{"name": "[OutOfMemory]", "ts": 1.700000000000002e15, "args": {"Device Type": 1, "Device Id": 1, "Bytes": 99}}`,
+	`{"name": "[memory]", "ts": 5, "args": {"Device Type": 0, "Device Id": -1, "Addr": 1, "Bytes": 7}}`,
+	memoryEvent("3", `"Device Id": 0, "Addr": 64, "Bytes": 64`),
+)
+
+func TestProfileIsSortedExactlyAndTheBusiestDeviceChosen(t *testing.T) {
+	tr := mustRead(t, sampleProfile)
+	assert.Equal(t, []string{
+		"allocate 1024@0x1000 s0 old", "allocate 512@0x20000000000001 s0", "free 512@0x20000000000001 s0",
+		"free 1024@0x1000 s0 old", "allocate 256@0xfffffffffffffe00 s0", "fail 99@0x0 s0",
+	}, story(tr))
+	assert.Equal(t, []trace.Level{{Bytes: 4096}, {Event: 2, Time: time.Nanosecond, Bytes: 8192}}, tr.Reserved)
+	assert.Equal(t, trace.Source{
+		TraceEvents: 8, MemoryEvents: 6, GPUMemoryEvents: 5, PeakAllocated: 3584, UnlistedLive: 2048,
+	}, tr.Source)
+	assert.Equal(t, 1, tr.Device)
+	assert.Equal(t, []int{0, 1}, tr.Devices)
+	assert.Empty(t, tr.Warnings)
+	checkConversions(t, tr)
+}
+
+func TestAnotherDeviceCanBePicked(t *testing.T) {
+	tr, err := trace.Read(t.Context(), strings.NewReader(sampleProfile), trace.ReadOptions{Device: new(0)})
+	require.NoError(t, err)
+	assert.Equal(t, []string{"allocate 64@0x40 s0"}, story(tr))
+
+	_, err = trace.Read(t.Context(), strings.NewReader(sampleProfile), trace.ReadOptions{Device: new(2)})
+	require.EqualError(t, err, "there is no data for device 2, only for [0 1]")
+	_, err = trace.Read(t.Context(), strings.NewReader(cleanLog), trace.ReadOptions{Device: new(2)})
+	require.ErrorContains(t, err, "does not tell devices apart")
+}
+
+func TestProfileIsReadAcrossEveryBufferBoundary(t *testing.T) {
+	want := story(mustRead(t, sampleProfile))
+	for shift := range 250 {
+		padded := "{" + strings.Repeat(" ", 64<<10-shift) + sampleProfile[1:]
+		require.Equal(t, want, story(mustRead(t, `{"a": 1,`+padded[1:])), shift)
+	}
+}
+
+func TestProfileWithoutAddressesFreesTheNewestBlockOfASize(t *testing.T) {
+	var events []string
+	for i, bytes := range []int{8, 8, -8, -4, 0} {
+		events = append(events, memoryEvent(fmt.Sprint(i), fmt.Sprintf(`"Bytes": %d`, bytes)))
+	}
+	tr := mustRead(t, "["+strings.Join(events, ",")+"]")
+	require.Equal(t, []string{
+		"allocate 4@0x0 s0 old", "allocate 8@0x0 s0", "allocate 8@0x0 s0", "free 8@0x0 s0", "free 4@0x0 s0 old",
+	}, story(tr))
+	assert.Equal(t, tr.Events[2].Slot, tr.Events[3].Slot)
+	assert.False(t, tr.HasAddresses)
+	assert.Nil(t, tr.Reserved)
+	checkConversions(t, tr)
+}
+
+func TestCutOffProfileWarns(t *testing.T) {
+	tr := mustRead(t, sampleProfile[:strings.Index(sampleProfile, `"Addr": 4096`)])
+	assert.Len(t, tr.Events, 2)
+	require.Len(t, tr.Warnings, 1)
+	assert.Contains(t, tr.Warnings[0], "cut off")
+}
+
+func TestBadProfileNamesTheCause(t *testing.T) {
+	for text, want := range map[string]string{
+		`{"segments": []}`:                                      "no traceEvents",
+		profileOf(`{"name": "op"}`):                             "profile_memory=True",
+		`{"traceEvents": [{"na`:                                 "cut off before",
+		profileOf(`{"name": "a"b"}`):                            "line 2: the JSON is damaged",
+		sampleProfile + "}":                                     "closes nothing",
+		sampleProfile + sampleProfile:                           "more JSON follows",
+		profileOf(memoryEvent("1", `"Bytes": 1.5`)):             "line 2: a memory event is damaged",
+		profileOf(memoryEvent("1", `"Addr": 1`)):                "no usable Bytes",
+		profileOf(memoryEvent("null", `"Bytes": 1`)):            `ts is ""`,
+		profileOf(memoryEvent("1e999", `"Bytes": 1`)):           `ts is "1e999"`,
+		profileOf(memoryEvent("1", `"Bytes": 1, "Addr": 1e14`)): `Addr is "1e14"`,
+	} {
+		assert.ErrorContains(t, readError(t, text), want)
+	}
+}
