@@ -11,6 +11,7 @@ import (
 type capture struct {
 	origin *stream
 	works  []work
+	ticks  []tick               // of each piece of work, counted as in progress
 	after  map[*stream]progress // for each stream in it, what its next work comes after
 	spoilt error
 }
@@ -53,9 +54,32 @@ func (g *GPU) record(s *stream, works ...work) error {
 	if c.spoilt != nil {
 		return g.refuse(driver.ErrCapturing, "the capture is spoilt: %v", c.spoilt)
 	}
-	c.works = append(c.works, works...)
 	c.after[s][s]++
+	for _, w := range works {
+		if g.config.Races && len(c.after) > 1 {
+			g.checkBranches(s, w)
+		}
+		c.works, c.ticks = append(c.works, w), append(c.ticks, tick{s, c.after[s][s]})
+	}
 	return nil
+}
+
+// checkBranches reports a race within a capture, which a launch would hide by running its work in one line.
+func (g *GPU) checkBranches(s *stream, w work) {
+	c := s.capture
+	for i, earlier := range c.works {
+		t := c.ticks[i]
+		if t.n <= c.after[s][t.stream] {
+			continue
+		}
+		for _, o := range w.operands {
+			if slices.ContainsFunc(earlier.operands, o.conflicts) {
+				g.report("race on %v:\n\twork captured on %v%v\n\tis not ordered after that on %v%v",
+					o.Range, s, w.site, t.stream, earlier.site)
+				return
+			}
+		}
+	}
 }
 
 // joinCapture makes s wait for a point in a capture, and so draws it in.

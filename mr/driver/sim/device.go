@@ -47,6 +47,9 @@ func (d *device) Do(f func() error) error {
 	defer runtime.UnlockOSThread()
 	g, id := d.gpu, goroutineID()
 	previous, err := ask(d, CallDo, 0, func() (*chip, error) {
+		if f == nil {
+			return nil, g.misuse(nil, "the function is nil")
+		}
 		previous := g.current[id]
 		g.current[id] = d.chip
 		return previous, nil

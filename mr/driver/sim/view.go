@@ -29,6 +29,12 @@ type operand struct {
 	copied bool  // by a copy engine, which needs no peer access
 }
 
+func (o operand) conflicts(other operand) bool {
+	lo, hi := o.bounds()
+	otherLo, otherHi := other.bounds()
+	return (o.writes || other.writes) && max(lo, otherLo) < min(hi, otherHi)
+}
+
 // A view is the memory behind a range. It has several pieces if the range runs over several mappings.
 type view []piece
 
