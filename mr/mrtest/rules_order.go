@@ -8,6 +8,7 @@ import (
 	"fmt"
 
 	"github.com/gpumr/gpumr/mr"
+	"github.com/gpumr/gpumr/mr/driver/sim"
 )
 
 func liveBlocksAreApart[P mr.Pointer](c *trial[P]) {
@@ -50,6 +51,9 @@ func (c *trial[P]) contend(s *mr.Stream, judge func(freed block[P], taken []bloc
 	c.t.Helper()
 	x := c.take(c.large(), c.a, 0xAA)
 	defer c.upstream.exhaust()()
+	if c.other != nil { // our own simulator; a paged resource has no upstream to exhaust
+		defer c.gpu.Inject(sim.Fault{Call: sim.CallNewPage, Sticky: true})()
+	}
 	held, join := c.freeBehindWork(x, c.a)
 	taken, _ := c.takeWhatIsLeft(s, 0xBB)
 	judge(x, taken, held)

@@ -44,7 +44,8 @@ func newScene[P mr.Pointer](t *testing.T, base func(*mr.Device) mr.MemoryResourc
 	chunks, chunk := base(dev), mr.Layout{Size: 4096}
 	p, err := chunks.Allocate(chunk, nil)
 	require.NoError(t, err)
-	s := &scene[P]{slot: &slot[P]{dev: dev, ptr: p, hook: func() {}}, t: t, gpu: gpu, a: Stream(t, dev), b: Stream(t, dev)}
+	s := &scene[P]{t: t, gpu: gpu, a: Stream(t, dev), b: Stream(t, dev)}
+	s.slot = &slot[P]{dev: dev, ptr: p, hook: func() {}}
 	s.r = Watch(s.slot, traits...)
 	t.Cleanup(func() {
 		require.NoError(t, errors.Join(dev.Synchronize(context.Background()), chunks.Deallocate(p, chunk, nil)))

@@ -141,7 +141,8 @@ func TestAdviceAndPrefetchesShowInPlacement(t *testing.T) {
 	}
 	release := r.gpu.Hold(r.a)
 	r.ok(r.Advise(x, 512, driver.ReadMostly, 0), r.Advise(x, 512, driver.PreferredLocation, 1),
-		r.Advise(x, 512, driver.AccessedBy, 1), r.Advise(x, 512, driver.AccessedBy, driver.CPU), r.Prefetch(x, 512, 1, r.a))
+		r.Advise(x, 512, driver.AccessedBy, 1), r.Advise(x, 512, driver.AccessedBy, driver.CPU),
+		r.Prefetch(x, 512, 1, r.a))
 	require.Equal(t, driver.CPU, at(x).Location)
 	release()
 	r.sync(r.a)

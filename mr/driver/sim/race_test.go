@@ -123,7 +123,8 @@ func TestDetectorAgreesWithAPlainModel(t *testing.T) {
 					r.ok(r.gpu.Launch(streams[s], sim.Kernel{Reads: ranges}))
 				}
 				for i, old := range all {
-					racy = racy || *ordered>>i&1 == 0 && old.lo < now.hi && now.lo < old.hi && (old.writes || now.writes)
+					conflict := old.lo < now.hi && now.lo < old.hi && (old.writes || now.writes)
+					racy = racy || conflict && *ordered>>i&1 == 0
 				}
 				*ordered |= 1 << len(all)
 				all = append(all, now)
@@ -145,7 +146,8 @@ func TestDetectorStaysFlatAsStreamsComeAndGo(t *testing.T) {
 			s, at := must(r.NewStream(0)), x+driver.Addr(i*256%size)
 			order := sim.Order{Device: r.fullDevice, Stream: s}
 			r.order(previous, s)
-			r.ok(r.DestroyStream(previous), errOf(w.Allocate(256, order, func() (driver.Addr, error) { return at, nil })),
+			r.ok(r.DestroyStream(previous),
+				errOf(w.Allocate(256, order, func() (driver.Addr, error) { return at, nil })),
 				r.Copy(at, shared, 1, s), w.Free(at, order, func() error { return nil }))
 			if previous = s; i%16 == 15 {
 				r.sync(s)

@@ -212,6 +212,7 @@ func (d *device) ImportPage(fd int) (driver.Page, error) {
 		if err != nil {
 			return 0, err
 		}
-		return g.pages.add(&page{origin: d.origin(), size: e.size, memory: &memory{device: e.bytes}, foreign: true}), nil
+		p := &page{origin: d.origin(), size: e.size, memory: &memory{device: e.bytes}, foreign: true}
+		return g.pages.add(p), nil
 	})
 }

@@ -13,7 +13,8 @@
 // With [Config.Races], the simulator tracks what is ordered before what. Work is ordered by its stream, by waits on
 // events, and by the host having seen an event complete. Each use of memory is judged when it is queued, by that
 // order alone, so a missing wait is reported however the streams happen to run. The simulator cannot see the CPU
-// touch host-visible memory, and takes all goroutines for one host.
+// touch host-visible memory, and takes all goroutines for one host: a poll that finds an event complete counts as
+// a wait, whoever made it. Hold a stream to rule that out.
 package sim
 
 import (

@@ -137,7 +137,8 @@ func (w *Watcher) beginFree(addr driver.Addr, o Order) (conclude func(accepted b
 	if first := b.freed; first != nil {
 		return func(accepted bool) {
 			if accepted && !w.options.Arena {
-				g.report("double free: %v are freed%v\n\tand were freed%v", b.Range, free.site, first.site.orElse(" before"))
+				g.report("double free: %v are freed%v\n\tand were freed%v",
+					b.Range, free.site, first.site.orElse(" before"))
 			}
 		}
 	}
@@ -194,7 +195,8 @@ func (g *GPU) checkBlocks(w work) {
 			case b.Addr > o.Addr && b.freed != nil:
 				g.report("out of bounds: %v, used%v\n\trun into a block freed%v", o.Range, used, b.freed.site)
 			case b.freed != nil:
-				g.report("use after free: %v are used%v\n\tand were freed%v", o.Range, used, b.freed.site.orElse(" before"))
+				g.report("use after free: %v are used%v\n\tand were freed%v",
+					o.Range, used, b.freed.site.orElse(" before"))
 			default:
 				g.report("out of bounds: %v, used%v\n\tare not within the block of %v allocated%v",
 					o.Range, used, b.Range, b.allocated.orElse(" earlier"))
