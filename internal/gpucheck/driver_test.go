@@ -1,0 +1,257 @@
+package gpucheck
+
+// What the library takes on trust from a driver, where the vendor's documents promise less or nothing.
+
+import (
+	"bytes"
+	"errors"
+	"math"
+	"runtime"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/gpumr/gpumr/internal/hostmem"
+	"github.com/gpumr/gpumr/internal/raw"
+	"github.com/gpumr/gpumr/mr/driver"
+)
+
+// kinds returns the kinds of memory that the device has.
+func (r rig) kinds() []driver.Kind {
+	kinds := []driver.Kind{driver.DeviceMemory, driver.PinnedMemory}
+	addr, err := r.api.Alloc(driver.ManagedMemory, 1, 0)
+	if errors.Is(err, driver.ErrUnsupported) {
+		return kinds
+	}
+	r.must(errors.Join(err, r.api.Free(driver.ManagedMemory, addr)))
+	return append(kinds, driver.ManagedMemory)
+}
+
+func TestDriverAlignsEveryKindAndKeepsRaggedEnds(t *testing.T) {
+	each(t, func(r rig) {
+		s := r.Stream(0)
+		for _, kind := range r.kinds() {
+			for _, size := range []int{3, 257, 4099, mib + 1} {
+				addr, got := r.alloc(kind, size), make([]byte, size)
+				assert.Zero(r.t, addr%256, "%d bytes of %v memory", size, kind)
+				r.must(r.api.Write(addr, bytes.Repeat([]byte{1}, size)))
+				r.must(r.api.Fill(addr+1, 2, size-2, s.Handle()))
+				r.sync(s)
+				r.must(r.api.Read(got, addr))
+				assert.Equal(r.t, []byte{1, 2, 2, 1}, []byte{got[0], got[1], got[size-2], got[size-1]}, kind)
+				if kind.HostVisible() {
+					assert.True(r.t, bytes.Equal(got, raw.Slice[byte](addr, size)), "the CPU sees other %v bytes", kind)
+				}
+			}
+		}
+	})
+}
+
+func TestDriverRefusesTooMuchAndCarriesOn(t *testing.T) {
+	each(t, func(r rig) {
+		_, err := r.api.Alloc(driver.DeviceMemory, 1<<50, 0)
+		assert.ErrorIs(r.t, err, driver.ErrOutOfMemory)
+		r.alloc(driver.DeviceMemory, mib)
+	})
+}
+
+// Allocate never waits only if none of the calls that it makes does.
+func TestDriverCallsDoNotWaitForOtherStreams(t *testing.T) {
+	each(t, func(r rig) {
+		addr, other := r.alloc(driver.DeviceMemory, 4), r.Stream(0)
+		r.word(addr) // The first transfer makes a stream.
+		passes := func(what string, call func() error) {
+			busy, late := r.Stream(0), newStraggler(r)
+			late.store(r.alloc(driver.DeviceMemory, 4), stale, busy)
+			assert.True(r.t, r.finishesWithin(patience, late.release, call), "%s waited for another stream", what)
+			r.sync(busy)
+		}
+		passes("a transfer or a fill", func() error {
+			return errors.Join(r.api.Write(addr, []byte{1}), r.api.Read(make([]byte, 1), addr),
+				r.api.Fill(addr, 1, 4, other.Handle()), other.Synchronize(r.t.Context()))
+		})
+
+		kinds := r.kinds()
+		blocks := make([]driver.Addr, len(kinds))
+		passes("an allocation", func() (err error) {
+			for i := 0; i < len(kinds) && err == nil; i++ {
+				blocks[i], err = r.api.Alloc(kinds[i], 64*mib, 0)
+			}
+			return err
+		})
+		free := func() (err error) {
+			for i, kind := range kinds {
+				err = errors.Join(err, r.api.Free(kind, blocks[i]))
+			}
+			return err
+		}
+		if r.dev.Info().FreeWaits {
+			r.must(free())
+		} else {
+			passes("though Info.FreeWaits is false, a free", free)
+		}
+
+		if r.dev.Info().PagesAlias {
+			p := newPages(r, 1)
+			passes("moving a page", func() error { return errors.Join(p.mapAt(0), p.Unmap(p.base, p.size)) })
+		}
+	})
+}
+
+func TestDriverEventsMarkTheWorkBeforeThem(t *testing.T) {
+	each(t, func(r rig) {
+		a, b, addr, late := r.Stream(0), r.Stream(0), r.alloc(driver.DeviceMemory, 8), newStraggler(r)
+		start := r.mark(a.Handle(), driver.Timed)
+		late.store(addr, stale, a)
+		end := r.mark(a.Handle(), driver.Timed)
+		e, err := r.api.NewEvent(0)
+		r.must(err)
+		assert.True(r.t, r.done(e), "an event that was never recorded is complete")
+		r.must(r.api.Record(e, a.Handle()))
+		assert.False(r.t, r.done(e))
+
+		// The wait outlasts both a new record and the event.
+		r.must(r.api.Wait(b.Handle(), e))
+		r.must(r.api.Record(e, r.Stream(0).Handle()))
+		r.await(e)
+		r.must(r.api.DestroyEvent(e))
+		r.must(r.api.Copy(addr+4, addr, 4, b.Handle()))
+		copied := r.mark(b.Handle(), 0)
+		assert.False(r.t, r.done(copied))
+		late.release()
+		r.await(copied)
+		assert.Equal(r.t, fourOf(stale), r.word(addr+4))
+
+		r.await(end)
+		elapsed, err := r.api.Elapsed(start, end)
+		r.must(err)
+		assert.Positive(r.t, elapsed)
+	})
+}
+
+func TestDriverFinishesTheWorkOfAClosedStream(t *testing.T) {
+	each(t, func(r rig) {
+		s, addr, late := r.Stream(0), r.alloc(driver.DeviceMemory, 4), newStraggler(r)
+		late.store(addr, stale, s)
+		e := r.mark(s.Handle(), 0)
+		assert.True(r.t, r.finishesWithin(patience, late.release, s.Close), "closing waited")
+		r.Stream(0) // which may get the same handle
+		r.await(e)
+		assert.Equal(r.t, fourOf(stale), r.word(addr))
+	})
+}
+
+func TestDriverKnowsPinnedMemory(t *testing.T) {
+	each(t, func(r rig) {
+		registrar, s := ability[driver.Registrar](r), r.Stream(0)
+		prober := r.Driver.(driver.Prober)
+		for _, kind := range r.kinds() {
+			assert.Equal(r.t, kind == driver.PinnedMemory, prober.Pinned(r.alloc(kind, 512)+100), kind)
+		}
+		pinned := r.alloc(driver.PinnedMemory, 4)
+		seen, err := registrar.DeviceAddr(pinned)
+		r.must(err)
+		assert.Equal(r.t, pinned, seen, "kernels see pinned memory at the host's address")
+
+		own, err := hostmem.Map(mib)
+		r.must(err)
+		defer hostmem.Unmap(own, mib)
+		assert.False(r.t, prober.Pinned(own))
+		r.must(registrar.Register(own, mib, false))
+		assert.True(r.t, prober.Pinned(own))
+		raw.Slice[byte](pinned, 1)[0] = fresh
+		r.must(r.api.Copy(own, pinned, 1, s.Handle()))
+		r.sync(s)
+		assert.EqualValues(r.t, fresh, raw.Slice[byte](own, 1)[0])
+		r.must(registrar.Unregister(own))
+	})
+}
+
+// Where the CPU and a GPU cannot use managed memory at once, the back end must know it and say so.
+func TestDriverTakesManagedHintsOrRefusesThemCleanly(t *testing.T) {
+	each(t, func(r rig) {
+		advisor, s, ordinal := ability[driver.Advisor](r), r.Stream(0), r.dev.Info().Ordinal
+		addr := r.alloc(driver.ManagedMemory, mib)
+		raw.Slice[uint32](addr, 1)[0] = fourOf(fresh)
+		for _, err := range []error{
+			advisor.Advise(addr, mib, driver.PreferredLocation, ordinal),
+			advisor.Prefetch(addr, mib, ordinal, s.Handle()),
+			advisor.Prefetch(addr, mib, driver.CPU, s.Handle()),
+		} {
+			if !errors.Is(err, driver.ErrUnsupported) {
+				assert.NoError(r.t, err)
+			}
+		}
+		r.sync(s)
+		assert.Equal(r.t, fourOf(fresh), raw.Slice[uint32](addr, 1)[0])
+	})
+}
+
+func TestDriverPoolTrimsFreesSeenByPolling(t *testing.T) {
+	each(t, func(r rig) {
+		r.needs("pools", r.dev.Info().AsyncPools)
+		async, s := ability[driver.AsyncAllocator](r), r.Stream(0)
+		p, err := async.NewPool(math.MaxInt)
+		r.must(err)
+		r.later(func() error { return async.DestroyPool(p) })
+		reserved := func() int {
+			bytes, err := async.PoolReserved(p)
+			r.must(err)
+			return bytes
+		}
+		addr, err := async.AllocAsync(p, 8*mib, s.Handle())
+		r.must(err)
+		r.must(async.FreeAsync(addr, s.Handle()))
+		r.sync(s)
+		r.word(r.alloc(driver.DeviceMemory, 4)) // which synchronizes a stream
+		assert.GreaterOrEqual(r.t, reserved(), 8*mib, "the release threshold is honoured")
+
+		addr, err = async.AllocAsync(p, 8*mib, s.Handle())
+		r.must(err)
+		r.must(async.FreeAsync(addr, s.Handle()))
+		r.sync(s)
+		r.must(async.TrimPool(p, 0))
+		assert.Zero(r.t, reserved())
+	})
+}
+
+func TestDriverCaptureLeavesEveryThreadFree(t *testing.T) {
+	each(t, func(r rig) {
+		capturer, s, other := ability[driver.Capturer](r), r.Stream(0), r.Stream(0)
+		addr, unrelated := r.alloc(driver.DeviceMemory, 4), r.mark(other.Handle(), 0)
+		r.must(r.api.Write(addr, make([]byte, 4)))
+		late := newStraggler(r)
+		runtime.LockOSThread() // so that the goroutine below is on another thread
+		defer runtime.UnlockOSThread()
+
+		r.must(capturer.BeginCapture(s.Handle()))
+		r.must(r.api.Fill(addr, fresh, 4, s.Handle()))
+		carryOn := func() error {
+			block, err := r.api.Alloc(driver.DeviceMemory, mib, 0)
+			if err != nil {
+				return err
+			}
+			_, err = r.api.Done(unrelated)
+			return errors.Join(err, r.api.Write(block, []byte{1}), r.api.Free(driver.DeviceMemory, block))
+		}
+		assert.NoError(r.t, carryOn())
+		var graph driver.Graph
+		ended := make(chan error)
+		go func() {
+			earlier := carryOn()
+			var err error
+			graph, err = capturer.EndCapture(s.Handle())
+			ended <- errors.Join(earlier, err)
+		}()
+		require.NoError(r.t, <-ended)
+		assert.Zero(r.t, r.word(addr), "captured work does not run")
+
+		late.store(addr, stale, s)
+		r.must(capturer.Launch(graph, s.Handle()))
+		destroy := func() error { return capturer.DestroyGraph(graph) }
+		assert.True(r.t, r.finishesWithin(patience, late.release, destroy), "destroying a graph waited for its launch")
+		r.sync(s)
+		assert.Equal(r.t, fourOf(fresh), r.word(addr))
+	})
+}
