@@ -9,7 +9,7 @@ import (
 // A Counter is a resource that keeps statistics of the blocks that pass through it: one user's share of a pool, or the
 // figures of a resource that has none.
 type Counter[P mr.Pointer] struct {
-	upstream mr.MemoryResource[P]
+	decorator[P]
 
 	mu           sync.Mutex // guards the fields below
 	whole        tally
@@ -21,14 +21,14 @@ type tally struct{ mr.Stats }
 
 // Count returns a counter of the calls to r.
 func Count[P mr.Pointer](r mr.MemoryResource[P]) *Counter[P] {
-	return &Counter[P]{upstream: orMissing(r)}
+	return &Counter[P]{decorator: decorator[P]{r}}
 }
-
-// Upstream implements [mr.Adaptor].
-func (c *Counter[P]) Upstream() mr.MemoryResource[P] { return c.upstream }
 
 // Allocate implements [mr.MemoryResource].
 func (c *Counter[P]) Allocate(l mr.Layout, s *mr.Stream) (P, error) {
+	if c == nil || c.upstream == nil {
+		return 0, errNoUpstream
+	}
 	p, err := c.upstream.Allocate(l, s)
 	if err != nil {
 		if _, refused := refusalIn(err, l); refused {
@@ -42,6 +42,9 @@ func (c *Counter[P]) Allocate(l mr.Layout, s *mr.Stream) (P, error) {
 
 // Deallocate implements [mr.MemoryResource].
 func (c *Counter[P]) Deallocate(p P, l mr.Layout, s *mr.Stream) error {
+	if c == nil || c.upstream == nil {
+		return errNoUpstream
+	}
 	err := c.upstream.Deallocate(p, l, s)
 	if err == nil && l.Size > 0 {
 		c.count((*tally).freed, l.Size)

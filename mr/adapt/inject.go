@@ -17,16 +17,17 @@ type Faults struct {
 // Inject returns r with failures on demand, to test the error paths of code that uses it, on any device. A failed call
 // does not reach r. An allocation failed with [mr.ErrOutOfMemory] gives an [mr.OutOfMemoryError], as a real one does.
 func Inject[P mr.Pointer](r mr.MemoryResource[P], faults Faults) mr.MemoryResource[P] {
-	return &injector[P]{upstream: orMissing(r), faults: faults}
+	if r == nil {
+		return unusable[P]{errNoUpstream}
+	}
+	return &injector[P]{decorator: decorator[P]{r}, faults: faults}
 }
 
 type injector[P mr.Pointer] struct {
-	upstream           mr.MemoryResource[P]
+	decorator[P]
 	faults             Faults
 	allocations, frees atomic.Int64
 }
-
-func (r *injector[P]) Upstream() mr.MemoryResource[P] { return r.upstream }
 
 func (r *injector[P]) Allocate(l mr.Layout, s *mr.Stream) (P, error) {
 	err := chooseFault(r.faults.Allocate, &r.allocations, l)

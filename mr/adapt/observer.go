@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/gpumr/gpumr/internal/callsite"
+	"github.com/gpumr/gpumr/internal/sample"
 	"github.com/gpumr/gpumr/mr"
 	"github.com/gpumr/gpumr/mr/driver"
 )
@@ -14,14 +15,14 @@ import (
 // An Observer is the adaptor that reports what happens to a resource. With no sink attached it costs one atomic load
 // a call, so it can stay in a stack until it is needed. Empty blocks are not reported.
 type Observer[P mr.Pointer] struct {
-	upstream mr.MemoryResource[P]
-	label    string
+	decorator[P]
+	label string
 	*audience
 }
 
 // An audience is what an observer shares with its labelled views.
 type audience struct {
-	attached atomic.Pointer[[]*attachment] // nil for none; replaced, never changed
+	attached atomic.Pointer[listeners] // nil for none; replaced, never changed
 	kind     mr.Kind
 	device   int
 
@@ -29,12 +30,17 @@ type audience struct {
 	labels map[mr.StreamID][]*string
 }
 
+type listeners struct {
+	sinks   []*attachment   // at least one
+	sampler *sample.Sampler // set if the only sink is a profile, which must cost next to nothing
+}
+
 // An attachment gives a sink, which may not be comparable, an identity.
 type attachment struct{ Sink }
 
 // Observe returns an observer of r, with sinks attached for good.
 func Observe[P mr.Pointer](r mr.MemoryResource[P], sinks ...Sink) *Observer[P] {
-	o := &Observer[P]{upstream: orMissing(r), audience: &audience{kind: P(0).Kind(), device: -1}}
+	o := &Observer[P]{decorator: decorator[P]{r}, audience: &audience{kind: P(0).Kind(), device: -1}}
 	if dev := mr.DeviceOf(r); dev != nil {
 		o.device = dev.Info().Ordinal
 	}
@@ -46,13 +52,35 @@ func Observe[P mr.Pointer](r mr.MemoryResource[P], sinks ...Sink) *Observer[P] {
 
 // Attach sends records to sink until detach is called. A call that is under way then may still deliver one.
 func (o *Observer[P]) Attach(sink Sink) (detach func()) {
-	added := &attachment{sink}
-	if sink != nil {
-		o.edit(func(list []*attachment) []*attachment { return append(list, added) })
+	if !o.valid() || sink == nil {
+		return func() {}
 	}
+	added := &attachment{sink}
+	o.edit(func(list []*attachment) []*attachment { return append(list, added) })
 	return func() {
 		o.edit(func(list []*attachment) []*attachment { return without(list, added) })
 	}
+}
+
+// SinkOf returns the first sink of type T, such as *History, that is attached to an observer from r downwards.
+func SinkOf[T Sink, P mr.Pointer](r mr.MemoryResource[P]) (sink T, ok bool) {
+	o, _ := mr.As[observing[P]](r)
+	if o == nil || !o.valid() {
+		return sink, false
+	}
+	for _, attached := range o.sinks() {
+		if sink, ok = attached.Sink.(T); ok {
+			return sink, true
+		}
+	}
+	return SinkOf[T](o.Upstream())
+}
+
+// observing is an [Observer], or a type that embeds one.
+type observing[P mr.Pointer] interface {
+	mr.Adaptor[P]
+	valid() bool
+	sinks() []*attachment
 }
 
 func without[T comparable](list []T, unwanted T) []T {
@@ -62,79 +90,95 @@ func without[T comparable](list []T, unwanted T) []T {
 func (a *audience) edit(change func([]*attachment) []*attachment) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	if list := change(slices.Clone(a.sinks())); len(list) > 0 {
-		a.attached.Store(&list)
-	} else {
-		a.attached.Store(nil)
+	var next *listeners
+	if sinks := change(slices.Clone(a.sinks())); len(sinks) > 0 {
+		next = &listeners{sinks: sinks}
+		if len(sinks) == 1 {
+			next.sampler = sample.Of(sinks[0].Sink)
+		}
 	}
+	a.attached.Store(next)
 }
 
 func (a *audience) sinks() []*attachment {
-	if list := a.attached.Load(); list != nil {
-		return *list
+	if to := a.attached.Load(); to != nil {
+		return to.sinks
 	}
 	return nil
 }
 
-// Upstream implements [mr.Adaptor].
-func (o *Observer[P]) Upstream() mr.MemoryResource[P] { return o.upstream }
+func (o *Observer[P]) valid() bool { return o != nil && o.upstream != nil }
 
 // Allocate implements [mr.MemoryResource].
 func (o *Observer[P]) Allocate(l mr.Layout, s *mr.Stream) (P, error) {
+	if !o.valid() {
+		return 0, errNoUpstream
+	}
 	p, err := o.upstream.Allocate(l, s)
-	if err != nil {
-		return 0, o.refused(l, s, err)
+	switch to := o.attached.Load(); {
+	case to == nil:
+	case err != nil:
+		err = nameHolders(err, to.sinks)
+		o.report(to, mr.AllocateFailed, 0, l, s, err)
+	case p != 0 && (to.sampler == nil || !to.sampler.Passes(l.Size)):
+		o.allocated(to, p, l, s)
 	}
-	if sinks := o.sinks(); p != 0 {
-		for i, sink := range sinks {
-			if detail := sink.Wants(mr.Allocated, driver.Addr(p), l.Size); detail != NoRecord {
-				deliver(o.record(mr.Allocated, p, l, s, nil), detail, sinks[i:])
-				break
-			}
-		}
-	}
-	return p, nil
+	return p, err
 }
 
-func (o *Observer[P]) refused(l mr.Layout, s *mr.Stream, err error) error {
-	sinks := o.sinks()
-	if sinks != nil {
-		err = nameHolders(err, sinks)
-		offer(o.record(mr.AllocateFailed, 0, l, s, err), sinks)
+func (o *Observer[P]) allocated(to *listeners, p P, l mr.Layout, s *mr.Stream) {
+	if to.sampler == nil {
+		o.report(to, mr.Allocated, p, l, s, nil)
+	} else if to.sampler.Picks(l.Size) {
+		r := o.record(mr.Allocated, p, l, s, nil)
+		r.Stack = callsite.Capture()
+		to.sinks[0].Record(r)
 	}
-	return err
 }
 
 // Deallocate implements [mr.MemoryResource].
 func (o *Observer[P]) Deallocate(p P, l mr.Layout, s *mr.Stream) error {
-	sinks := o.sinks()
-	if sinks == nil || p == 0 {
-		return o.upstream.Deallocate(p, l, s)
+	if !o.valid() {
+		return errNoUpstream
 	}
+	if to := o.attached.Load(); to != nil && (to.sampler == nil || to.sampler.Marked(uintptr(p))) && p != 0 {
+		return o.free(to, p, l, s)
+	}
+	return o.upstream.Deallocate(p, l, s)
+}
+
+func (o *Observer[P]) free(to *listeners, p P, l mr.Layout, s *mr.Stream) error {
 	// The record comes first: another goroutine may be given the address before the upstream returns.
-	var undos []func()
-	for i, sink := range sinks {
-		if detail := sink.Wants(mr.Freed, driver.Addr(p), l.Size); detail != NoRecord {
-			undos = deliver(o.record(mr.Freed, p, l, s, nil), detail, sinks[i:])
-			break
-		}
-	}
+	undos := o.report(to, mr.Freed, p, l, s, nil)
 	err := o.upstream.Deallocate(p, l, s)
 	if err != nil {
 		for _, undo := range undos {
 			undo()
 		}
-		offer(o.record(mr.FreeFailed, p, l, s, err), sinks)
+		o.report(to, mr.FreeFailed, p, l, s, err)
 	}
 	return err
 }
 
+// report makes a record only once a sink wants it.
+func (o *Observer[P]) report(to *listeners, a mr.Action, p P, l mr.Layout, s *mr.Stream, err error) (undos []func()) {
+	for i, sink := range to.sinks {
+		if detail := sink.Wants(a, driver.Addr(p), l.Size); detail != NoRecord {
+			return deliver(o.record(a, p, l, s, err), detail, to.sinks[i:])
+		}
+	}
+	return nil
+}
+
 // Annotate records a note, such as the start of a training step, among the other records.
 func (o *Observer[P]) Annotate(text string) {
+	if !o.valid() {
+		return
+	}
 	if sinks := o.sinks(); sinks != nil {
 		r := o.record(mr.Annotated, 0, mr.Layout{}, nil, nil)
 		r.Label = text
-		offer(r, sinks)
+		deliver(r, sinks[0].Wants(mr.Annotated, 0, 0), sinks)
 	}
 }
 
@@ -145,12 +189,7 @@ func (o *Observer[P]) record(a mr.Action, p P, l mr.Layout, s *mr.Stream, err er
 	}
 }
 
-// offer gives r to the sinks that want it.
-func offer(r mr.Record, sinks []*attachment) {
-	deliver(r, sinks[0].Wants(r.Action, r.Addr, r.Layout.Size), sinks)
-}
-
-// deliver is offer for when the first sink has already said what it wants.
+// deliver gives r to the sinks that want it. The first has already said how much it wants.
 func deliver(r mr.Record, detail Detail, sinks []*attachment) (undos []func()) {
 	var stack mr.Stack
 	for i, sink := range sinks {

@@ -8,10 +8,13 @@ import "github.com/gpumr/gpumr/mr"
 func Retry[P mr.Pointer](
 	r mr.MemoryResource[P], tries int, relieve func(*mr.OutOfMemoryError) bool,
 ) mr.MemoryResource[P] {
+	if r == nil {
+		return unusable[P]{errNoUpstream}
+	}
 	if relieve == nil {
 		tries = 0
 	}
-	return &retrier[P]{orMissing(r), tries, relieve}
+	return &retrier[P]{r, tries, relieve}
 }
 
 type retrier[P mr.Pointer] struct {

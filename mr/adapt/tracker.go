@@ -9,7 +9,7 @@ import (
 	"strings"
 	"sync"
 
-	"github.com/gpumr/gpumr/internal/raw"
+	"github.com/gpumr/gpumr/internal/holders"
 	"github.com/gpumr/gpumr/internal/units"
 	"github.com/gpumr/gpumr/mr"
 	"github.com/gpumr/gpumr/mr/driver"
@@ -65,24 +65,11 @@ func (t *Tracker) Live() []mr.Record {
 
 // Holders sums the live blocks by label and call site, largest first.
 func (t *Tracker) Holders() []mr.Holder {
-	sites := map[string]string{} // resolving a stack is slow, and most blocks share theirs
-	byName := map[string]mr.Holder{}
+	var sum holders.Sum
 	for _, r := range t.Live() {
-		key := raw.Bytes(r.Stack)
-		name, resolved := sites[string(key)]
-		if !resolved {
-			name = r.Stack.String()
-			sites[string(key)] = name
-		}
-		if r.Label != "" {
-			name = r.Label + ": " + name
-		}
-		sum := byName[name]
-		byName[name] = mr.Holder{Name: name, Bytes: sum.Bytes + r.Layout.Size, Blocks: sum.Blocks + 1}
+		sum.Add(r.Label, r.Stack, r.Layout.Size, 1)
 	}
-	return slices.SortedFunc(maps.Values(byName), func(a, b mr.Holder) int {
-		return cmp.Or(cmp.Compare(b.Bytes, a.Bytes), cmp.Compare(a.Name, b.Name))
-	})
+	return sum.Sorted()
 }
 
 // Leaks returns an error that lists the holders of live blocks, or nil if there are none.
@@ -108,9 +95,9 @@ func nameHolders(err error, sinks []*attachment) error {
 		if !ok {
 			continue
 		}
-		if holders := knower.Holders(); len(holders) > 0 {
+		if largest := knower.Holders(); len(largest) > 0 {
 			named := *refusal
-			named.Holders = holders[:min(len(holders), holdersShown)]
+			named.Holders = largest[:min(len(largest), holdersShown)]
 			text := strings.Replace(err.Error(), refusal.Error(), named.Error(), 1)
 			if text == named.Error() && errors.Is(refusal, err) {
 				return &named

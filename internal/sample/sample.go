@@ -1,0 +1,85 @@
+// Package sample picks the allocations of a profile, and recognises their frees, in a nanosecond or two.
+package sample
+
+import (
+	"sync"
+	"sync/atomic"
+	"time"
+)
+
+const (
+	// The countdown's low bits count allocations. When they wrap, the rate is reviewed, so that it recovers after a burst.
+	countBits = 8
+	countMask = 1<<countBits - 1
+
+	// With a thousand live samples, under 2% of frees are looked up in vain, and the marks fit a first-level cache.
+	markBits = 16
+)
+
+// A Sampler picks allocations with a chance that grows with their size. The zero Sampler is ready to use.
+type Sampler struct {
+	// Rate is the mean number of bytes between samples. One picks everything; zero or less follows the load.
+	Rate int
+
+	countdown atomic.Int64                      // bytes to the next sample, above the count
+	marks     [1 << markBits / 64]atomic.Uint64 // a bit for the address of each live sample
+
+	mu      sync.Mutex // guards the fields below, and orders changes to marks
+	primed  bool       // the countdown has been drawn
+	marked  map[uint64]int
+	debt    time.Duration
+	charged time.Duration        // when the debt was last brought up to date
+	clock   func() time.Duration // nil for the real one
+}
+
+// Passes counts an allocation, and reports whether it is surely not picked. If not, the caller asks [Sampler.Picks].
+func (s *Sampler) Passes(size int) bool {
+	left := s.countdown.Add(-int64(size)<<countBits - 1)
+	return left > 0 && left&countMask != 0
+}
+
+// Picks decides on an allocation that did not pass. If it is picked, the caller calls [Sampler.Take].
+func (s *Sampler) Picks(size int) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if !s.primed {
+		s.primed = true
+		s.countdown.Store(s.draw())
+		s.Passes(size)
+	}
+	picked := s.Rate == 1 || s.countdown.Load() <= 0
+	if !picked {
+		s.charge(0)
+	}
+	s.countdown.Store(s.draw())
+	return picked
+}
+
+func markOf(addr uintptr) uint64 { return uint64(addr) * 0x9E3779B97F4A7C15 >> (64 - markBits) }
+
+// Marked reports whether addr may be that of a live sample.
+func (s *Sampler) Marked(addr uintptr) bool {
+	mark := markOf(addr)
+	return s.marks[mark/64].Load()&(1<<(mark%64)) != 0
+}
+
+// Mark adds 1 or -1 to the live samples at addr.
+func (s *Sampler) Mark(addr uintptr, change int) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.marked == nil {
+		s.marked = map[uint64]int{}
+	}
+	mark := markOf(addr)
+	if s.marked[mark] += change; s.marked[mark] > 0 {
+		s.marks[mark/64].Or(1 << (mark % 64))
+		return
+	}
+	delete(s.marked, mark)
+	s.marks[mark/64].And(^(1 << (mark % 64)))
+}
+
+// Of returns the sampler of a sink that wants nothing but what that picks and marks, or else nil. An observer with no
+// other sink asks the sampler directly, which saves a call through an interface. Package profile sets Of as it starts,
+// so that none of this shows in its API.
+var Of = func(sink any) *Sampler { return nil }
