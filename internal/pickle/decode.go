@@ -7,8 +7,8 @@ import (
 	"fmt"
 	"io"
 	"slices"
+	"strings"
 
-	"github.com/gpumr/gpumr/internal/chunked"
 	"github.com/gpumr/gpumr/internal/unpack"
 )
 
@@ -28,8 +28,10 @@ const (
 	containerCost = 24
 	stringCost    = 64
 
-	longestOp = 1 + 1 + 255 // LONG1 and SHORT_BINUNICODE
-	slabLen   = 2048
+	longestOp    = 1 + 1 + 255 // LONG1 and SHORT_BINUNICODE
+	slabLen      = 2048
+	textLen      = 8 << 10
+	usualStrings = 400
 )
 
 var errCutOff = errors.New("the pickle is cut off")
@@ -50,14 +52,18 @@ type decoder struct {
 
 	stack  []Value
 	marks  []int
-	memo   chunked.List[Value]
-	slab   []Value // small containers are carved from it
+	memo   []Value
+	slab   []Value         // small containers are carved from it
+	text   strings.Builder // and strings from this
 	memory int64
 }
 
 // Decode reads one pickle of protocol 2 to 5. Its memory is bounded by a multiple of the bytes read.
 func Decode(r io.Reader) (*Doc, error) {
-	d := decoder{doc: &Doc{stringIDs: map[string]Value{}}, r: bufio.NewReader(r)}
+	d := decoder{
+		doc: &Doc{stringIDs: make(map[string]Value, usualStrings)}, r: bufio.NewReader(r),
+		stack: make([]Value, 0, slabLen), memo: make([]Value, 0, slabLen),
+	}
 	if err := d.run(); err != nil {
 		return nil, fmt.Errorf("byte %d: %w", d.offset+int64(d.pos), err)
 	}
@@ -73,7 +79,7 @@ func (d *decoder) slide() (err error) {
 	} else if err != nil {
 		return err
 	}
-	switch memory := d.memory + int64(len(d.stack)+d.memo.Len()+d.doc.items)*valueCost; {
+	switch memory := d.memory + int64(len(d.stack)+len(d.memo)+d.doc.items)*valueCost; {
 	case memory > maxMemory:
 		return fmt.Errorf("%w: the pickle needs more than %d GiB of memory", unpack.ErrTooLarge, maxMemory>>30)
 	case memory > freeMemory+maxExpansion*d.offset:
@@ -89,6 +95,10 @@ func (d *decoder) run() error {
 				return err
 			}
 		}
+		d.runCommon()
+		if len(d.window)-d.pos < longestOp && !d.atEOF {
+			continue
+		}
 		rest := d.window[d.pos:]
 		if len(rest) == 0 || len(rest) <= int(argLen[rest[0]]) {
 			return errCutOff
@@ -103,7 +113,7 @@ func (d *decoder) run() error {
 		case opLongBinGet:
 			err = d.get(int(binary.LittleEndian.Uint32(arg)))
 		case opMemoize:
-			err = d.put(d.memo.Len())
+			err = d.put(len(d.memo))
 		case opBinPut:
 			err = d.put(int(arg[0]))
 		case opLongBinPut:
@@ -178,26 +188,49 @@ func (d *decoder) run() error {
 	}
 }
 
+// runCommon is run's fast path, with its state in registers. Nine opcodes in ten fetch from the memo.
+// It leaves everything unusual to run.
+func (d *decoder) runCommon() {
+	window, pos, memo := d.window, d.pos, d.memo
+	stack, n := d.stack[:cap(d.stack)], len(d.stack)
+	for ; pos+5 <= len(window) && n < len(stack); n++ {
+		var i, length int
+		if op := window[pos : pos+5]; op[0] == opBinGet {
+			i, length = int(op[1]), 2
+		} else if op[0] == opLongBinGet {
+			i, length = int(binary.LittleEndian.Uint32(op[1:])), 5
+		} else {
+			break
+		}
+		if i >= len(memo) || memo[i] == unset {
+			break
+		}
+		stack[n] = memo[i]
+		pos += length
+	}
+	d.pos, d.stack = pos, d.stack[:n]
+}
+
 var errDamaged = errors.New("the pickle is damaged: an opcode does not fit what came before it")
 
 func (d *decoder) push(v Value) { d.stack = append(d.stack, v) }
 
 func (d *decoder) get(i int) error {
-	if i >= d.memo.Len() || *d.memo.At(i) == unset {
+	if i >= len(d.memo) || d.memo[i] == unset {
 		return errDamaged
 	}
-	d.push(*d.memo.At(i))
+	d.push(d.memo[i])
 	return nil
 }
 
 func (d *decoder) put(i int) error {
-	if len(d.stack) == 0 || i > d.memo.Len()+maxMemoGap {
+	if len(d.stack) == 0 || i > len(d.memo)+maxMemoGap {
 		return errDamaged
 	}
-	for d.memo.Len() <= i {
-		d.memo.Append(unset)
+	for len(d.memo) <= i {
+		d.memo = append(d.memo, unset)
 	}
-	*d.memo.At(i) = d.stack[len(d.stack)-1]
+	d.memo[i] = d.stack[len(d.stack)-1]
 	return nil
 }
 
@@ -241,7 +274,12 @@ func (d *decoder) pushString(length int) error {
 	v, known := d.doc.stringIDs[string(text)]
 	if !known {
 		d.memory += stringCost + int64(length)
-		v = d.doc.Key(string(text))
+		if d.text.Cap()-d.text.Len() < length {
+			d.text.Reset()
+			d.text.Grow(max(length, textLen))
+		}
+		d.text.Write(text)
+		v = d.doc.addString(d.text.String()[d.text.Len()-length:])
 	}
 	d.push(v)
 	return nil

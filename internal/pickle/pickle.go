@@ -128,11 +128,15 @@ func (d *Doc) Text(v Value) string {
 
 // Key returns the Value of a string. If the pickle lacks it, that equals no value in the pickle.
 func (d *Doc) Key(s string) Value {
-	v, ok := d.stringIDs[s]
-	if !ok {
-		v = tagString | Value(d.strings.Append(s))
-		d.stringIDs[s] = v
+	if v, ok := d.stringIDs[s]; ok {
+		return v
 	}
+	return d.addString(s)
+}
+
+func (d *Doc) addString(s string) Value {
+	v := tagString | Value(d.strings.Append(s))
+	d.stringIDs[s] = v
 	return v
 }
 

@@ -18,10 +18,12 @@ import (
 var ErrTooLarge = errors.New("over the limit")
 
 const (
-	// PeekSize is how far ahead an Input can look.
+	// PeekSize is how far ahead an Input can look after AsText.
 	PeekSize = 64 << 10
 	// MaxRatio is how far gzip may expand an input. Real traces stay under 50, and bombs reach 1000.
 	MaxRatio = 200
+
+	bufferSize = 16 << 10
 )
 
 // Limits bound the unpacked bytes.
@@ -80,7 +82,7 @@ func Open(ctx context.Context, r io.Reader, limits Limits, progress func(int64))
 			failure = err
 		}
 		return n, failure
-	}), PeekSize)
+	}), bufferSize)
 	return in, nil
 }
 

@@ -81,10 +81,7 @@ func (b *builder) stream(handle uint64) int32 {
 
 // stack returns the Event.Stack for frames that b.frames has numbered. It does not keep the slice.
 func (b *builder) stack(frames []int32) int32 {
-	b.key = b.key[:0]
-	for _, frame := range frames {
-		b.key = binary.AppendUvarint(b.key, uint64(frame))
-	}
+	b.key, _ = binary.Append(b.key[:0], binary.LittleEndian, frames) // it fails only for other types
 	id, ok := b.stacks[string(b.key)]
 	if !ok {
 		id = int32(len(b.t.Stacks))

@@ -207,6 +207,15 @@ func TestBadTextNamesTheLineAndTheCause(t *testing.T) {
 	}
 }
 
+func TestLinesAreCountedAcrossQuotedAndPlainRows(t *testing.T) {
+	const rows = "free,1,1,\"two\nlines\"\n\nallocate,1,1,plain\r\n"
+	events := mustRead(t, "action,pointer,size,note\n"+strings.Repeat(rows, 3000)).Events[1:]
+	require.Len(t, events, 6000)
+	for i, e := range events {
+		require.EqualValues(t, 2+i/2*4+i%2*3, e.Row)
+	}
+}
+
 func TestStaticProblemsFreeBeforeTheyAllocate(t *testing.T) {
 	want := []string{
 		"allocate 4@0x0 s0", "allocate 2@0x0 s0", "free 4@0x0 s0", "allocate 8@0x0 s0", "free 8@0x0 s0", "free 2@0x0 s0",

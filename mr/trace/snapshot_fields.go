@@ -2,6 +2,7 @@ package trace
 
 import (
 	"fmt"
+	"slices"
 
 	"github.com/gpumr/gpumr/internal/pickle"
 )
@@ -35,7 +36,8 @@ type snapshotKeys struct {
 }
 
 func newSnapshotFields(doc *pickle.Doc, b *builder) *snapshotFields {
-	k := doc.Key
+	k, frames := doc.Key, min(doc.Containers()/2, 400) // enough for most small files
+	b.frames.values = make([]Frame, 0, frames)
 	return &snapshotFields{
 		doc: doc, builder: b,
 		key: snapshotKeys{
@@ -46,7 +48,7 @@ func newSnapshotFields(doc *pickle.Doc, b *builder) *snapshotFields {
 		},
 		visitsLeft: freeVisits + maxVisitRatio*doc.Size(),
 		converted:  make([]int32, doc.Containers()),
-		frameIDs:   map[[3]pickle.Value]int32{},
+		frameIDs:   make(map[[3]pickle.Value]int32, frames),
 		labelIDs:   map[pickle.Value]int32{pickle.None: 0, k("N/A"): 0},
 	}
 }
@@ -114,33 +116,34 @@ func (f *snapshotFields) stack(dict pickle.Value) int32 {
 	}
 	id := &f.converted[f.doc.Get(dict, f.key.frames).Index()]
 	if *id == 0 {
-		f.scratch = f.scratch[:0]
-		for _, frame := range frames {
-			f.scratch = append(f.scratch, f.frame(frame))
+		ids := slices.Grow(f.scratch[:0], len(frames))[:len(frames)]
+		for i, frame := range frames {
+			if !frame.IsDict() {
+				f.fail("a frame is not a dict")
+				return 0
+			}
+			if f.converted[frame.Index()] == 0 {
+				f.converted[frame.Index()] = 1 + f.frame(frame)
+			}
+			ids[i] = f.converted[frame.Index()] - 1
 		}
-		*id = 1 + f.builder.stack(f.scratch)
+		*id, f.scratch = 1+f.builder.stack(ids), ids
 	}
 	return *id - 1
 }
 
+// frame numbers a frame by its references, since hashing C++ names each time would cost more than all the rest.
 func (f *snapshotFields) frame(dict pickle.Value) int32 {
-	if !dict.IsDict() {
-		f.fail("a frame is not a dict")
-		return 0
+	key := [...]pickle.Value{f.doc.Get(dict, f.key.name), f.doc.Get(dict, f.key.filename), f.doc.Get(dict, f.key.line)}
+	id, known := f.frameIDs[key]
+	if !known {
+		line, _ := f.doc.Int(key[2])
+		frames := &f.builder.frames.values
+		id = int32(len(*frames))
+		*frames = append(*frames, Frame{Function: f.doc.Text(key[0]), File: f.doc.Text(key[1]), Line: int(line)})
+		f.frameIDs[key] = id
 	}
-	id := &f.converted[dict.Index()]
-	if *id == 0 {
-		// Keyed by reference, since hashing C++ names for every frame would cost more than all the rest.
-		key := [...]pickle.Value{f.doc.Get(dict, f.key.name), f.doc.Get(dict, f.key.filename), f.doc.Get(dict, f.key.line)}
-		if *id = f.frameIDs[key]; *id == 0 {
-			line, _ := f.doc.Int(key[2])
-			frames := &f.builder.frames.values
-			*frames = append(*frames, Frame{Function: f.doc.Text(key[0]), File: f.doc.Text(key[1]), Line: int(line)})
-			*id = int32(len(*frames))
-			f.frameIDs[key] = *id
-		}
-	}
-	return *id - 1
+	return id
 }
 
 // label returns the Event.Label for the user's metadata, or else for the compiled region.

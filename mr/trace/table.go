@@ -14,9 +14,6 @@ import (
 
 // This file reads CSV as people save it. The two formats that are CSV only give meaning to its rows.
 
-// maxRowBytes bounds a row together with the blank lines before it.
-const maxRowBytes = 1 << 20
-
 // A header is the row that names a table's columns.
 type header struct {
 	format    Format
@@ -173,49 +170,24 @@ func plainDigits(field string) string {
 	return field
 }
 
-// rowSource feeds the CSV parser. It bounds a row, and knows whether the text ends in a newline.
-type rowSource struct {
-	r        io.Reader
-	bareCR   bool
-	total    int64
-	rowStart int64
-	last     byte
-}
-
-func (s *rowSource) Read(p []byte) (int, error) {
-	if s.total-s.rowStart > maxRowBytes {
-		return 0, fmt.Errorf("%w: no row ends within %d bytes", ErrTooLarge, maxRowBytes)
-	}
-	n, err := s.r.Read(p)
-	if s.bareCR {
-		copy(p, bytes.ReplaceAll(p[:n], []byte("\r"), []byte("\n")))
-	}
-	if n > 0 {
-		s.total, s.last = s.total+int64(n), p[n-1]
-	}
-	return n, err
-}
-
 // eachRow calls use for each row after the header that has data. It must leave the trace alone if it rejects one.
 func (r *reading) eachRow(h *header, use func(*row)) error {
 	_, _ = r.in.Discard(h.end) // the header was peeked
-	source := &rowSource{r: r.in, bareCR: h.bareCR}
-	rows := h.newReader(source)
-	current := row{header: h, line: int32(h.line)}
+	rows := newRowScanner(r.in, h)
+	current := row{header: h}
 	for count := 1; ; count++ {
-		fields, err := rows.Read()
-		if err == io.EOF { //nolint:errorlint // csv returns it bare, and this runs for every row
+		fields, err := rows.next()
+		current.line, current.unterminated = int32(min(rows.line, math.MaxInt32)), rows.unterminated
+		switch {
+		case err == nil:
+			if err = r.admit(count); err == nil {
+				err = r.useRow(&current, fields, use)
+			}
+		case errors.Is(err, io.EOF):
 			return nil
-		}
-		source.rowStart = rows.InputOffset()
-		current.unterminated = source.rowStart == source.total && source.last != '\n' && source.last != '\r'
-		if err != nil {
-			return r.brokenRow(&current, err)
-		}
-		line, _ := rows.FieldPos(0)
-		current.line = int32(min(h.line+line, math.MaxInt32))
-		if err = r.admit(count); err == nil {
-			err = r.useRow(&current, fields, use)
+		case rows.unterminated && errors.Is(err, csv.ErrQuote):
+			r.warn(current.line, cutOffRow)
+			return nil
 		}
 		if err != nil {
 			return fmt.Errorf("line %d: %w", current.line, err)
@@ -224,20 +196,6 @@ func (r *reading) eachRow(h *header, use func(*row)) error {
 }
 
 const cutOffRow = "is cut off and was left out"
-
-// brokenRow handles an error from the CSV parser. It returns nil if the file merely ends within quotes.
-func (r *reading) brokenRow(previous *row, err error) error {
-	syntax, ok := errors.AsType[*csv.ParseError](err)
-	if !ok {
-		return fmt.Errorf("after line %d: %w", previous.line, err)
-	}
-	line := previous.header.line + syntax.StartLine
-	if previous.unterminated && syntax.StartLine == syntax.Line && errors.Is(err, csv.ErrQuote) {
-		r.warn(int32(line), cutOffRow)
-		return nil
-	}
-	return fmt.Errorf("line %d: %w", line, syntax.Err)
-}
 
 func (r *reading) useRow(current *row, fields []string, use func(*row)) error {
 	want, filled := len(current.header.names), 0
