@@ -11,6 +11,10 @@ func errNotLive[P mr.Pointer](p P) error {
 	return fmt.Errorf("%w: %#x is not the start of a live block", mr.ErrInvalidPointer, uintptr(p))
 }
 
+func errInNoBlock[P mr.Pointer](p P) error {
+	return fmt.Errorf("%w: %#x is in no live block", mr.ErrInvalidPointer, uintptr(p))
+}
+
 func errOtherLayout[P mr.Pointer](p P, allocated, freed mr.Layout) error {
 	return fmt.Errorf("%w: %#x was allocated as %+v, not %+v", mr.ErrInvalidLayout, uintptr(p), allocated, freed)
 }
@@ -52,10 +56,15 @@ func (g *ledger[P, Note]) release(p P, l mr.Layout, free func(Note) error) error
 		g.mu.Lock()
 		defer g.mu.Unlock()
 		g.entries[p] = entry
-		g.figures.Blocks.Current, g.figures.Blocks.Removed = g.figures.Blocks.Current+1, max(0, g.figures.Blocks.Removed-1)
-		g.figures.Live.Current, g.figures.Live.Removed = g.figures.Live.Current+l.Size, max(0, g.figures.Live.Removed-l.Size)
+		undoRemove(&g.figures.Blocks, 1)
+		undoRemove(&g.figures.Live, l.Size)
 	}
 	return err
+}
+
+func undoRemove(g *mr.Gauge, n int) {
+	g.Current, g.Removed = g.Current+n, max(0, g.Removed-n) // the totals may have been reset meanwhile
+	g.Peak = max(g.Peak, g.Current)
 }
 
 func (g *ledger[P, Note]) take(p P, l mr.Layout) (ledgerEntry[Note], error) {

@@ -151,7 +151,7 @@ func (o *Ordered[P]) UseOn(p P, s *mr.Stream) error {
 	defer o.mu.Unlock()
 	b := o.blocks[block.Ptr]
 	if !found || b == nil && o.everyFree || b != nil && b.freed != 0 {
-		return fmt.Errorf("%w: %#x is in no live block", mr.ErrInvalidPointer, uintptr(p))
+		return errInNoBlock(p)
 	}
 	if b == nil {
 		b = o.track(block)

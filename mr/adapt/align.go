@@ -1,0 +1,41 @@
+package adapt
+
+import "github.com/gpumr/gpumr/mr"
+
+// Align raises the alignment of blocks of at least threshold bytes to align, a power of two. Smaller blocks, and those
+// that ask for more, keep their own.
+func Align[P mr.Pointer](r mr.MemoryResource[P], align, threshold int) mr.MemoryResource[P] {
+	least := mr.Layout{Size: threshold, Align: align}
+	if err := least.Check(); err != nil {
+		return unusable[P]{err}
+	}
+	return &aligned[P]{decorator: decorator[P]{orMissing(r)}, least: least}
+}
+
+type aligned[P mr.Pointer] struct {
+	decorator[P]
+	least mr.Layout
+	ledger[P, struct{}]
+}
+
+func (a *aligned[P]) raise(l mr.Layout) mr.Layout {
+	if l.Size >= a.least.Size && l.Alignment() < a.least.Alignment() {
+		l.Align = a.least.Align
+	}
+	return l
+}
+
+func (a *aligned[P]) Allocate(l mr.Layout, s *mr.Stream) (P, error) {
+	if err := l.Check(); err != nil || l.Size == 0 {
+		return 0, err
+	}
+	p, err := a.upstream.Allocate(a.raise(l), s)
+	if err == nil {
+		a.enter(p, l, struct{}{})
+	}
+	return p, err
+}
+
+func (a *aligned[P]) Deallocate(p P, l mr.Layout, s *mr.Stream) error {
+	return a.release(p, l, func(struct{}) error { return a.upstream.Deallocate(p, a.raise(l), s) })
+}

@@ -1,0 +1,122 @@
+package adapt
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/gpumr/gpumr/mr"
+)
+
+// The bytes that [Guard] writes. Neither poison makes a plausible number.
+const (
+	guardByte = 0xFD
+	newByte   = 0xFF // NaN in every float format, and -1 as an integer
+	freedByte = 0xDD
+
+	guardSize = mr.DefaultAlign
+)
+
+// ErrOverrun says that something wrote outside a block from [Guard].
+var ErrOverrun = errors.New("write out of bounds")
+
+// Guard finds writes out of bounds, and shows up reads of memory that is unset or freed. It puts 256 guard bytes on
+// either side of each block, and fills the block with 0xFF when it is new and with 0xDD when it is freed.
+//
+// It is for debugging: a free waits for its stream, to read the guards. If they are damaged, the error matches
+// [ErrOverrun] and says where. The block is then still live, with its guards mended, and can be freed again.
+// A free on a capturing stream is not checked.
+func Guard[P mr.Pointer](r mr.MemoryResource[P]) mr.MemoryResource[P] {
+	return &guarded[P]{decorator: decorator[P]{orMissing(r)}, dev: mr.DeviceOf(r)}
+}
+
+type guarded[P mr.Pointer] struct {
+	decorator[P]
+	dev *mr.Device
+	ledger[P, struct{}]
+}
+
+// padded returns the layout that holds l between guards, and the block's offset in it.
+func padded(l mr.Layout) (outer mr.Layout, offset int) {
+	offset = max(guardSize, l.Align)
+	return mr.Layout{Size: offset + l.Size + guardSize, Align: l.Align}, offset
+}
+
+func (g *guarded[P]) Allocate(l mr.Layout, s *mr.Stream) (P, error) {
+	if err := l.Check(); err != nil || l.Size == 0 {
+		return 0, err
+	}
+	outer, offset := padded(l)
+	base, err := g.upstream.Allocate(outer, s)
+	if err != nil {
+		return 0, err
+	}
+	p := base + P(offset)
+	if err := errors.Join(g.writeGuards(p, l, s), fillNew(g.dev, p, l.Size, newByte, s)); err != nil {
+		return 0, errors.Join(err, g.upstream.Deallocate(base, outer, s))
+	}
+	g.enter(p, l, struct{}{})
+	return p, nil
+}
+
+func (g *guarded[P]) writeGuards(p P, l mr.Layout, s *mr.Stream) error {
+	return errors.Join(
+		fillNew(g.dev, p-guardSize, guardSize, guardByte, s),
+		fillNew(g.dev, p+P(l.Size), guardSize, guardByte, s))
+}
+
+func (g *guarded[P]) Deallocate(p P, l mr.Layout, s *mr.Stream) error {
+	return g.release(p, l, func(struct{}) error {
+		if !s.Capturing() {
+			if err := g.inspect(p, l, s); err != nil {
+				return err
+			}
+		}
+		outer, offset := padded(l)
+		return g.upstream.Deallocate(p-P(offset), outer, s)
+	})
+}
+
+// inspect waits for s, checks the guards and poisons the block. It works in host order, as s may be closed.
+func (g *guarded[P]) inspect(p P, l mr.Layout, s *mr.Stream) error {
+	if err := g.dev.Accepts(p.Kind(), s); err != nil {
+		return err
+	}
+	if err := s.Synchronize(context.Background()); err != nil {
+		return err
+	}
+	err := errors.Join(g.checkGuard(p, l, -guardSize), g.checkGuard(p, l, l.Size))
+	switch {
+	case errors.Is(err, ErrOverrun):
+		return errors.Join(err, g.writeGuards(p, l, nil))
+	case errors.Is(err, mr.ErrClosed): // a closed device cannot be read, but its blocks can still be freed
+		return nil
+	case err != nil:
+		return err
+	}
+	return fillNew(g.dev, p, l.Size, freedByte, nil)
+}
+
+func (g *guarded[P]) checkGuard(p P, l mr.Layout, offset int) error {
+	found := make([]byte, guardSize)
+	view, err := mr.ViewOf[byte](g.dev, p+P(offset), guardSize)
+	if err == nil {
+		err = view.Download(context.Background(), found, nil)
+	}
+	if err != nil {
+		return err
+	}
+	if i := slices.IndexFunc(found, func(b byte) bool { return b != guardByte }); i >= 0 {
+		return fmt.Errorf("%w: at offset %d of the block of %d bytes at %#x", ErrOverrun, offset+i, l.Size, uintptr(p))
+	}
+	return nil
+}
+
+// Stats counts the guards as rounding.
+func (g *guarded[P]) Stats() mr.Stats {
+	stats, _ := mr.StatsOf(g.upstream)
+	return g.amend(stats)
+}
+
+func (g *guarded[P]) ResetStats(which mr.Reset) { g.reset(which) }
