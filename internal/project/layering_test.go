@@ -1,0 +1,65 @@
+package project
+
+import (
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+)
+
+// rows are the public packages, lowest first. A package depends only on rows below its own.
+var rows = [][]string{
+	{"mr/driver"},
+	{"mr/driver/cuda", "mr/driver/hip", "mr/driver/metal", "mr/driver/sim"},
+	{"mr/driver/all"},
+	{"mr"},
+	{"mr/device", "mr/managed", "mr/pinned", "mr/host"},
+	{"mr/pool", "mr/adapt"},
+	{"mr/trace", "mr/ipc"},
+	{"mr/caching", "mr/mrtest", "mr/profile"},
+}
+
+func rowOf(pkg string) int {
+	return slices.IndexFunc(rows, func(row []string) bool { return slices.Contains(row, pkg) })
+}
+
+// dependencies returns all that each public package imports, directly or not, with our module's path cut off.
+func dependencies(t *testing.T) map[string][]string {
+	all := map[string][]string{}
+	listing := run(t, root, nil, "go", "list", "-f", `{{.ImportPath}} {{join .Deps " "}}`, "./mr/...")
+	for line := range strings.Lines(strings.ReplaceAll(listing, module+"/", "")) {
+		if words := strings.Fields(line); !strings.Contains(words[0], "/internal/") {
+			all[words[0]] = words[1:]
+		}
+	}
+	require.Contains(t, all["mr/pool"], "mr")
+	return all
+}
+
+func TestPackagesDependOnlyOnLowerRows(t *testing.T) {
+	for pkg, deps := range dependencies(t) {
+		require.NotEqual(t, -1, rowOf(pkg), "%s has no row", pkg)
+		for _, dep := range deps {
+			assert.Less(t, rowOf(dep), rowOf(pkg), "%s depends on %s", pkg, dep)
+		}
+	}
+}
+
+func TestOnlyTheRealBackEndsLinkPurego(t *testing.T) {
+	real := []string{"mr/driver/cuda", "mr/driver/hip", "mr/driver/metal", "mr/driver/all"}
+	for pkg, deps := range dependencies(t) {
+		if !slices.Contains(real, pkg) {
+			assert.NotContains(t, deps, "github.com/ebitengine/purego", pkg)
+		}
+	}
+}
+
+func TestHeavyDependenciesStayOutOfTheModuleGraph(t *testing.T) {
+	graph := run(t, root, nil, "go", "mod", "graph")
+	require.Contains(t, graph, "purego")
+	for _, heavy := range []string{"apache/arrow", "prometheus", "gorgonia"} {
+		assert.NotContains(t, graph, heavy)
+	}
+}
