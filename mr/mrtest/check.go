@@ -42,7 +42,7 @@ func Check[P mr.Pointer](
 	for _, r := range rules[P]() {
 		t.Run(r.name, func(t *testing.T) {
 			t.Helper()
-			r.run(t, subject[P]{base, build, opts, patience})
+			r.run(t, subject[P]{base, build, opts, patience, grace})
 		})
 	}
 }

@@ -42,7 +42,7 @@ func breaks[P mr.Pointer](
 	t *testing.T, base func(*mr.Device) mr.MemoryResource[P], flaw string, number int, opts Options, want string,
 ) {
 	t.Run(flaw, func(t *testing.T) {
-		s := subject[P]{base, toyWith[P](flaw), opts, patience}
+		s := subject[P]{base, toyWith[P](flaw), opts, patience, patience} // its frees never block
 		if want == "did not return" {
 			s.patience = 100 * time.Millisecond
 		}

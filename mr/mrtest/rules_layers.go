@@ -32,7 +32,8 @@ func closeUnderLiveBlock[P mr.Pointer](c *trial[P]) {
 		c.must(closer.Close(), "Close")
 	} else {
 		err := closer.Close()
-		if _, knowsBlocks := c.top.(mr.Finder[P]); knowsBlocks && err == nil {
+		// A layer that tracks uses may know only the blocks that are marked.
+		if _, knowsBlocks := c.top.(mr.Finder[P]); knowsBlocks && !c.has(TracksUses) && err == nil {
 			c.failf("Close did not report a live block")
 		}
 		c.finish(x)

@@ -37,6 +37,9 @@ func (s *spy[P]) enter() {
 func (s *spy[P]) Allocate(l mr.Layout, on *mr.Stream) (P, error) {
 	s.enter()
 	if limit := s.limit.Load(); limit != nil && l.Size > 0 && int64(l.Size) > *limit-s.live.Load() {
+		if err := on.Ready(); err != nil { // as a real resource says first
+			return 0, err
+		}
 		return 0, &mr.OutOfMemoryError{Layer: "test upstream", Requested: l.Size}
 	}
 	p, err := s.base.Allocate(l, on)

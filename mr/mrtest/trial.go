@@ -33,7 +33,7 @@ type subject[P mr.Pointer] struct {
 	base  func(*mr.Device) mr.MemoryResource[P]
 	build func(testing.TB, mr.MemoryResource[P]) mr.MemoryResource[P]
 	Options
-	patience time.Duration
+	patience, grace time.Duration
 }
 
 // A trial is one resource, with what is needed to try it.
@@ -311,7 +311,7 @@ func (c *trial[P]) freeBehindWork(b block[P], s *mr.Stream) (held bool, join fun
 		defer close(returned)
 		return c.r.Deallocate(b.ptr, b.Layout, s)
 	})
-	limit := grace
+	limit := c.grace
 	if c.gpu != nil {
 		limit *= 10 // since a wait can be seen there, this is seldom reached
 	}

@@ -85,8 +85,14 @@ func (g *GPU) run(s *stream, work func()) {
 	work()
 }
 
+// longAgo serves every idle stream that has no clock to carry, so that a record there allocates nothing.
+var longAgo = &marker{reached: true}
+
 // mark returns a marker behind the work queued on s.
 func (g *GPU) mark(s *stream, timed bool) *marker {
+	if len(s.queue) == 0 && !timed && !g.config.Races {
+		return longAgo
+	}
 	m := &marker{chip: s.chip, clock: g.now(s), timed: timed}
 	if len(s.queue) == 0 {
 		g.reach(m)

@@ -181,6 +181,16 @@ func TestCaptureEndsEvenWhenThatFails(t *testing.T) {
 	require.False(t, must(r.Capturing(r.b)))
 }
 
+func TestRecordOnAnIdleStreamAllocatesNothing(t *testing.T) {
+	r := newRig(t, sim.Config{})
+	e := r.mark(r.a)
+	require.Zero(t, testing.AllocsPerRun(100, func() {
+		if r.Record(e, r.a) != nil || !must(r.Done(e)) {
+			t.Error("the stream is idle")
+		}
+	}))
+}
+
 func BenchmarkRecordDone(b *testing.B) {
 	r := newRig(b, sim.Config{})
 	e := r.mark(r.a)

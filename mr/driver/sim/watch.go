@@ -2,6 +2,7 @@ package sim
 
 import (
 	"iter"
+	"runtime"
 	"slices"
 	"strings"
 
@@ -191,7 +192,7 @@ func (g *GPU) checkBlocks(w work) {
 				continue
 			}
 			switch used := callers(); {
-			case used.inAllocator():
+			case inAllocator():
 			case b.Addr > o.Addr && b.freed != nil:
 				g.report("out of bounds: %v, used%v\n\trun into a block freed%v", o.Range, used, b.freed.site)
 			case b.freed != nil:
@@ -207,9 +208,11 @@ func (g *GPU) checkBlocks(w work) {
 }
 
 // inAllocator reports whether a watched allocator is the caller. It may clear, poison or guard its own memory.
-func (s *site) inAllocator() bool {
-	for f := range s.frames() {
-		if strings.Contains(f.Function, "/sim.(*Watcher).") {
+// The watcher may be further up the stack than a site reaches.
+func inAllocator() bool {
+	var stack [256]uintptr
+	for _, pc := range stack[:runtime.Callers(2, stack[:])] {
+		if strings.Contains(runtime.FuncForPC(pc-1).Name(), "/sim.(*Watcher).") {
 			return true
 		}
 	}
