@@ -155,7 +155,7 @@ func (d anchoredDevice) Close() error {
 	d.mu.Unlock()
 	var errs []error
 	for _, s := range mine {
-		errs = append(errs, d.Device.DestroyStream(s))
+		errs = append(errs, insist(func() error { return d.Device.DestroyStream(s) }))
 	}
 	return errors.Join(append(errs, d.Device.Close())...)
 }

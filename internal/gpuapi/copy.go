@@ -119,5 +119,5 @@ func (c *context) closeTransfers() error {
 	if c.transfers.stream == 0 {
 		return nil
 	}
-	return c.lib.runIn(c, func(t *thread) error { return t.call(streamDestroy, uintptr(c.transfers.stream)) })
+	return c.lib.runIn(c, func(t *thread) error { return t.tidy(streamDestroy, uintptr(c.transfers.stream)) })
 }

@@ -40,7 +40,7 @@ func (d *Device) Alloc(kind driver.Kind, size int, flags driver.AllocFlags) (dri
 				}
 				return t.get(a.alloc, size, allocFlags(kind, flags))
 			},
-			func(e extent) error { return t.call(a.free, e.base) })
+			func(e extent) error { return t.tidy(a.free, e.base) })
 		if err == nil {
 			d.driver.ledger.add(holding{what: a.what, addr: addr}, e)
 		}

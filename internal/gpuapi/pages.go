@@ -37,7 +37,7 @@ func (d *Device) Reserve(size, align int) (driver.Addr, error) {
 		align := max(align, unit)
 		addr, e, err := takeAligned(size, align,
 			func(size uintptr) (uintptr, error) { return t.get(addressReserve, size, uintptr(align), 0, 0) },
-			func(e extent) error { return t.call(addressFree, e.base, e.size) })
+			func(e extent) error { return t.tidy(addressFree, e.base, e.size) })
 		if err != nil {
 			return 0, err
 		}

@@ -24,7 +24,7 @@ func (d *Device) NewPool(keep int) (driver.Pool, error) {
 		}
 		t.results[0] = threshold
 		if err := t.call(poolSet, pool, poolReleaseThreshold, address(&t.results[0])); err != nil {
-			return 0, errors.Join(err, t.call(poolDestroy, pool))
+			return 0, errors.Join(err, t.tidy(poolDestroy, pool))
 		}
 		return driver.Pool(pool), nil
 	})
@@ -46,7 +46,7 @@ func (d *Device) AllocAsync(p driver.Pool, size int, s driver.Stream) (driver.Ad
 	return ask(d, func(t *thread) (driver.Addr, error) {
 		addr, e, err := takeAligned(size, alignment,
 			func(size uintptr) (uintptr, error) { return t.get(poolAlloc, size, uintptr(p), uintptr(s)) },
-			func(e extent) error { return t.call(poolFree, e.base, uintptr(s)) })
+			func(e extent) error { return t.tidy(poolFree, e.base, uintptr(s)) })
 		if err == nil {
 			d.driver.ledger.add(pooled(addr), e)
 		}

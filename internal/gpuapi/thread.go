@@ -113,6 +113,11 @@ func (t *thread) call(f function, args ...uintptr) error {
 	return t.check(f, result)
 }
 
+// tidy gives back something that the caller has never seen, and so could not give back itself after a failure.
+func (t *thread) tidy(f function, args ...uintptr) error {
+	return insist(func() error { return t.call(f, args...) })
+}
+
 // get calls a function whose first argument, left out of args, points to its one result.
 func (t *thread) get(f function, args ...uintptr) (uintptr, error) {
 	all := append(append(make([]uintptr, 0, len(t.args)), t.out(0)), args...)

@@ -1,0 +1,168 @@
+package gpuapi_test
+
+import (
+	"math"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/gpumr/gpumr/internal/fakegpu"
+	"github.com/gpumr/gpumr/mr/driver"
+)
+
+func TestAnEventOrdersStreamsOfTwoDevices(t *testing.T) {
+	eachRig(t, func(t *testing.T, r rig) {
+		other := r.open(1)
+		first, second := r.stream(), other.stream()
+		start, end, behind := r.event(driver.Timed), r.event(driver.Timed), other.event(0)
+		assert.True(t, must(r.Done(end))(t), "it has never been recorded")
+
+		began := time.Now()
+		r.ok(r.Record(start, first))
+		r.await(start)
+		release := r.fake.Hold(first)
+		r.ok(r.Record(end, first))
+		r.ok(other.Wait(second, end))
+		r.ok(other.Record(behind, second))
+		r.fake.Run()
+		assert.False(t, must(other.Done(behind))(t))
+		assert.ErrorContains(t, errOf(r.Elapsed(start, end)), "not ready")
+
+		release()
+		other.await(behind)
+		elapsed := must(r.Elapsed(start, end))(t)
+		assert.Positive(t, elapsed)
+		assert.LessOrEqual(t, elapsed, time.Since(began))
+	})
+}
+
+func TestForeignStreamsAreVetted(t *testing.T) {
+	eachRig(t, func(t *testing.T, r rig) {
+		urgent := must(r.NewStream(math.MinInt))(t)
+		for _, s := range []driver.Stream{0, 1, urgent} {
+			assert.NoError(t, r.CheckStream(s))
+		}
+		assert.ErrorIs(t, r.CheckStream(2), driver.ErrUnsupported)
+		assert.ErrorIs(t, r.CheckStream(r.open(1).stream()), driver.ErrWrongDevice)
+		r.ok(r.DestroyStream(urgent))
+	})
+}
+
+func TestAStreamIsDestroyedAtOnceAndItsEventsStayUsable(t *testing.T) {
+	eachRig(t, func(t *testing.T, r rig) {
+		s, waiter, e := must(r.NewStream(0))(t), r.stream(), r.event(0)
+		release := r.fake.Hold(s)
+		r.ok(r.Record(e, s))
+		r.ok(r.DestroyStream(s)) // which would hang if it waited
+		assert.False(t, must(r.Done(e))(t))
+		r.ok(r.Wait(waiter, e))
+		release()
+		r.await(e)
+	})
+}
+
+func TestHIPDestroysAStreamOnceItIsIdleAndUnanchored(t *testing.T) {
+	r := newRig(t, fakegpu.HIP, fakegpu.Config{})
+	streams := func() int { return r.fake.Leaks()["stream"] }
+
+	s, moved, dropped := must(r.NewStream(0))(t), r.event(0), must(r.NewEvent(0))(t)
+	r.ok(r.Record(moved, s))
+	r.ok(r.Record(moved, s))
+	r.ok(r.Record(dropped, s))
+	r.ok(r.DestroyStream(s))
+	assert.ErrorIs(t, r.DestroyStream(s), driver.ErrClosed)
+	r.await(dropped)
+	r.ok(r.DestroyEvent(dropped))
+	assert.Equal(t, 1, streams(), "an event is still anchored")
+	r.ok(r.Record(moved, 0))
+	assert.Zero(t, streams())
+
+	busy := must(r.NewStream(0))(t)
+	release := r.fake.Hold(busy)
+	r.ok(r.DestroyStream(busy))
+	assert.Equal(t, 1, streams(), "it is busy")
+	release()
+	r.fake.Run()
+	r.stream()
+	assert.Equal(t, 1, streams(), "the next call has swept it")
+}
+
+func TestHIPClosesWhatIsRetiredWithItsLastUser(t *testing.T) {
+	r := newRig(t, fakegpu.HIP, fakegpu.Config{})
+	owner, bystander := r.open(0), r.open(0)
+	held, anchored, e := must(r.NewStream(0))(t), must(owner.NewStream(0))(t), must(r.NewEvent(0))(t)
+	release := r.fake.Hold(held)
+	r.ok(r.DestroyStream(held))
+	r.ok(bystander.Close()) // which would hang if it took another's stream
+
+	unhold := r.fake.Hold(anchored)
+	r.ok(r.Record(e, anchored))
+	r.ok(owner.DestroyStream(anchored))
+	r.ok(owner.Close())
+	r.ok(r.DestroyEvent(e))
+	require.Equal(t, 2, r.fake.Leaks()["stream"])
+	release()
+	unhold()
+	r.ok(r.Close())
+	assert.Empty(t, r.fake.Leaks())
+}
+
+func TestAGraphReplaysWhatWasCaptured(t *testing.T) {
+	eachRig(t, func(t *testing.T, r rig) {
+		lockThread(t)
+		addr, s, branch, e := r.alloc(driver.DeviceMemory, 4), r.stream(), r.stream(), r.event(0)
+		r.ok(r.Write(addr, []byte("....")))
+		r.ok(r.BeginCapture(s))
+		r.ok(r.Record(e, s))
+		r.ok(r.Wait(branch, e))
+		assert.True(t, must(r.Capturing(branch))(t))
+		r.ok(r.Fill(addr, 'x', 2, branch))
+		r.ok(r.Record(e, branch))
+		r.ok(r.Wait(s, e))
+		var graph driver.Graph
+		var err error
+		onAnotherThread(func() { graph, err = r.EndCapture(s) })
+		r.ok(err)
+		assert.False(t, must(r.Capturing(s))(t))
+		assert.Equal(t, "....", string(r.read(addr, 4)))
+
+		r.ok(r.Launch(graph, s))
+		r.ok(r.DestroyGraph(graph))
+		r.synchronize(s)
+		assert.Equal(t, "xx..", string(r.read(addr, 4)))
+	})
+}
+
+func TestACaptureEndsEvenIfEndingItFails(t *testing.T) {
+	eachRig(t, func(t *testing.T, r rig) {
+		s := r.stream()
+		r.ok(r.BeginCapture(s))
+		r.fake.Fail(fakegpu.Fault{Call: pick(r.flavour, "cuStreamEndCapture", "hipStreamEndCapture")})
+		assert.ErrorIs(t, errOf(r.EndCapture(s)), driver.ErrOutOfMemory)
+		assert.False(t, must(r.Capturing(s))(t))
+	})
+}
+
+func TestHIPKeepsOlderEventsAwayFromACapture(t *testing.T) {
+	r := newRig(t, fakegpu.HIP, fakegpu.Config{})
+	other := r.open(1)
+	s, waiter, seen, unseen := r.stream(), other.stream(), r.event(driver.Timed), r.event(driver.Timed)
+	r.ok(r.Record(seen, s))
+	r.await(seen)
+	r.ok(r.Record(unseen, s))
+	r.fake.Run()
+
+	r.ok(r.BeginCapture(s))
+	queries := r.fake.CallsTo("hipEventQuery")
+	assert.False(t, must(r.Done(unseen))(t))
+	assert.ErrorIs(t, other.Wait(waiter, unseen), driver.ErrCapturing)
+	assert.ErrorIs(t, errOf(r.Elapsed(seen, unseen)), driver.ErrCapturing)
+	assert.True(t, must(r.Done(seen))(t), "what was done stays done")
+	assert.NoError(t, other.Wait(waiter, seen))
+	assert.Equal(t, queries, r.fake.CallsTo("hipEventQuery"))
+
+	r.ok(r.DestroyGraph(must(r.EndCapture(s))(t)))
+	r.await(unseen)
+}
