@@ -3,10 +3,13 @@ package blocks
 // This file is the fast path. Take and Free do what the steps of edit.go would, but call nothing that is not inlined,
 // and leave a block on its list when it shrinks or grows within its class, as a large one mostly does.
 
-// Take makes a live block of want bytes, rounded up to the unit, from the front of a good fit in h.
-// It returns the address, or 0 if constant time did not find one; [Table.From] may still.
+// Take makes a live block of want bytes, rounded up to the unit, from the front of a good fit in h or in the
+// common heap. It returns the address, or 0 if constant time did not find one; [Table.From] may still.
 func (t *Table) Take(h *Heap, want int, tag Tag) int {
 	size := (want + Unit - 1) &^ (Unit - 1)
+	if !t.common.Empty() {
+		h = t.closer(h, size)
+	}
 	s, c := t.slab(), classOf(size)
 	id := h.lists[c]
 	b := s.at(id)
@@ -47,6 +50,21 @@ func (t *Table) Take(h *Heap, want int, tag Tag) int {
 	t.Bytes.add(size)
 	t.Wanted.add(want)
 	return addr
+}
+
+// closer returns whichever of h and the common heap has the better fit.
+func (t *Table) closer(h *Heap, size int) *Heap {
+	fit := func(h *Heap) uint {
+		c := classOf(size)
+		if t.At(h.lists[c]).Size < size {
+			c = h.above(c)
+		}
+		return c - 1 // so that no fit is the worst
+	}
+	if h == &t.common || fit(&t.common) < fit(h) {
+		return &t.common
+	}
+	return h
 }
 
 // Free moves the live block at addr into h, if it was made for want bytes and has the tag.

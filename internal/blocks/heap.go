@@ -28,6 +28,9 @@ type Heap struct {
 	lists    [classes]ID
 }
 
+// Common returns the table's first heap, which [Table.Take] draws on besides the one it is given.
+func (t *Table) Common() *Heap { return &t.common }
+
 // NewHeap adds an empty heap to the table.
 func (t *Table) NewHeap() *Heap {
 	h := &Heap{young: firstHeap + Owner(2*len(t.heaps))}

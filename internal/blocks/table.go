@@ -68,6 +68,7 @@ type Table struct {
 	buckets []ID // live blocks by address; a power of two, and at least twice as many as there are records
 	shift   uint8
 	heaps   []*Heap
+	common  Heap
 	gaps    Heap
 }
 
@@ -84,7 +85,8 @@ type Sum struct {
 // Init readies an empty table.
 func (t *Table) Init() {
 	t.records = make([]Block, 1)
-	t.gaps.young = Gap
+	t.gaps.young, t.common.young = Gap, firstHeap
+	t.heaps = []*Heap{&t.common}
 	t.grow()
 }
 

@@ -67,6 +67,9 @@ func (e *engine) allocate(l mr.Layout, s *mr.Stream) (int, error) {
 	if err := e.noteGraphs(s); err != nil {
 		return 0, err
 	}
+	if e.watch.requests > 0 {
+		e.look(&r)
+	}
 	e.laneOf(s).missed = true
 	id := e.fit(&r)
 	if id == 0 {
@@ -74,6 +77,7 @@ func (e *engine) allocate(l mr.Layout, s *mr.Stream) (int, error) {
 		if id, err = e.insist(&r); err != nil {
 			return 0, err
 		}
+		e.adoptClean(e.laneOf(s))
 	}
 	e.table.Publish(id, r.want, r.tag)
 	e.noteCaptured(id, s)
@@ -111,6 +115,9 @@ func (e *engine) climb(r *request) (blocks.ID, error) {
 	}
 
 	r.desperate = true
+	if e.rivalry > 0 && e.lazy {
+		e.startWatch()
+	}
 	if id := e.gather(r, true); id != 0 {
 		return id, nil
 	}
@@ -202,8 +209,9 @@ func (e *engine) suits(b *blocks.Block, r *request) bool {
 // gather collects finished frees, and holds a place for r that needs no wait.
 func (e *engine) gather(r *request, thorough bool) blocks.ID {
 	ln := e.laneOf(r.stream)
-	spared := ln // its blocks are r's already, so they need be clean only to go back to the backing
-	if thorough {
+	// Its blocks are r's already. They need be clean only to merge with other streams', or for the backing to take them.
+	spared := ln
+	if e.rivalry > 0 || thorough && !e.backing.takesBusy(r.stream) {
 		spared = nil
 	}
 	r.trouble = e.collect(spared, thorough)

@@ -154,6 +154,8 @@ func (c *chunks) rearrange(r request) (blocks.ID, error) {
 	return c.grow(r)
 }
 
+func (*chunks) takesBusy(*mr.Stream) bool { return false }
+
 // isIdle reports whether a chunk is one clean block.
 func (c *chunks) isIdle(ch *chunk) bool {
 	b := c.table.At(c.table.First(ch.segment))

@@ -35,6 +35,8 @@ type lanes struct {
 	spare    []*lane // those of closed streams, emptied
 	sweepAt  int     // how many streams make it time to look for closed ones
 	kept     int     // the sum of the lanes' allowances
+	lastMiss *lane   // the lane that last had to climb
+	rivalry  int     // how many more times it must, for it to count as alone
 	quick    [quickLanes]*lane
 }
 
@@ -60,7 +62,7 @@ type heldBlock struct {
 }
 
 func (e *engine) initLanes() {
-	e.clean = &lane{heap: e.table.NewHeap(), unfenced: true}
+	e.clean = &lane{heap: e.table.Common(), unfenced: true}
 	e.all, e.byStream = []*lane{e.clean}, map[*mr.Stream]*lane{nil: e.clean}
 }
 
@@ -74,7 +76,7 @@ func (e *engine) laneOf(s *mr.Stream) *lane {
 	if ln == nil {
 		ln = e.newLane(s)
 	}
-	if !e.closed && e.private == nil && e.opts.Round == nil && e.opts.MaxSplitSize == 0 {
+	if !e.closed && e.watch.requests == 0 && e.private == nil && e.opts.Round == nil && e.opts.MaxSplitSize == 0 {
 		*slot = ln
 	}
 	return ln
@@ -114,6 +116,19 @@ func (e *engine) sweepLanes() {
 		e.spare = append(e.spare, ln)
 	}
 	e.sweepAt = 2*len(e.byStream) + 4
+}
+
+// adoptClean gives the clean blocks to a lane that has just climbed, if no other has lately. They then merge with its
+// frees, which packs blocks markedly better.
+func (e *engine) adoptClean(ln *lane) {
+	const climbsAlone = 8
+	if e.lastMiss != nil && e.lastMiss != ln {
+		e.rivalry = climbsAlone
+	}
+	e.lastMiss, e.rivalry = ln, max(e.rivalry-1, 0)
+	if e.rivalry == 0 && ln.heap != e.clean.heap {
+		e.table.Pass(e.clean.heap.Young(), ln.heap.Young())
+	}
 }
 
 // holdsAny reports whether a stream's lane has blocks that are not yet clean.

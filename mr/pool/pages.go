@@ -133,8 +133,16 @@ func (p *pages) fill(r *request, move bool) (blocks.ID, error) {
 		supply, err = p.create(min(need, room))
 	}
 	if len(supply)+idle >= need && (err == nil || errors.Is(err, mr.ErrOutOfMemory)) {
+		if len(supply) < need && len(supply)+idle-need <= closeCall {
+			p.startWatch()
+		}
 		supply, err = p.evict(supply, need, donors, r.stream)
 	}
+	return p.complete(pieces, supply, err)
+}
+
+// complete maps a supply of pages into a claimed site, unless getting them ended in an error. A failure undoes all.
+func (p *pages) complete(pieces []blocks.Piece, supply []driver.Page, err error) (blocks.ID, error) {
 	if err == nil {
 		pieces, err = p.mapInto(pieces, supply)
 	}

@@ -15,6 +15,7 @@ package pool
 //	trim.go       giving memory back
 //	chunks.go     the backing that takes memory from an upstream
 //	pages.go      the backing that maps it, and remap.go, which moves it
+//	watch.go      packing better when memory is short
 
 import (
 	"cmp"
@@ -55,6 +56,7 @@ type engine struct {
 	relief   []*func(size int) bool // the pressure callbacks; replaced, never changed
 	children []*engine              // the private pools over this one; likewise
 	transit  transit
+	watch    watch
 	idleMark int      // the count of allocations when the idle timer last fired
 	stats    mr.Stats // what the table does not count
 }
@@ -65,6 +67,8 @@ type backing interface {
 	grow(r request) (blocks.ID, error)
 	// rearrange is grow for a pool that is full: it pays with idle memory.
 	rearrange(r request) (blocks.ID, error)
+	// takesBusy reports whether rearrange can pay with memory that work on s may still use.
+	takesBusy(s *mr.Stream) bool
 	// shrink gives back clean memory until at most keep bytes are reserved.
 	shrink(keep int) error
 	// releasable returns how much of a run shrink could give back once it is clean.

@@ -27,20 +27,24 @@ func (p *pages) releasable(run blocks.Run) int {
 	return to - from
 }
 
+// takesBusy excludes a volatile stream, which has no fence to cover what is left over of a moved page.
+func (p *pages) takesBusy(s *mr.Stream) bool { return p.alias && s != nil && !s.Volatile() }
+
 // donors returns the free blocks whose pages could move to s, and how many pages that is. Clean blocks come first and
-// other streams' last. Among each, small holes come first, as they are the least likely to be of use where they are.
+// other streams' last. Among each, large holes come first, which makes the fewest gaps.
 func (p *pages) donors(s *mr.Stream) (donors []blocks.ID, count int) {
 	add := func(ln *lane) {
+		before := len(donors)
 		for id := range p.table.From(ln.heap, p.size) {
 			b := p.table.At(id)
 			if from, to := p.wholePages(b.Addr, b.End()); to > from {
 				donors, count = append(donors, id), count+(to-from)/p.size
 			}
 		}
+		slices.Reverse(donors[before:])
 	}
 	add(p.clean)
-	// A volatile stream has no fence to cover what is left over of a moved page.
-	if s == nil || s.Volatile() || !p.alias {
+	if !p.takesBusy(s) {
 		return donors, count
 	}
 	own := p.laneOf(s)
@@ -79,11 +83,15 @@ func (p *pages) evict(supply []driver.Page, need int, donors []blocks.ID, s *mr.
 	return supply, nil
 }
 
-// takePages makes stale the top pages of a free block, at most limit of them, and returns them.
+// takePages makes stale at most limit pages of a free block, next to a gap if it has one, and returns them.
 func (p *pages) takePages(id blocks.ID, limit int, f mr.Fence) []driver.Page {
 	b := p.table.At(id)
 	from, to := p.wholePages(b.Addr, b.End())
-	from = max(from, to-limit*p.size)
+	if p.table.At(b.Left).Owner == blocks.Gap {
+		to = min(to, from+limit*p.size)
+	} else {
+		from = max(from, to-limit*p.size)
+	}
 	return p.makeStale(p.table.Cut(id, from, to, b.Owner), f)
 }
 

@@ -1,0 +1,83 @@
+package pool
+
+// A pool that has nearly run out trades some speed for room. For a while it keeps requests off the fast path, and
+// watches for chances to pack better:
+//
+//   - Frees on different streams do not merge until they are collected, and holes that look smaller than they are get
+//     filled badly. So if several streams compete, it collects often.
+//   - Moves leave a paged pool in islands. Later blocks settle a few to an island, each island wasting the rest of its
+//     last page, and a pool that lives at its cap would slowly lose room. So when many islands are idle, it joins them.
+
+import "github.com/gpumr/gpumr/internal/blocks"
+
+const (
+	watchedRequests = 1 << 16 // the length of a watch
+	collectEvery    = 32      // in requests; collecting more often gains little
+	closeCall       = 5       // a move that leaves no more idle pages than this starts a watch
+	fewIslands      = 8       // fewer waste too little to be worth moving
+	smallIsland     = 256     // in pages; a larger one wastes too small a share of itself
+)
+
+type watch struct {
+	requests int // how many more to look at; 0 if there is no watch
+	cached   int // the most that has been cached during it
+}
+
+func (e *engine) startWatch() {
+	if e.watch.requests == 0 {
+		clear(e.quick[:])
+	}
+	e.watch = watch{requests: watchedRequests}
+}
+
+// look runs before each request during a watch. All that it does is optional, so it reports no failure.
+func (e *engine) look(r *request) {
+	if e.watch.requests--; e.rivalry > 0 && e.watch.requests%collectEvery == 0 {
+		_ = e.collect(nil, false)
+	}
+	if p, paged := e.backing.(*pages); paged && e.cached() > e.watch.cached {
+		e.watch.cached = e.cached()
+		p.mend(r)
+	}
+}
+
+// mend moves the idle islands that r's stream has at hand into one piece.
+func (p *pages) mend(r *request) {
+	islands, count := p.islands(p.laneOf(r.stream))
+	if count > 0 && !p.takesBusy(r.stream) {
+		_ = p.collect(nil, true)
+		islands, count = p.islands(p.clean)
+	}
+	if count == 0 {
+		return
+	}
+	p.watch = watch{}
+	q := blocks.Search{
+		Size: count * p.size, Align: p.size, Page: p.size,
+		Usable: func(o blocks.Owner) bool { return o == blocks.Gap },
+	}
+	site := p.table.Improve(blocks.Site{}, p.table.Gaps(), &q)
+	if site.First == 0 {
+		return
+	}
+	pieces := p.table.Claim(nil, site, &q)
+	supply, err := p.evict(nil, count, islands, r.stream)
+	if id, err := p.complete(pieces, supply, err); err == nil {
+		p.table.Put(id, p.laneOf(r.stream).heap.Young())
+	}
+}
+
+// islands returns the small free blocks between two gaps that a lane has at hand, and their pages, unless they are few.
+func (p *pages) islands(ln *lane) (islands []blocks.ID, count int) {
+	for gap := range p.table.From(p.table.Gaps(), 0) {
+		id := p.table.At(gap).Right
+		b := p.table.At(id)
+		if p.isAtHand(b.Owner, ln) && p.table.At(b.Right).Owner == blocks.Gap && b.Size <= smallIsland*p.size {
+			islands, count = append(islands, id), count+b.Size/p.size
+		}
+	}
+	if len(islands) < fewIslands {
+		return nil, 0
+	}
+	return islands, count
+}
