@@ -18,7 +18,8 @@ func TestAgreesWithTheRealHeader(t *testing.T) {
 	if include == "" {
 		t.Skip("GPUMR_TEST_CUDA_INCLUDE does not name the folder of cuda.h 12.9")
 	}
-	_, err := CUDA.library("-O0", "-Wall", "-Werror", "-Wmissing-prototypes", "-DFAKE_REAL_HEADER", "-I"+include).Compile()
+	strict := CUDA.library("-O0", "-Wall", "-Werror", "-Wmissing-prototypes", "-DFAKE_REAL_HEADER", "-I"+include)
+	_, err := strict.Compile()
 	assert.NoError(t, err)
 }
 
@@ -55,7 +56,9 @@ func TestSettings(t *testing.T) {
 	assert.Panics(t, func() { r.Call("cuStreamGetId") })
 
 	for why, c := range map[string]Config{
-		"bad settings": {Devices: 9}, "to hide": {Hidden: []string{"hipInit"}}, "attribute": {Attributes: map[int]int{1: 1}},
+		"bad settings": {Devices: 9},
+		"to hide":      {Hidden: []string{"hipInit"}},
+		"attribute":    {Attributes: map[int]int{1: 1}},
 	} {
 		_, err := New(filepath.Join(t.TempDir(), "fake.so"), CUDA, c)
 		assert.ErrorContains(t, err, why)

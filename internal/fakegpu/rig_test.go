@@ -7,7 +7,6 @@ import (
 	"regexp"
 	"runtime"
 	"strings"
-	"syscall"
 	"testing"
 	"unsafe"
 
@@ -15,13 +14,15 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/gpumr/gpumr/internal/hostmem"
 	"github.com/gpumr/gpumr/internal/raw"
 	"github.com/gpumr/gpumr/mr/driver"
 )
 
 const (
-	pageSize = 2 << 20
-	notReady = 600
+	pageSize    = 2 << 20
+	notReady    = 600
+	scratchSize = 1 << 20
 
 	global, threadLocal, relaxed = 0, 1, 2 // capture modes
 )
@@ -51,15 +52,15 @@ type rig struct {
 func bare(t *testing.T, f Flavour, c Config) *rig {
 	g, err := configure(f.library().Private(t), c)
 	require.NoError(t, err)
-	scratch, err := syscall.Mmap(-1, 0, 1<<20, syscall.PROT_READ|syscall.PROT_WRITE, syscall.MAP_ANON|syscall.MAP_PRIVATE)
+	scratch, err := hostmem.Map(scratchSize)
 	require.NoError(t, err)
 	runtime.LockOSThread()
 	t.Cleanup(func() {
 		assert.Empty(t, g.TakeViolations())
 		_ = g.Close()
-		assert.NoError(t, syscall.Munmap(scratch))
+		assert.NoError(t, hostmem.Unmap(scratch, scratchSize))
 	})
-	return &rig{g, t, f == HIP, scratch}
+	return &rig{g, t, f == HIP, raw.Slice[byte](scratch, scratchSize)}
 }
 
 // start returns a rig with device 0 current.

@@ -52,7 +52,8 @@ func TestEveryCheckTrips(t *testing.T) {
 }
 
 func complaintsInSource(t *testing.T) (complaints []*regexp.Regexp) {
-	check := regexp.MustCompile(`\b(RULE|VALID|violate|spoil|spoil_by_id)\([^;]*;|(return|problem =) [^;(]*[^;]*"(is|was|runs) [^;]*;`)
+	check := regexp.MustCompile(`\b(RULE|VALID|violate|spoil|spoil_by_id)\([^;]*;` +
+		`|(return|problem =) [^;]*"(is|was|runs) [^;]*;`)
 	literal, verb := regexp.MustCompile(`"([^"]*)"`), regexp.MustCompile(`%#?(ll|z)?[a-z]`)
 	files, err := fs.Glob(sources, "c/*.c")
 	require.NoError(t, err)
@@ -61,7 +62,8 @@ func complaintsInSource(t *testing.T) (complaints []*regexp.Regexp) {
 		require.NoError(t, err)
 		for _, statement := range check.FindAllString(string(text), -1) {
 			for _, format := range literal.FindAllStringSubmatch(statement, -1) {
-				complaints = append(complaints, regexp.MustCompile(verb.ReplaceAllString(regexp.QuoteMeta(format[1]), ".*")))
+				pattern := verb.ReplaceAllString(regexp.QuoteMeta(format[1]), ".*")
+				complaints = append(complaints, regexp.MustCompile(pattern))
 			}
 		}
 	}
@@ -289,6 +291,8 @@ func breakPageRules(r *rig) {
 	r.trips(1, "cannot be mapped as", "cuMemMap", base, 2*pageSize, 0, page, 0)
 	r.trips(1, "not reserved", "cuMemMap", base+2*pageSize, pageSize, 0, page, 0)
 	r.trips(1, "not mapped", "cuMemsetD8Async", base, 0, 1, s)
+	assert.Equal(r.t, 1, r.copy(out, base+2*pageSize, 1))
+	r.reported("not mapped")
 	r.trips(1, "not created shareable", "cuMemExportToShareableHandle", out, page, 1, 0)
 	r.trips(1, "not a descriptor", "cuMemExportToShareableHandle", out, page, 2, 0)
 

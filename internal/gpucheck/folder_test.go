@@ -19,7 +19,8 @@ func TestKernelAssembles(t *testing.T) {
 		t.Skip("GPUMR_TEST_PTXAS does not name NVIDIA's assembler")
 	}
 	for _, gpu := range []string{"sm_52", "sm_90", "sm_120"} {
-		output, err := exec.Command(ptxas, "-arch="+gpu, "-o", filepath.Join(t.TempDir(), "out"), "spin.ptx").CombinedOutput()
+		binary := filepath.Join(t.TempDir(), gpu)
+		output, err := exec.Command(ptxas, "-arch="+gpu, "-o", binary, "spin.ptx").CombinedOutput()
 		assert.NoError(t, err, "%s: %s", gpu, output)
 	}
 }
@@ -34,7 +35,7 @@ func TestScriptRunsEveryCheck(t *testing.T) {
 	for _, file := range files {
 		source, err := os.ReadFile(file)
 		require.NoError(t, err)
-		for _, test := range regexp.MustCompile(`(?m)^func (Test\w+)`).FindAllSubmatch(source, -1) {
+		for _, test := range regexp.MustCompile(`(?m)^func (Test\w+)\(t `).FindAllSubmatch(source, -1) {
 			picked := false
 			for _, stage := range stages {
 				picked = picked || regexp.MustCompile(string(stage[1])).Match(test[1])

@@ -84,7 +84,8 @@ func loadKernel(r rig) *kernel {
 	image, name := []byte(ptx+"\x00"), []byte("spin_then_store\x00")
 	r.must(k.call("cuModuleLoadData", uintptr(unsafe.Pointer(&module)), uintptr(unsafe.Pointer(&image[0]))))
 	r.later(func() error { return k.call("cuModuleUnload", module) })
-	r.must(k.call("cuModuleGetFunction", uintptr(unsafe.Pointer(&k.function)), module, uintptr(unsafe.Pointer(&name[0]))))
+	r.must(k.call("cuModuleGetFunction", uintptr(unsafe.Pointer(&k.function)), module,
+		uintptr(unsafe.Pointer(&name[0]))))
 	return k
 }
 

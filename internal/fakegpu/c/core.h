@@ -246,7 +246,7 @@ void pool_take_back(struct region *, struct mark *freed);
 void pool_forget(struct region *);
 CUresult check_grants(const CUmemAccessDesc *, size_t count, int owner);
 unsigned with_bit(unsigned bits, int device, bool set);
-bool is_reserved(addr, size_t);
+bool in_or_near_reservation(addr);
 long reservation_count(void);
 void vmm_close(void);
 

@@ -85,8 +85,8 @@ CUresult cuMemHostRegister_v2(void *bytes, size_t size, unsigned flags) {
     struct span span;
     const char *problem = find_span((addr)bytes, size, &span);
     VALID(!problem, "%p %s", bytes, problem);
-    region_add((struct region){
-        .base = span.base, .size = size, .kind = REGISTERED, .device = current_device(), .flags = flags, .bytes = bytes});
+    region_add((struct region){.base = span.base, .size = size, .kind = REGISTERED, .device = current_device(),
+                               .flags = flags, .bytes = bytes});
     return CUDA_SUCCESS;
 }
 

@@ -125,6 +125,6 @@ const char *find_span(addr base, size_t size, struct span *span) {
         return span->size == size || continues ? NULL : "runs past the end of its allocation";
     }
     if (base - arenas.device < arenas.size || base - (addr)arenas.host < arenas.size) return "is not allocated";
-    if (is_reserved(base, 1)) return "is not mapped";
+    if (in_or_near_reservation(base)) return "is not mapped";
     return is_mapped_by_os(base, size) ? NULL : "is no memory at all";
 }

@@ -11,7 +11,13 @@ static LIST(struct reservation) reservations;
 
 long reservation_count(void) { return reservations.count; }
 
-bool is_reserved(addr base, size_t size) {
+bool in_or_near_reservation(addr address) {
+    for (size_t i = 0; i < reservations.count; i++)
+        if (address - (addr)reservations.at[i].whole < reservations.at[i].whole_size) return true;
+    return false;
+}
+
+static bool is_reserved(addr base, size_t size) {
     for (size_t i = 0; i < reservations.count; i++) {
         size_t offset = base - reservations.at[i].base;
         if (offset < reservations.at[i].size && size <= reservations.at[i].size - offset) return true;
