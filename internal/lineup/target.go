@@ -1,0 +1,118 @@
+package lineup
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+
+	"github.com/gpumr/gpumr/internal/units"
+	"github.com/gpumr/gpumr/mr"
+	"github.com/gpumr/gpumr/mr/driver"
+	"github.com/gpumr/gpumr/mr/driver/sim"
+	"github.com/gpumr/gpumr/mr/trace"
+)
+
+// DefaultCapacity is the simulator's size unless a [Target] names another.
+const DefaultCapacity = 80 * units.GiB
+
+// A Target is where traces are replayed. The zero Target gives each replay a new simulator of the default capacity.
+type Target struct {
+	// Capacity is the size of the simulator or, on a real device, the resource's cap.
+	Capacity int
+
+	real  *mr.Device
+	model sim.Config // a simulator with the real device's abilities
+}
+
+// Open returns the target for a device spec, such as "gpu,sim". The caller closes it.
+func Open(spec string, capacity int) (Target, error) {
+	dev, err := mr.Open(spec)
+	if err != nil {
+		return Target{}, err
+	}
+	if _, simulated := dev.Backend().(*sim.GPU); simulated {
+		return Target{Capacity: capacity}, dev.Close()
+	}
+	info := dev.Info()
+	on := Target{Capacity: capacity, real: dev, model: sim.Config{
+		FreeWaits: info.FreeWaits, NoPageAlias: !info.PagesAlias, OptIn: info.Paging == driver.OptIn,
+		NoPaging: info.Paging == driver.Unsupported, NoAsyncPools: info.AsyncPools == driver.Unsupported,
+	}}
+	if pager, ok := dev.Driver().(driver.Pager); ok && !on.model.NoPaging {
+		on.model.Granularity, err = pager.Granularity()
+	}
+	if capacity > info.Memory {
+		err = fmt.Errorf("%v has only %s, not %s; the simulator can be of any size",
+			dev, units.Format(info.Memory), units.Format(capacity))
+	}
+	if err != nil {
+		return Target{}, errors.Join(err, dev.Close())
+	}
+	return on, nil
+}
+
+// Close closes the real device, if there is one.
+func (on Target) Close() error {
+	if on.Simulated() {
+		return nil
+	}
+	return on.real.Close()
+}
+
+// Simulated reports whether the target is the simulator, which alone counts driver calls.
+func (on Target) Simulated() bool { return on.real == nil }
+
+// Spec returns the device's spec, such as "cuda:0".
+func (on Target) Spec() string {
+	if on.Simulated() {
+		return "sim"
+	}
+	return on.real.String()
+}
+
+// String describes the device and its size.
+func (on Target) String() string {
+	if on.Simulated() {
+		return fmt.Sprintf("sim (a simulated GPU, %s)", units.Format(cmp.Or(on.Capacity, DefaultCapacity)))
+	}
+	info, capped := on.real.Info(), ""
+	if on.Capacity > 0 {
+		capped = ", capped at " + units.Format(on.Capacity)
+	}
+	return fmt.Sprintf("%v (%s, %s%s)", on.real, info.Name, units.Format(info.Memory), capped)
+}
+
+// Model returns a simulator of so many bytes with the target's abilities.
+func (on Target) Model(capacity int) Target { return Target{Capacity: capacity, model: on.model} }
+
+// Replay replays a trace on a new instance of r. If the device cannot have one, the error matches [mr.ErrUnsupported].
+func (on Target) Replay(
+	ctx context.Context, t *trace.Trace, r Resource, opts trace.ReplayOptions,
+) (_ trace.Result, err error) {
+	dev, maxSize := on.real, on.Capacity
+	if on.Simulated() {
+		on.model.Capacity, maxSize = cmp.Or(on.Capacity, DefaultCapacity), 0
+		gpu := sim.New(on.model)
+		if dev, err = mr.OpenDriver(gpu, 0); err != nil {
+			return trace.Result{}, err
+		}
+		defer func() { err = errors.Join(err, dev.Close(), gpu.Err()) }()
+		opts.DriverCalls = gpu.Calls
+	}
+	memory, closer, err := r.Open(dev, maxSize)
+	if err != nil {
+		return trace.Result{}, err
+	}
+	result, err := trace.Replay(ctx, t, memory, opts)
+	return result, errors.Join(err, closer.Close())
+}
+
+// MinCapacity returns the smallest device on which r completes the passes that opts asks for. The search always runs
+// on a [Target.Model]: it needs devices of many sizes, and would starve whoever shares a real one.
+func (on Target) MinCapacity(ctx context.Context, t *trace.Trace, r Resource, opts trace.ReplayOptions) (int, error) {
+	return t.MinCapacity(func(capacity int) error {
+		_, err := on.Model(capacity).Replay(ctx, t, r, opts)
+		return err
+	})
+}
