@@ -1,0 +1,94 @@
+package report
+
+// Data is all that the page shows. Sizes are in bytes, and moments are indices of events.
+type Data struct {
+	Name  string   `json:"name"`
+	About []string `json:"about"` // short facts for under the title
+	Notes []string `json:"notes"` // what the reader should know before trusting the figures
+
+	Times       Column  `json:"times"`       // of each event, in nanoseconds
+	Preexisting int     `json:"preexisting"` // how many events at the start are blocks older than the history
+	Peak        int64   `json:"peak"`
+	PeakEvent   int     `json:"peakEvent"`
+	Blocks      Blocks  `json:"blocks"`
+	Failures    []Level `json:"failures"`
+
+	Streams []string  `json:"streams"`
+	Labels  []string  `json:"labels"`
+	Frames  []Frame   `json:"frames"`
+	Stacks  [][]int32 `json:"stacks"`
+	Holders []Holder  `json:"holders"` // largest at the peak first
+
+	Allocators []Allocator `json:"allocators"` // the recorded one, and then those replayed
+	ReplayedOn string      `json:"replayedOn"`
+}
+
+// Blocks has a row for each allocation, oldest first.
+type Blocks struct {
+	Start  Column `json:"start"`
+	End    Column `json:"end"` // the number of events, if the block is never freed
+	Size   Column `json:"size"`
+	Stream Column `json:"stream"`
+	Label  Column `json:"label"`
+	Stack  Column `json:"stack"`
+	Holder Column `json:"holder"`
+}
+
+// A Level is a number of bytes at an event.
+type Level struct {
+	Event int   `json:"event"`
+	Bytes int64 `json:"bytes"`
+}
+
+// A Frame is one call in a stack.
+type Frame struct {
+	Function string `json:"function"`
+	Place    string `json:"place"`
+	Library  bool   `json:"library,omitempty"` // not the program's own code
+}
+
+// A Holder is a group of blocks with one origin.
+type Holder struct {
+	Name   string `json:"name"`
+	Place  string `json:"place,omitempty"`
+	Bytes  int64  `json:"bytes"`  // at the peak
+	Blocks int    `json:"blocks"` // likewise
+	Stack  int32  `json:"stack"`  // of the largest of those
+}
+
+// An Allocator is one way in which the blocks were placed, or failed to be.
+type Allocator struct {
+	Name         string  `json:"name"`
+	About        string  `json:"about"`
+	Error        string  `json:"error,omitempty"`
+	PeakReserved int64   `json:"peakReserved"`
+	MinCapacity  int     `json:"minCapacity"`
+	NsPerOp      float64 `json:"nsPerOp"`
+	CallsPerOp   float64 `json:"callsPerOp"`
+	Reserved     []Level `json:"reserved"`
+	Map          *Map    `json:"map,omitempty"`
+}
+
+// A Map places the blocks on a line of offsets: the addresses, less the wide ranges that were never used.
+type Map struct {
+	MadeUp  bool   `json:"madeUp"` // the source's addresses were missing or overlapped
+	Height  int64  `json:"height"`
+	Bands   []Band `json:"bands"`
+	Offsets Column `json:"offsets"` // of each block
+	// Coats, painted in order, show what was reserved when.
+	Coats []Coat `json:"coats"`
+}
+
+// A Band says which address an offset stands for, and so do those after it up to the next Band.
+type Band struct {
+	Offset int64  `json:"offset"`
+	Addr   uint64 `json:"addr,string"`
+}
+
+// A Coat marks a range as reserved or not, from the start until an event.
+type Coat struct {
+	Offset   int64 `json:"offset"`
+	Size     int64 `json:"size"`
+	Until    int   `json:"until"`
+	Reserved bool  `json:"reserved"`
+}

@@ -1,0 +1,174 @@
+package trace
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"slices"
+
+	"github.com/gpumr/gpumr/internal/report"
+	"github.com/gpumr/gpumr/internal/units"
+)
+
+// ReportOptions configure [Trace.WriteReport]. The zero value reports on the trace alone.
+type ReportOptions struct {
+	// Comparisons are the resources to compare on this workload.
+	Comparisons []Comparison
+	// ReplayedOn names the device that they ran on.
+	ReplayedOn string
+}
+
+// A Comparison is how one resource fared on a trace.
+type Comparison struct {
+	Name  string
+	About string // a few words on what it is
+	// Result is what [Replay] gave. With [ReplayOptions.Timeline], the report also maps the resource's blocks.
+	Result Result
+	// MinCapacity is what [Trace.MinCapacity] gave, or 0 if it is not known.
+	MinCapacity int
+	// Err, if set, is shown in place of the figures.
+	Err error
+}
+
+// WriteReport writes one HTML page that needs no network: live and reserved bytes over time, a map of the blocks,
+// the largest holders at the peak, and the comparisons. docs/report.md explains how to read it.
+func (t *Trace) WriteReport(ctx context.Context, w io.Writer, opts ReportOptions) error {
+	if err := t.validate(); err != nil {
+		return err
+	}
+	if w == nil {
+		return errors.New("the writer is nil")
+	}
+	summary := t.Summary()
+	data := &report.Data{
+		Name: cmp.Or(t.Name, "trace"), About: t.about(), Notes: t.notes(), ReplayedOn: opts.ReplayedOn,
+		Preexisting: summary.PreexistingBlocks, Peak: summary.PeakLive, PeakEvent: summary.PeakEvent,
+		Streams: []string{"host order"}, Labels: t.Labels, Frames: t.reportFrames(), Stacks: t.Stacks,
+	}
+	for _, handle := range t.Streams {
+		data.Streams = append(data.Streams, fmt.Sprintf("stream %#x", handle))
+	}
+	lives := t.lives()
+	t.listEvents(data, lives)
+	t.listHolders(data, lives)
+
+	recorded, err := t.recordedAllocator(lives, summary)
+	if err != nil {
+		return err
+	}
+	data.Allocators = append(data.Allocators, recorded)
+	for _, c := range opts.Comparisons {
+		replayed, err := t.replayedAllocator(lives, c)
+		if err = cmp.Or(ctx.Err(), err); err != nil {
+			return err
+		}
+		data.Allocators = append(data.Allocators, replayed)
+	}
+	if err := ctx.Err(); err != nil {
+		return err
+	}
+	return report.Write(w, data)
+}
+
+func (t *Trace) about() (facts []string) {
+	if source, known := map[Format]string{
+		RMMLog: "RMM log", PyTorchSnapshot: "PyTorch snapshot", PyTorchProfile: "PyTorch profiler trace",
+		Minimalloc: "minimalloc problem",
+	}[t.Format]; known {
+		facts = append(facts, source)
+	}
+	if len(t.Devices) > 0 {
+		facts = append(facts, fmt.Sprintf("device %d", t.Device))
+	}
+	return facts
+}
+
+func (t *Trace) notes() []string {
+	notes := slices.Clone(t.Warnings)
+	if unlisted := t.Source.UnlistedLive; unlisted > 0 {
+		notes = append(notes, fmt.Sprintf("A further %s was live throughout, such as weights. The file lists no "+
+			"blocks for it, so it is in no live figure and no replay.", units.Format(int(unlisted))))
+	}
+	return notes
+}
+
+// A life has the events that allocate and free a block. One that is never freed ends after the last event.
+type life struct{ start, end int }
+
+func (t *Trace) lives() (lives []life) {
+	held := make([]int, t.Slots)
+	for i := range t.Events {
+		switch e := &t.Events[i]; e.Action {
+		case Allocate:
+			held[e.Slot], lives = len(lives), append(lives, life{i, len(t.Events)})
+		case Free:
+			lives[held[e.Slot]].end = i
+		}
+	}
+	return lives
+}
+
+func (t *Trace) listEvents(data *report.Data, lives []life) {
+	for i := range t.Events {
+		e := &t.Events[i]
+		data.Times.Append(int64(e.Time))
+		if e.Action == Fail {
+			data.Failures = append(data.Failures, report.Level{Event: i, Bytes: e.Size})
+		}
+	}
+	for _, l := range lives {
+		e, blocks := &t.Events[l.start], &data.Blocks
+		blocks.Start.Append(int64(l.start))
+		blocks.End.Append(int64(l.end))
+		blocks.Size.Append(e.Size)
+		blocks.Stream.Append(int64(e.Stream - NilStream))
+		blocks.Label.Append(int64(e.Label))
+		blocks.Stack.Append(int64(e.Stack))
+	}
+}
+
+func (t *Trace) recordedAllocator(lives []life, summary Summary) (report.Allocator, error) {
+	addrs, own, err := t.addresses()
+	if err != nil {
+		return report.Allocator{}, err
+	}
+	var coats []segmentChange
+	if own {
+		coats = t.coats()
+	}
+	placed := t.blockMap(lives, addrs, coats)
+	placed.MadeUp = !own
+	return report.Allocator{
+		Name: "recorded", About: "the allocator that the trace was taken from",
+		PeakReserved: summary.PeakReserved, Reserved: reportLevels(t.Reserved), Map: placed,
+	}, nil
+}
+
+func (t *Trace) replayedAllocator(lives []life, c Comparison) (report.Allocator, error) {
+	if c.Err != nil {
+		return report.Allocator{Name: c.Name, About: c.About, Error: c.Err.Error()}, nil
+	}
+	replayed := report.Allocator{
+		Name: c.Name, About: c.About, MinCapacity: c.MinCapacity, PeakReserved: c.Result.PeakReserved,
+		NsPerOp: c.Result.NsPerOp, CallsPerOp: c.Result.DriverCallsPerOp, Reserved: reportLevels(c.Result.Reserved),
+	}
+	switch addrs := c.Result.Addrs; len(addrs) {
+	case 0:
+	case len(t.Events):
+		replayed.Map = t.blockMap(lives, addrs, nil)
+	default:
+		return replayed, fmt.Errorf("the result of %q is of another trace: it has %d addresses for %d events",
+			c.Name, len(addrs), len(t.Events))
+	}
+	return replayed, nil
+}
+
+func reportLevels(levels []Level) []report.Level {
+	out := make([]report.Level, len(levels))
+	for i, level := range levels {
+		out[i] = report.Level{Event: level.Event, Bytes: level.Bytes}
+	}
+	return out
+}
