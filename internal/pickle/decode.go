@@ -265,7 +265,8 @@ func (d *decoder) pushLong(length int) error {
 
 func (d *decoder) pushString(length int) error {
 	if length > maxString {
-		return fmt.Errorf("%w: the pickle declares a string of %d bytes, above %d", unpack.ErrTooLarge, length, maxString)
+		return fmt.Errorf("%w: the pickle declares a string of %d bytes, above %d",
+			unpack.ErrTooLarge, length, maxString)
 	}
 	text, err := d.take(length)
 	if err != nil {

@@ -30,7 +30,8 @@ func FuzzRowRoundTrip(f *testing.F) {
 	f.Add(int64(86399_999999), uint8(1), uint64(0x7f3a40000000), NilStream)
 	f.Add(int64(-5), uint8(2), uint64(0), uint64(0))
 	f.Fuzz(func(t *testing.T, micros int64, action uint8, pointer, stream uint64) {
-		want := Row{Time: time.Duration(micros%1e12) * 1000, Action: Action(action % 3), Pointer: pointer, Stream: stream}
+		at := time.Duration(micros%1e12) * time.Microsecond
+		want := Row{Time: at, Action: Action(action % 3), Pointer: pointer, Stream: stream}
 		fields := strings.Split(strings.TrimSpace(string(Append(nil, want))), ",")
 		var got Row
 		var ok [4]bool

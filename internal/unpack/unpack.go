@@ -99,7 +99,8 @@ func (in *Input) count(n int) error {
 // CheckRatio applies MaxRatio now, for a caller that has seen other signs of a bomb.
 func (in *Input) CheckRatio() error {
 	if in.unpacked > MaxRatio*in.stored {
-		return fmt.Errorf("%w: gzip expands it more than %d times; if you trust it, unpack it first", ErrTooLarge, MaxRatio)
+		return fmt.Errorf("%w: gzip expands it more than %d times; if you trust it, unpack it first",
+			ErrTooLarge, MaxRatio)
 	}
 	return nil
 }

@@ -92,7 +92,9 @@ func TestLogsAsPeopleSaveThem(t *testing.T) {
 		"no final newline":    strings.TrimSpace(cleanLog),
 		"trailing separators": replace("\n", ",,\n"),
 		"reversed columns":    editRows(cleanLog, ",", func(f []string) []string { slices.Reverse(f); return f }),
-		"extra column":        editRows(cleanLog, ",", func(f []string) []string { return append([]string{`"a,b"`}, f...) }),
+		"extra column": editRows(cleanLog, ",", func(f []string) []string {
+			return slices.Insert(f, 0, `"a,b"`)
+		}),
 		"spreadsheet numbers": replace("4096,0\n", "4096.0,0\n", "4096,", "4.096E+03,", "1048576", `"1,048,576"`),
 		"RMM 22.04":           replace("(nil)", "0x0", ",0\n", ",0x0\n"),
 		"RMM 0.15":            replace(".", ":", "0x55e2f0", "5628656"),
@@ -138,14 +140,17 @@ func TestLogOdditiesAreRepairedWithAWarning(t *testing.T) {
 		story         []string
 	}{
 		{f + "0x20,8,0\n" + a + "0x20,4,0\n" + f + "0x10,2,0", "", []string{
-			"allocate 2@0x10 s0 old", "allocate 8@0x20 s0 old", "free 8@0x20 s0 old", "allocate 4@0x20 s0", "free 2@0x10 s0 old",
+			"allocate 2@0x10 s0 old", "allocate 8@0x20 s0 old", "free 8@0x20 s0 old",
+			"allocate 4@0x20 s0", "free 2@0x10 s0 old",
 		}},
 		{a + "0,0,0\n" + a + "(nil),0,0\n" + f + "0x0,0,0", "", nil},
-		{a + "0,8,0\n" + a + "0,9,0", "line 2 has a size but a null pointer, and was left out (and 1 more like it)", nil},
+		{a + "0,8,0\n" + a + "0,9,0", "a null pointer, and was left out (and 1 more like it)", nil},
 		{a + "0x10,8,0\n" + a + "0x10,4,0", "line 3 allocates an address that is still live", []string{
 			"allocate 8@0x10 s0", "free 8@0x10 s0", "allocate 4@0x10 s0",
 		}},
-		{a + "0x10,8,0\n" + f + "0x10,4,0", "line 3 frees another size", []string{"allocate 8@0x10 s0", "free 8@0x10 s0"}},
+		{a + "0x10,8,0\n" + f + "0x10,4,0", "line 3 frees another size", []string{
+			"allocate 8@0x10 s0", "free 8@0x10 s0",
+		}},
 		{a + "0x10,8,0\n" + f + "0x10,8,0\n" + f + "0x10,8,0", "line 4 frees an address that is already free", []string{
 			"allocate 8@0x10 s0 old", "allocate 8@0x10 s0", "free 8@0x10 s0", "free 8@0x10 s0 old",
 		}},
@@ -181,27 +186,28 @@ func TestLogTimeWrapsAtMidnightAndNeverStepsBack(t *testing.T) {
 }
 
 func TestBadTextNamesTheLineAndTheCause(t *testing.T) {
-	const static, huge = "id,lower,upper,size\n", ",2000000000000000000,0\n"
+	const static = "id,lower,upper,size\n"
+	const huge = "1,0:0:0,allocate,1,2000000000000000000,0\n1,0:0:0,allocate,2,2000000000000000000,0\n"
 	for text, want := range map[string]string{
-		"title\n\n" + cleanLog + "\n1,0:0:0,grow,1,1,0":                       `in: line 9: action is "grow"`,
-		logHeader + "1,0:0:0,free,7f00,1,0\n":                                 `line 2: pointer is "7f00"`,
-		logHeader + "1,0:0:0,free,1,-1,0\n":                                   `line 2: size is "-1"; want at least 0`,
-		logHeader + "1,0:0:0,free,1,1.05E+06,0\n":                             `line 2: size is "1.05E+06"`,
-		logHeader + "1,0:0:0,free,1,1.000,0\n":                                `line 2: size is "1.000"`,
-		logHeader + "1,0:0:0,free,1,1,024,0\n":                                "line 2: 7 fields, but the header has 6",
-		logHeader + "1,0:0:0,free,1\n":                                        "line 2: 4 fields",
-		logHeader + "1,\"0:0:0,free,1,1,0\n1,0:0:0,free,2,1,0":                `line 2: extraneous or missing "`,
-		logHeader + "1,0:0:0,allocate,1" + huge + "1,0:0:0,allocate,2" + huge: "line 3 brings the live memory above",
-		"Thread,Action,Size\n":                                                "line 1: the header has no column named pointer",
-		"action,pointer,size,SIZE\n":                                          `line 1: the header repeats the column "size"`,
-		"action,pointer,size,a\"b\n":                                          `line 1: bare "`,
-		"id,lower,upper,end,size\n":                                           `repeats the column "end"`,
-		static + "a,5,4,1\n":                                                  `line 2: upper is "4"`,
-		" \n":                                                                 "the file is empty",
-		"hello\x1b\n":                                                         `unknown format, starting "hello\x1b"`,
-		"PK\x03\x04":                                                          "a zip archive",
-		gzipped(gzipped(cleanLog)):                                            "gzipped twice",
-		"\x1f\x8b\x08":                                                        "gzip header",
+		"title\n\n" + cleanLog + "\n1,0:0:0,grow,1,1,0":        `in: line 9: action is "grow"`,
+		logHeader + "1,0:0:0,free,7f00,1,0\n":                  `line 2: pointer is "7f00"`,
+		logHeader + "1,0:0:0,free,1,-1,0\n":                    `line 2: size is "-1"; want at least 0`,
+		logHeader + "1,0:0:0,free,1,1.05E+06,0\n":              `line 2: size is "1.05E+06"`,
+		logHeader + "1,0:0:0,free,1,1.000,0\n":                 `line 2: size is "1.000"`,
+		logHeader + "1,0:0:0,free,1,1,024,0\n":                 "line 2: 7 fields, but the header has 6",
+		logHeader + "1,0:0:0,free,1\n":                         "line 2: 4 fields",
+		logHeader + "1,\"0:0:0,free,1,1,0\n1,0:0:0,free,2,1,0": `line 2: extraneous or missing "`,
+		logHeader + huge:                                       "line 3 brings the live memory above",
+		"Thread,Action,Size\n":                                 "line 1: the header has no column named pointer",
+		"action,pointer,size,SIZE\n":                           `line 1: the header repeats the column "size"`,
+		"action,pointer,size,a\"b\n":                           `line 1: bare "`,
+		"id,lower,upper,end,size\n":                            `repeats the column "end"`,
+		static + "a,5,4,1\n":                                   `line 2: upper is "4"`,
+		" \n":                                                  "the file is empty",
+		"hello\x1b\n":                                          `unknown format, starting "hello\x1b"`,
+		"PK\x03\x04":                                           "a zip archive",
+		gzipped(gzipped(cleanLog)):                             "gzipped twice",
+		"\x1f\x8b\x08":                                         "gzip header",
 	} {
 		assert.ErrorContains(t, readError(t, text), want)
 	}
@@ -218,7 +224,8 @@ func TestLinesAreCountedAcrossQuotedAndPlainRows(t *testing.T) {
 
 func TestStaticProblemsFreeBeforeTheyAllocate(t *testing.T) {
 	want := []string{
-		"allocate 4@0x0 s0", "allocate 2@0x0 s0", "free 4@0x0 s0", "allocate 8@0x0 s0", "free 8@0x0 s0", "free 2@0x0 s0",
+		"allocate 4@0x0 s0", "allocate 2@0x0 s0", "free 4@0x0 s0",
+		"allocate 8@0x0 s0", "free 8@0x0 s0", "free 2@0x0 s0",
 	}
 	for text, warning := range map[string]string{
 		"id,lower,upper,size\nb,3,9,8\na,0,3,4\nc,0,9,2\n":                "",

@@ -127,7 +127,9 @@ func (t *Trace) segmentsHoldBlocks(final []placedBlock) bool {
 // coveringSegments makes up segments that hold every block for the whole trace. It keeps those of known that no
 // block crosses.
 func (t *Trace) coveringSegments(addrs []uint64, known []segment) []segment {
-	segments := slices.DeleteFunc(slices.Clone(known), func(s segment) bool { return s.size == 0 || s.addr >= addressLimit })
+	segments := slices.DeleteFunc(slices.Clone(known), func(s segment) bool {
+		return s.size == 0 || s.addr >= addressLimit
+	})
 	grain := uint64(segmentGrain)
 	if len(segments) > 0 {
 		grain = 1

@@ -41,7 +41,8 @@ func allocatedBy(f func()) uint64 {
 }
 
 func TestBombsAreRefusedInBoundedMemory(t *testing.T) {
-	block := pyDict{"size": 0, "state": "inactive"}
+	crowded := with(pySegment(0, 0), pyDict{"blocks": pyRepeat{pyDict{"size": 0, "state": "inactive"}, 9999}})
+	opts := trace.ReadOptions{MaxEvents: 20_000}
 	frame := "\x95" + strings.Repeat("\x00", 8)
 	for name, bomb := range map[string]io.Reader{
 		"blank lines":     forever(logHeader, "\n"),
@@ -56,10 +57,10 @@ func TestBombsAreRefusedInBoundedMemory(t *testing.T) {
 		"pickle lists":    forever("\x80\x04", "]"),
 		"declared length": strings.NewReader("\x80\x04X\xff\xff\xff\xffabc"),
 		"gzip":            forever(gzipped("\x80\x04"), gzipped(strings.Repeat(frame, 1<<17))),
-		"memo":            strings.NewReader(pickled(pyRepeat{with(pySegment(0, 0), pyDict{"blocks": pyRepeat{block, 9999}}), 9999})),
+		"memo":            strings.NewReader(pickled(pyRepeat{crowded, 9999})),
 	} {
 		var err error
-		allocated := allocatedBy(func() { _, err = trace.Read(t.Context(), bomb, trace.ReadOptions{MaxEvents: 20_000}) })
+		allocated := allocatedBy(func() { _, err = trace.Read(t.Context(), bomb, opts) })
 		require.ErrorIs(t, err, trace.ErrTooLarge, name)
 		assert.Less(t, allocated, uint64(256<<20), name)
 	}
@@ -127,8 +128,11 @@ func TestReadReportsProgressAndStopsWhenCancelled(t *testing.T) {
 
 func TestReadErrorIsNeverTakenForTheEnd(t *testing.T) {
 	broken := errors.New("disk on fire")
-	for _, start := range []string{"", cleanLog, generatedLog(5000), gzipped(cleanLog)[:40], sampleProfile, sampleSnapshot} {
-		_, err := trace.Read(t.Context(), io.MultiReader(strings.NewReader(start), iotest.ErrReader(broken)), trace.ReadOptions{})
+	for _, start := range []string{
+		"", cleanLog, generatedLog(5000), gzipped(cleanLog)[:40], sampleProfile, sampleSnapshot,
+	} {
+		r := io.MultiReader(strings.NewReader(start), iotest.ErrReader(broken))
+		_, err := trace.Read(t.Context(), r, trace.ReadOptions{})
 		require.ErrorIs(t, err, broken)
 	}
 	_, err := trace.Read(t.Context(), nil, trace.ReadOptions{})

@@ -94,8 +94,8 @@ func (l *liveReader) playRecords(records []mr.Record) {
 		}
 		l.record(Event{
 			Action: action, Addr: uint64(r.Addr), Size: int64(max(r.Layout.Size, 0)), Time: r.Time.Sub(start),
-			Row: int32(i + 1), Stream: l.stream(handleOf(r.Stream)), Stack: l.resolve(r.Stack), Label: l.labels.id(r.Label),
-			alignBits: uint8(bits.Len(uint(max(r.Layout.Align, 0)))),
+			Row: int32(i + 1), Stream: l.stream(handleOf(r.Stream)), Stack: l.resolve(r.Stack),
+			Label: l.labels.id(r.Label), alignBits: uint8(bits.Len(uint(max(r.Layout.Align, 0)))),
 		})
 	}
 }

@@ -23,7 +23,8 @@ func profileOf(events ...string) string {
 
 var sampleProfile = profileOf(
 	`{"name": "op \"}]{\\", "args": {"Bytes": "many", "of": "[memory]", "dims": [[1], []]}}`,
-	memoryEvent("1700000000000000.002", `"Device Id": 1, "Addr": 9007199254740993, "Bytes": -512, "Total Reserved": 8192`),
+	memoryEvent("1700000000000000.002",
+		`"Device Id": 1, "Addr": 9007199254740993, "Bytes": -512, "Total Reserved": 8192`),
 	memoryEvent("1700000000000000.001",
 		`"Device Id": 1, "Addr": 9007199254740993, "Bytes": 512, "Total Allocated": 3584, "Total Reserved": 4096`),
 	memoryEvent("1700000000000001", `"Device Id": 1, "Addr": 4096, "Bytes": -1024`),

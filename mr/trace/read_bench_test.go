@@ -44,8 +44,10 @@ func generatedLog(n int) string {
 // generators make a file of n events in each format.
 func generators(tb testing.TB) map[trace.Format]func(n int) string {
 	return map[trace.Format]func(int) string{
-		trace.RMMLog:          generatedLog,
-		trace.PyTorchSnapshot: func(n int) string { return written(tb, mustRead(tb, generatedLog(n)), trace.PyTorchSnapshot) },
+		trace.RMMLog: generatedLog,
+		trace.PyTorchSnapshot: func(n int) string {
+			return written(tb, mustRead(tb, generatedLog(n)), trace.PyTorchSnapshot)
+		},
 		trace.PyTorchProfile: func(n int) string {
 			var events []string
 			churn(n, func(row rmmcsv.Row) {

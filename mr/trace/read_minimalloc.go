@@ -73,12 +73,16 @@ func (r *reading) playLifetimes(buffers []lifetime) error {
 	if len(buffers) == 0 {
 		return nil
 	}
-	slices.SortFunc(buffers, func(a, b lifetime) int { return cmp.Or(cmp.Compare(a.lower, b.lower), int(a.line-b.line)) })
+	slices.SortFunc(buffers, func(a, b lifetime) int {
+		return cmp.Or(cmp.Compare(a.lower, b.lower), int(a.line-b.line))
+	})
 	ending := make([]*lifetime, len(buffers))
 	for i := range buffers {
 		ending[i] = &buffers[i]
 	}
-	slices.SortFunc(ending, func(a, b *lifetime) int { return cmp.Or(cmp.Compare(a.upper, b.upper), int(a.line-b.line)) })
+	slices.SortFunc(ending, func(a, b *lifetime) int {
+		return cmp.Or(cmp.Compare(a.upper, b.upper), int(a.line-b.line))
+	})
 
 	start, stream := buffers[0].lower, r.stream(0)
 	for i, l := range ending {
@@ -88,7 +92,8 @@ func (r *reading) playLifetimes(buffers []lifetime) error {
 		for ; len(buffers) > 0 && buffers[0].lower < l.upper; buffers = buffers[1:] {
 			b := &buffers[0]
 			b.slot = r.begin(Event{
-				Size: b.size, Time: microsecondsSince(start, b.lower), Row: b.line, Stream: stream, alignBits: b.alignBits,
+				Size: b.size, Time: microsecondsSince(start, b.lower), Row: b.line,
+				Stream: stream, alignBits: b.alignBits,
 			})
 		}
 		r.end(l.slot, Event{Time: microsecondsSince(start, l.upper), Row: l.line, Stream: stream})

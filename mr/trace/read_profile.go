@@ -56,7 +56,7 @@ func (r *reading) readProfile() error {
 	case p.events.Len() == 0 && !complete:
 		return errors.New("the JSON is cut off before any GPU memory event")
 	case p.events.Len() == 0:
-		return fmt.Errorf("none of the profile's %d events is about GPU memory; record on a GPU with profile_memory=True",
+		return fmt.Errorf("none of the %d events is about GPU memory; record on a GPU with profile_memory=True",
 			r.t.Source.TraceEvents)
 	case !complete:
 		r.warn(0, "the JSON is cut off; a profile is not in time order, so events may be missing throughout")
@@ -65,7 +65,9 @@ func (r *reading) readProfile() error {
 		return err
 	}
 	events := slices.DeleteFunc(p.events.Drain(nil), func(e profileEvent) bool { return int(e.device) != r.t.Device })
-	slices.SortFunc(events, func(a, b profileEvent) int { return cmp.Or(cmp.Compare(a.nanos, b.nanos), int(a.row-b.row)) })
+	slices.SortFunc(events, func(a, b profileEvent) int {
+		return cmp.Or(cmp.Compare(a.nanos, b.nanos), int(a.row-b.row))
+	})
 	return p.play(events)
 }
 

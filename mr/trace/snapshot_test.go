@@ -117,7 +117,8 @@ func TestSnapshotGivesEventsReserveStacksAndLabels(t *testing.T) {
 		assert.Equal(t, 1, tr.Device)
 		assert.Equal(t, []uint64{0, 77}, tr.Streams)
 		assert.Equal(t, []trace.Level{
-			{Bytes: 2048}, {Event: 3, Time: time.Microsecond, Bytes: 6144}, {Event: 5, Time: time.Microsecond, Bytes: 2048},
+			{Bytes: 2048},
+			{Event: 3, Time: time.Microsecond, Bytes: 6144}, {Event: 5, Time: time.Microsecond, Bytes: 2048},
 		}, tr.Reserved)
 		assert.Equal(t, 3*time.Microsecond, tr.Summary().Duration)
 		assert.Equal(t, []trace.Frame{{Function: "=forward", File: "<b>m.py", Line: 7}}, stackOf(tr, tr.Events[0]))
@@ -130,7 +131,9 @@ func TestSnapshotGivesEventsReserveStacksAndLabels(t *testing.T) {
 func TestListOnlySnapshotWithOldBlocks(t *testing.T) {
 	tr := mustRead(t, pickled(pyList{pySegment(0x1000, 2048,
 		pyDict{"size": 512, "state": "active_allocated"},
-		pyDict{"size": 1536, "state": "active_allocated", "history": pyList{pyDict{"real_size": 1500, "frames": pyFrames}}},
+		pyDict{"size": 1536, "state": "active_allocated", "history": pyList{
+			pyDict{"real_size": 1500, "frames": pyFrames},
+		}},
 	)}))
 	assert.Equal(t, []string{"allocate 512@0x1000 s0 old", "allocate 1500@0x1200 s0 old"}, story(tr))
 	assert.Len(t, stackOf(tr, tr.Events[1]), 1)
@@ -173,7 +176,7 @@ func TestBadSnapshotNamesThePlaceAndTheCause(t *testing.T) {
 		withEntry(pyDict{"frames": pyList{"f"}}):                          "a frame is not a dict",
 		sampleSnapshot[:200]:                                              "cut off",
 		"\x80\x02cos\nsystem\nX\x04\x00\x00\x00true\x85R.":                "code is never run",
-		"\x80\x04]\x94h\x00a.":                                            "segment 1: expected a dict", // a list in itself
+		"\x80\x04]\x94h\x00a.":                                            "segment 1: expected a dict", // a cycle
 	} {
 		assert.ErrorContains(t, readError(t, data), want)
 	}

@@ -54,7 +54,7 @@ func findHeader(head []byte) (*header, error) {
 			}
 			for _, required := range requiredColumns {
 				missing := slices.DeleteFunc(slices.Clone(required.names), func(name string) bool {
-					return slices.ContainsFunc(strings.Split(name, " or "), func(n string) bool { return h.column(n) >= 0 })
+					return slices.ContainsFunc(strings.Split(name, " or "), h.has)
 				})
 				if len(missing) == 0 {
 					h.format = required.format
@@ -110,6 +110,8 @@ func (h *header) newReader(r io.Reader) *csv.Reader {
 
 // column returns a column's index, or -1.
 func (h *header) column(name string) int { return slices.Index(h.names, name) }
+
+func (h *header) has(name string) bool { return h.column(name) >= 0 }
 
 func (h *header) isRepeatedBy(fields []string) bool {
 	return slices.EqualFunc(h.names, fields, func(name, field string) bool { return name == columnName(field) })

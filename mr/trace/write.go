@@ -47,7 +47,9 @@ func (t *Trace) writeRMMLog(ctx context.Context, w io.Writer) (err error) {
 	out := bufio.NewWriterSize(w, 64<<10)
 	_, _ = out.WriteString(rmmcsv.Header) // it fits the buffer
 	for i, e := range t.Events {
-		row := rmmcsv.Row{Time: e.Time, Action: actions[e.Action], Pointer: e.Addr, Size: e.Size, Stream: t.handle(e.Stream)}
+		row := rmmcsv.Row{
+			Time: e.Time, Action: actions[e.Action], Pointer: e.Addr, Size: e.Size, Stream: t.handle(e.Stream),
+		}
 		if madeUp != nil {
 			row.Pointer = madeUp[i]
 		}

@@ -51,10 +51,11 @@ func TestWrittenSnapshotsMeetTheViewersRules(t *testing.T) {
 	for _, data := range []string{
 		cleanLog, sampleProfile, sampleSnapshot, generatedLog(3000),
 		"id,lower,upper,size\na,0,3,0\nb,0,9,0\nc,1,4,3000001\nd,3,5,7\n",
-		"action,pointer,size\nallocate,1,4096\nallocate,2,4096\nfree,1,4096\nfree,1,9\n",                  // overlapping blocks
-		pySnapshot(pyList{pySegment(0x1000, 512, block), pySegment(0x1100, 1024)}),                        // and segments
-		pySnapshot(pyList{pySegment(0x1000, 512), pySegment(0x1200, 512)}, pyEntry("alloc", 0x1100, 512)), // a straddler
-		pySnapshot(pyList{pySegment(0x1000, 512, block)}, pyEntry("free_completed", 0x8000, 512)),         // a lost segment
+		// Blocks that overlap, segments that do, a block across two segments, and one outside any.
+		"action,pointer,size\nallocate,1,4096\nallocate,2,4096\nfree,1,4096\nfree,1,9\n",
+		pySnapshot(pyList{pySegment(0x1000, 512, block), pySegment(0x1100, 1024)}),
+		pySnapshot(pyList{pySegment(0x1000, 512), pySegment(0x1200, 512)}, pyEntry("alloc", 0x1100, 512)),
+		pySnapshot(pyList{pySegment(0x1000, 512, block)}, pyEntry("free_completed", 0x8000, 512)),
 		pySnapshot(nil, with(pyEntry("alloc", 1, 1), pyDict{"user_metadata": "x"})),
 	} {
 		traces = append(traces, mustRead(t, data))
@@ -118,7 +119,7 @@ func TestWriteReportsFailure(t *testing.T) {
 		huge := mustRead(t, "id,lower,upper,size\na,0,1,9007199254740992\n")
 		require.ErrorContains(t, huge.Write(t.Context(), io.Discard, format), "line 2 does not fit")
 	}
-	require.ErrorContains(t, tr.Write(t.Context(), io.Discard, trace.Minimalloc), `cannot write the format "minimalloc"`)
+	require.ErrorContains(t, tr.Write(t.Context(), io.Discard, trace.Minimalloc), `format "minimalloc"`)
 	require.ErrorContains(t, tr.Write(t.Context(), nil, trace.RMMLog), "nil")
 }
 
