@@ -2,6 +2,7 @@ package gpuapi
 
 import (
 	"errors"
+	"maps"
 	"sync"
 	"time"
 
@@ -13,7 +14,8 @@ import (
 // destroying a busy stream blocks.
 //
 // An anchoredDevice hides all this. A destroyed stream is only retired; the driver's goes in a later call, once it is
-// idle and no event is anchored to it.
+// idle and no event is anchored to it. Another library's stream cannot be kept like that, so a record on one is made
+// on a relay: a stream of ours that waits for it.
 type anchoredDevice struct {
 	*Device
 	*anchors
@@ -26,6 +28,14 @@ type anchors struct {
 	records map[driver.Event]record
 	events  map[driver.Stream]int     // how many are anchored to each stream
 	retired map[driver.Stream]*Device // and who retired it
+	ours    map[driver.Stream]bool
+	relays  map[foreignStream]driver.Stream // each is retired from the start
+}
+
+// A foreignStream has its context, since the handle may be reused on another device.
+type foreignStream struct {
+	context *context
+	handle  driver.Stream
 }
 
 // A record is what is known of an event's last record.
@@ -40,14 +50,20 @@ func newAnchors() anchors {
 		records: map[driver.Event]record{},
 		events:  map[driver.Stream]int{},
 		retired: map[driver.Stream]*Device{},
+		ours:    map[driver.Stream]bool{},
+		relays:  map[foreignStream]driver.Stream{},
 	}
 }
 
 func (d anchoredDevice) NewStream(priority int) (driver.Stream, error) {
+	s, err := d.Device.NewStream(priority)
 	d.mu.Lock()
+	defer d.mu.Unlock()
 	d.sweep()
-	d.mu.Unlock()
-	return d.Device.NewStream(priority)
+	if err == nil {
+		d.ours[s] = true
+	}
+	return s, err
 }
 
 func (d anchoredDevice) DestroyStream(s driver.Stream) error {
@@ -77,9 +93,12 @@ func (d anchoredDevice) DestroyEvent(e driver.Event) error {
 func (d anchoredDevice) Record(e driver.Event, s driver.Stream) (err error) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	r := record{stream: s}
+	captured := false
 	if !builtIn(s) {
-		if r.captured, err = d.Capturing(s); err != nil {
+		if captured, err = d.Capturing(s); err == nil && !captured && !d.ours[s] {
+			s, err = d.relay(s)
+		}
+		if err != nil {
 			return err
 		}
 	}
@@ -88,8 +107,28 @@ func (d anchoredDevice) Record(e driver.Event, s driver.Stream) (err error) {
 	}
 	d.events[s]++
 	d.detach(e)
-	d.records[e] = r
+	d.records[e] = record{stream: s, captured: captured}
 	return nil
+}
+
+// relay returns a stream of ours that waits for the work queued so far on another library's. d.mu is held.
+func (d anchoredDevice) relay(foreign driver.Stream) (_ driver.Stream, err error) {
+	key := foreignStream{d.context, foreign}
+	relay, exists := d.relays[key]
+	if !exists {
+		if relay, err = d.Device.NewStream(0); err != nil {
+			return 0, err
+		}
+		d.relays[key], d.retired[relay] = relay, d.Device
+	}
+	baton, err := d.NewEvent(0)
+	if err != nil {
+		return 0, err
+	}
+	if err = d.Device.Record(baton, foreign); err == nil {
+		err = d.Device.Wait(relay, baton)
+	}
+	return relay, errors.Join(err, insist(func() error { return d.Device.DestroyEvent(baton) }))
 }
 
 func (d anchoredDevice) Done(e driver.Event) (bool, error) {
@@ -149,7 +188,7 @@ func (d anchoredDevice) Close() error {
 		orphan := owner.context == d.context && owner.closed.Load()
 		if d.events[s] == 0 && (owner == d.Device || orphan) && !d.closed.Load() {
 			mine = append(mine, s)
-			delete(d.retired, s)
+			d.forget(s)
 		}
 	}
 	d.mu.Unlock()
@@ -193,9 +232,16 @@ func (d anchoredDevice) detach(e driver.Event) {
 func (d anchoredDevice) sweep() {
 	for s, owner := range d.retired {
 		if owner.context == d.context && d.events[s] == 0 && d.idle(s) && d.Device.DestroyStream(s) == nil {
-			delete(d.retired, s)
+			d.forget(s)
 		}
 	}
+}
+
+// forget is for a stream that is being destroyed. d.mu is held.
+func (d anchoredDevice) forget(s driver.Stream) {
+	delete(d.retired, s)
+	delete(d.ours, s)
+	maps.DeleteFunc(d.relays, func(_ foreignStream, relay driver.Stream) bool { return relay == s })
 }
 
 func (d anchoredDevice) idle(s driver.Stream) bool {

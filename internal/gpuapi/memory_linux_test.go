@@ -36,6 +36,19 @@ func TestBytesTravelThroughEveryKindOfMemory(t *testing.T) {
 	})
 }
 
+func TestAFailedReadStillWaitsForItsCopy(t *testing.T) {
+	eachRig(t, func(t *testing.T, r rig) {
+		addr, got := r.alloc(driver.DeviceMemory, 4), make([]byte, 4)
+		r.ok(r.Write(addr, []byte("data")))
+		r.fake.Fail(fakegpu.Fault{Call: pick(r.flavour, "cuStreamSynchronize", "hipStreamSynchronize")})
+		assert.Error(t, r.Read(got, addr))
+		assert.Equal(t, "data", string(got), "or the driver could write there later")
+
+		r.fake.Fail(fakegpu.Fault{Call: pick(r.flavour, "cuStreamSynchronize", "hipStreamSynchronize"), Sticky: true})
+		assert.ErrorIs(t, r.Read(got, addr), driver.ErrDeviceLost)
+	})
+}
+
 func TestAllocationFlagsReachTheDriver(t *testing.T) {
 	r := newRig(t, fakegpu.HIP, fakegpu.Config{})
 	for _, c := range []struct {
@@ -67,21 +80,23 @@ func TestBadArgumentsNeverReachTheDriver(t *testing.T) {
 			},
 			driver.ErrInvalidLayout: {
 				errOf(r.Alloc(driver.DeviceMemory, 0, 0)), errOf(r.AllocAsync(0, 0, s)), errOf(r.NewPool(-1)),
-				r.Copy(addr, addr, -1, s), r.Fill(addr, 0, -1, s), r.Register(addr, 0, false), r.Prefetch(addr, -1, 0, s),
+				r.Copy(addr, addr, -1, s), r.Fill(addr, 0, -1, s), r.Register(addr, 0, false),
 				errOf(r.Reserve(0, 2*mib)), errOf(r.Reserve(mib, 2*mib)), errOf(r.Reserve(2*mib, 3)),
-				errOf(r.NewPage(0, false)), r.Map(addr, 0, 0), r.Grant(addr, -1, 0),
+				errOf(r.NewPage(0, false)), r.Map(addr, 0, 0), r.Grant(addr, -1, 0), r.Prefetch(addr, -1, 0, s),
 			},
 			driver.ErrInvalidPointer: {
-				r.Free(driver.DeviceMemory, addr+256), r.Free(driver.DeviceMemory, freed), r.Free(driver.PinnedMemory, addr),
+				r.Free(driver.DeviceMemory, addr+256), r.Free(driver.DeviceMemory, freed),
 				r.FreeAsync(addr, s), r.Unregister(addr), r.Unmap(addr, 2*mib), r.Unreserve(addr, 2*mib),
-				r.CloseMemory(addr), r.FillWords(addr+1, 0, 1, s),
+				r.CloseMemory(addr), r.FillWords(addr+1, 0, 1, s), r.Free(driver.PinnedMemory, addr),
 			},
 			driver.ErrUnsupported: {
 				errOf(r.Alloc(driver.HostMemory, 8, 0)), r.Free(driver.HostMemory, addr), r.Advise(addr, 8, 7, 0),
 				errOf(r.NewEvent(driver.Timed | driver.Interprocess)), r.DestroyStream(0),
 			},
-			driver.ErrNoDevice:    {r.Advise(addr, 8, driver.AccessedBy, 2), r.Grant(addr, 2*mib, 2)},
-			driver.ErrWrongDevice: {r.EnablePeer(nil), r.CopyPeer(0, r.full, 0, nil, 1, s), r.CopyPeer(0, nil, 0, nil, 1, s)},
+			driver.ErrNoDevice: {r.Advise(addr, 8, driver.AccessedBy, 2), r.Grant(addr, 2*mib, 2)},
+			driver.ErrWrongDevice: {
+				r.EnablePeer(nil), r.CopyPeer(0, r.full, 0, nil, 1, s), r.CopyPeer(0, nil, 0, nil, 1, s),
+			},
 			driver.ErrOutOfMemory: {errOf(r.Alloc(driver.DeviceMemory, 1<<40, 0))},
 		} {
 			for i, err := range errs {
@@ -226,6 +241,7 @@ func TestAProcessCannotImportItsOwnExports(t *testing.T) {
 
 		// The fake says "invalid value" unless all 64 bytes have arrived.
 		assert.ErrorContains(t, errOf(r.ImportMemory(must(r.ExportMemory(base))(t))), "invalid context")
-		assert.ErrorContains(t, errOf(r.ImportEvent(must(r.ExportEvent(r.event(driver.Interprocess)))(t))), "invalid context")
+		e := r.event(driver.Interprocess)
+		assert.ErrorContains(t, errOf(r.ImportEvent(must(r.ExportEvent(e))(t))), "invalid context")
 	})
 }

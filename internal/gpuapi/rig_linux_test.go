@@ -147,7 +147,8 @@ func (r rig) threadState() (s threadState) {
 	var mode uintptr
 	for range 2 {
 		s.captureMode = mode
-		r.call("cuThreadExchangeStreamCaptureMode", "hipThreadExchangeStreamCaptureMode", uintptr(unsafe.Pointer(&mode)))
+		r.call("cuThreadExchangeStreamCaptureMode", "hipThreadExchangeStreamCaptureMode",
+			uintptr(unsafe.Pointer(&mode)))
 	}
 	return s
 }

@@ -4,6 +4,7 @@ import (
 	"math"
 	"testing"
 	"time"
+	"unsafe"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -60,6 +61,41 @@ func TestAStreamIsDestroyedAtOnceAndItsEventsStayUsable(t *testing.T) {
 		r.ok(r.Wait(waiter, e))
 		release()
 		r.await(e)
+	})
+}
+
+func TestARecordOutlivesAnotherLibrarysStream(t *testing.T) {
+	eachRig(t, func(t *testing.T, r rig) {
+		addr, e, waiter := r.alloc(driver.DeviceMemory, 4), r.event(0), r.stream()
+		for range 2 { // the second stream gets the first one's handle
+			var theirs driver.Stream
+			r.ok(r.Do(func() error {
+				r.call("cuStreamCreateWithPriority", "hipStreamCreateWithPriority", uintptr(unsafe.Pointer(&theirs)), 1, 0)
+				return nil
+			}))
+			release := r.fake.Hold(theirs)
+			defer release()
+			r.ok(r.Fill(addr, 1, 4, theirs))
+			for nth, struck := 1, true; struck; nth++ {
+				r.fake.Fail(fakegpu.Fault{Nth: nth})
+				err := r.Record(e, theirs)
+				if struck = !r.fake.Disarm(); !struck {
+					r.ok(err)
+				}
+			}
+			r.fake.Run()
+			assert.False(t, must(r.Done(e))(t))
+
+			release()
+			r.ok(r.Do(func() error {
+				r.call("cuStreamDestroy_v2", "hipStreamDestroy", uintptr(theirs))
+				return nil
+			}))
+			r.ok(r.Wait(waiter, e))
+			r.ok(r.Fill(addr, 2, 4, waiter))
+			r.await(e)
+			r.synchronize(waiter)
+		}
 	})
 }
 

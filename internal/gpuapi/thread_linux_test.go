@@ -44,7 +44,10 @@ func workload(r rig, check func()) (err error) {
 		return err
 	}
 	for _, step := range []struct{ do, undo func() error }{
-		{func() error { dev, err := r.backend.Open(1); d, _ = dev.(full); return err }, func() error { return d.Close() }},
+		{
+			func() error { dev, err := r.backend.Open(1); d, _ = dev.(full); return err },
+			func() error { return d.Close() },
+		},
 		{func() (err error) { s, err = d.NewStream(0); return }, func() error { return d.DestroyStream(s) }},
 		{func() (err error) { e, err = d.NewEvent(0); return }, func() error { return d.DestroyEvent(e) }},
 		{
@@ -52,8 +55,14 @@ func workload(r rig, check func()) (err error) {
 			func() error { return d.Free(driver.DeviceMemory, addr) },
 		},
 		{func() (err error) { pool, err = d.NewPool(0); return }, func() error { return d.DestroyPool(pool) }},
-		{func() (err error) { page, err = d.NewPage(2*mib, false); return }, func() error { return d.ReleasePage(page) }},
-		{func() (err error) { span, err = d.Reserve(2*mib, 2*mib); return }, func() error { return d.Unreserve(span, 2*mib) }},
+		{
+			func() (err error) { page, err = d.NewPage(2*mib, false); return },
+			func() error { return d.ReleasePage(page) },
+		},
+		{
+			func() (err error) { span, err = d.Reserve(2*mib, 2*mib); return },
+			func() error { return d.Unreserve(span, 2*mib) },
+		},
 		{func() error { return d.Map(span, 2*mib, page) }, func() error { return d.Unmap(span, 2*mib) }},
 		{func() error { return d.Grant(span, 2*mib, 1, 0) }, settle},
 		{do: func() error { return d.Write(addr, make([]byte, 512)) }},

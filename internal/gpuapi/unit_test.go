@@ -48,7 +48,7 @@ func TestWhereLibrariesAreLookedFor(t *testing.T) {
 		"/opt/rocm/lib/libamdhip64.so.7", "/opt/rocm/lib/libamdhip64.so.6", "/opt/rocm/lib/libamdhip64.so",
 	}, HIP.libraries())
 
-	absent := Vendor{name: "gpu", variable: "GPUMR_UNSET", libraries: func() []string { return []string{"libabsent.so"} }}
+	absent := Vendor{variable: "GPUMR_UNSET", libraries: func() []string { return []string{"libabsent.so"} }}
 	_, err := absent.Open("")
 	assert.ErrorIs(t, err, driver.ErrNoDevice)
 	assert.ErrorContains(t, err, "install the driver or set GPUMR_UNSET")
