@@ -148,7 +148,7 @@ func Take(ctx context.Context, id ID) (*Lease, error) {
 func (l *Lease) identify() (err error) {
 	var uid int
 	if l.pid, uid, err = peerOf(l.conn); err == nil && uid != os.Geteuid() {
-		return fmt.Errorf("%w: the other process runs as user %d, and this one as %d", os.ErrPermission, uid, os.Geteuid())
+		return fmt.Errorf("%w: the other process runs as user %d, not %d", os.ErrPermission, uid, os.Geteuid())
 	}
 	return err
 }

@@ -65,7 +65,8 @@ func (e *Exported) open(r mr.MemoryResource[device.Ptr], p device.Ptr, s *mr.Str
 	if err != nil {
 		return err
 	}
-	if e.offer, err = lease.NewOffer(func(l *lease.Lease) error { return sendPages(l, sharer, loan.Pages) }); err != nil {
+	e.offer, err = lease.NewOffer(func(l *lease.Lease) error { return sendPages(l, sharer, loan.Pages) })
+	if err != nil {
 		return err
 	}
 	e.handle.wire.Offer = e.offer.ID

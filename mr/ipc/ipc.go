@@ -25,19 +25,18 @@ type cleanUps struct {
 
 func (c *cleanUps) add(step func() error) { c.steps = append(c.steps, step) }
 
-// run takes the steps in reverse. Each needs the one before, so it stops at a failure and resumes there when it is run
-// again. On a lost device nothing will succeed and no work runs, so it goes on.
-func (c *cleanUps) run() (err error) {
+// run takes the steps in reverse. Each is safe only after the one before, so it stops at a failure, and resumes there
+// when it is run again.
+func (c *cleanUps) run() error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	for last := len(c.steps) - 1; last >= 0; last-- {
-		failure := c.steps[last]()
-		if err = errors.Join(err, failure); failure != nil && !errors.Is(failure, mr.ErrDeviceLost) {
-			break
+		if err := c.steps[last](); err != nil {
+			return err
 		}
 		c.steps = c.steps[:last]
 	}
-	return err
+	return nil
 }
 
 // useDevice returns the driver's side of dev, which it keeps open until the clean-ups have run.
