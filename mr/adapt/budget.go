@@ -248,7 +248,7 @@ type BudgetStats struct {
 	Live         int // in blocks that callers hold
 	Peak         int // the most that Live has been
 	Pending      int // freed behind unfinished work; see [BudgetOptions.CountPending]
-	Refused      int // in the requests that were refused
+	Refused      int // in the requests that were refused, or gave up waiting
 	Refusals     int // the number of those
 	Waiting      int // callers in [Budget.Reserve]
 }

@@ -15,7 +15,7 @@ import (
 // An Ordered is a resource whose free never waits, and whose blocks may be used on several streams.
 // [StreamOrdered] and [MultiStream] make one. Close it to carry out the frees that it has put off.
 type Ordered[P mr.Pointer] struct {
-	decorator[P]
+	upstream  mr.MemoryResource[P]
 	dev       *mr.Device
 	everyFree bool // the upstream's free waits for its stream, so all blocks are tracked and all frees put off
 	freeWaits bool // it waits even in host order
@@ -67,12 +67,20 @@ func StreamOrdered[P mr.Pointer](r mr.MemoryResource[P]) *Ordered[P] {
 // MultiStream adds [Ordered.UseOn] to a resource whose free does not wait, such as a pool. Calls go straight through,
 // with no lock and no event, while no block is marked. The resource must answer [mr.Lookup].
 func MultiStream[P mr.Pointer](r mr.MemoryResource[P]) *Ordered[P] {
-	return &Ordered[P]{decorator: decorator[P]{r}, dev: mr.DeviceOf(r), blocks: map[P]*orderedBlock[P]{}}
+	return &Ordered[P]{upstream: r, dev: mr.DeviceOf(r), blocks: map[P]*orderedBlock[P]{}}
 }
 
 var errOrderedClosed = fmt.Errorf("the stream-ordered adaptor is %w", mr.ErrClosed)
 
 func (o *Ordered[P]) valid() bool { return o != nil && o.upstream != nil }
+
+// Upstream returns the resource below.
+func (o *Ordered[P]) Upstream() mr.MemoryResource[P] {
+	if o == nil {
+		return nil
+	}
+	return o.upstream
+}
 
 // Allocate gives finished frees to the upstream, and asks it for a block.
 func (o *Ordered[P]) Allocate(l mr.Layout, s *mr.Stream) (P, error) {

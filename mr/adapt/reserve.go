@@ -15,13 +15,15 @@ import (
 
 type waiter struct {
 	reservation *Budget
+	heldUpBy    *Budget
 	outcome     chan error // takes one value, when the waiter leaves the queue
 }
 
 // Reserve sets aside room for blocks of the given sizes, all at once, and returns it as a child budget for the caller
 // to close. Requests that each reserve their whole need cannot deadlock half served.
 //
-// It waits, first come first served, for others to free, until ctx ends. What could never fit fails at once.
+// It waits, first come first served, for others to free. If ctx ends meanwhile, the error matches the context's, and
+// wraps a [BudgetError] that says which budget was short. What could never fit is refused at once.
 func (b *Budget) Reserve(ctx context.Context, sizes ...int) (*Budget, error) {
 	if !b.valid() {
 		return nil, errNoBudget
@@ -64,10 +66,11 @@ func totalCharge(sizes []int) (int, error) {
 func (t *budgetTree) enqueue(reservation *Budget) (*waiter, error) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if decided, err := t.decide(reservation); decided {
+	full, err := t.decide(reservation)
+	if full == nil {
 		return nil, err
 	}
-	w := &waiter{reservation: reservation, outcome: make(chan error, 1)}
+	w := &waiter{reservation: reservation, heldUpBy: full, outcome: make(chan error, 1)}
 	t.queue = append(t.queue, w)
 	w.count(1)
 	t.watchPending(reservation)
@@ -89,48 +92,49 @@ func (t *budgetTree) await(ctx context.Context, w *waiter) error {
 	}
 	t.mu.Lock()
 	i := slices.Index(t.queue, w)
-	if i >= 0 {
-		t.queue = slices.Delete(t.queue, i, i+1)
-		w.count(-1)
-		t.serve()
-	}
-	t.mu.Unlock()
 	if i < 0 {
+		t.mu.Unlock()
 		return <-w.outcome
 	}
-	return fmt.Errorf("waiting for room in the %s: %w", w.reservation.parent.layer(), ctx.Err())
+	t.queue = slices.Delete(t.queue, i, i+1)
+	w.count(-1)
+	cause := w.reservation.parent.refuse(w.heldUpBy, w.reservation.limit).cause
+	t.serve()
+	t.mu.Unlock()
+	return fmt.Errorf("waiting for room in the %s, which is %w: %w", cause.Budget.layer(), &cause, ctx.Err())
 }
 
-// decide grants a reservation or fails it, or else stakes its claim. The caller holds mu.
-func (t *budgetTree) decide(reservation *Budget) (decided bool, err error) {
+// decide grants a reservation or fails it, or else stakes its claim and returns the budget that it waits for.
+// The caller holds mu.
+func (t *budgetTree) decide(reservation *Budget) (heldUpBy *Budget, err error) {
 	b, bytes := reservation.parent, reservation.limit
 	if closed := b.closedAncestor(); closed != nil {
-		return true, closed.errClosed()
+		return nil, closed.errClosed()
 	}
 	full := b.shortOf(bytes)
 	if full == nil {
 		b.hold(bytes)
 		reservation.floor = bytes
-		return true, nil
+		return nil, nil
 	}
 	if b.tooSmallFor(bytes) != nil {
-		return true, b.refuse(full, bytes).err()
+		return nil, b.refuse(full, bytes).err()
 	}
 	for a := b; a != full.parent; a = a.parent {
 		a.contested = t.round
 	}
-	return false, nil
+	return full, nil
 }
 
 // serve goes through the queue afresh. The caller holds mu.
 func (t *budgetTree) serve() {
 	t.round++
 	t.queue = slices.DeleteFunc(t.queue, func(w *waiter) bool {
-		decided, err := t.decide(w.reservation)
-		if decided {
+		var err error
+		if w.heldUpBy, err = t.decide(w.reservation); w.heldUpBy == nil {
 			w.count(-1)
 			w.outcome <- err
 		}
-		return decided
+		return w.heldUpBy == nil
 	})
 }

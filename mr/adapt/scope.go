@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"slices"
 	"sync"
+	"sync/atomic"
 
 	"github.com/gpumr/gpumr/mr"
 )
@@ -20,11 +21,11 @@ const (
 // A Scope is a resource that remembers its live blocks, so that [Scope.End] can free them all. Deferring that call
 // covers errors, cancellation and panics.
 type Scope[P mr.Pointer] struct {
-	decorator[P]
-	stream *mr.Stream
+	upstream mr.MemoryResource[P]
+	stream   *mr.Stream
 
-	mu     sync.Mutex // guards the fields below
-	ended  bool
+	mu     sync.Mutex  // guards the fields below
+	ended  atomic.Bool // written under mu
 	blocks []scopedBlock[P]
 	index  map[P]int // into blocks; nil while they are few
 	inline [scopeInline]scopedBlock[P]
@@ -37,35 +38,42 @@ type scopedBlock[P mr.Pointer] struct {
 
 // NewScope returns a scope for work on s. With a nil stream, End frees each block on the stream that it came from.
 func NewScope[P mr.Pointer](r mr.MemoryResource[P], s *mr.Stream) *Scope[P] {
-	scope := &Scope[P]{decorator: decorator[P]{r}, stream: s}
+	scope := &Scope[P]{upstream: r, stream: s}
 	scope.blocks = scope.inline[:0]
 	return scope
 }
 
 var errScopeEnded = fmt.Errorf("the scope is %w: it has ended, and freed its blocks", mr.ErrClosed)
 
+// Upstream returns the resource below.
+func (sc *Scope[P]) Upstream() mr.MemoryResource[P] {
+	if sc == nil {
+		return nil
+	}
+	return sc.upstream
+}
+
 // Allocate returns a block that lasts until it is freed or the scope ends.
 func (sc *Scope[P]) Allocate(l mr.Layout, s *mr.Stream) (P, error) {
 	if sc == nil || sc.upstream == nil {
 		return 0, errNoUpstream
 	}
-	p, err := sc.upstream.Allocate(l, s)
-	if err == nil && l.Size == 0 {
-		return 0, nil
-	}
-	sc.mu.Lock()
-	ended := sc.ended
-	if err == nil && !ended {
-		sc.remember(scopedBlock[P]{mr.Block[P]{Ptr: p, Layout: l}, s})
-	}
-	sc.mu.Unlock()
-	if !ended {
-		return p, err
-	}
-	if err != nil {
+	if sc.ended.Load() {
 		return 0, errScopeEnded
 	}
-	return 0, errors.Join(errScopeEnded, sc.free(scopedBlock[P]{mr.Block[P]{Ptr: p, Layout: l}, s}, s))
+	p, err := sc.upstream.Allocate(l, s)
+	if err != nil || l.Size == 0 {
+		return p, err
+	}
+	block := scopedBlock[P]{mr.Block[P]{Ptr: p, Layout: l}, s}
+	sc.mu.Lock()
+	if sc.ended.Load() { // meanwhile
+		sc.mu.Unlock()
+		return 0, errors.Join(errScopeEnded, sc.free(block, s))
+	}
+	sc.remember(block)
+	sc.mu.Unlock()
+	return p, nil
 }
 
 // Deallocate frees a block early. Once End has freed it, the error matches [mr.ErrClosed] and no harm is done.
@@ -111,7 +119,7 @@ func (sc *Scope[P]) forget(p P, l mr.Layout) (none scopedBlock[P], err error) {
 	defer sc.mu.Unlock()
 	i := sc.find(p)
 	switch {
-	case i < 0 && sc.ended:
+	case i < 0 && sc.ended.Load():
 		return none, errScopeEnded
 	case i < 0:
 		return none, errNotLive(p)
@@ -160,7 +168,8 @@ func (sc *Scope[P]) End() (left Leftovers, err error) {
 	}
 	sc.mu.Lock()
 	blocks := sc.blocks
-	sc.ended, sc.blocks, sc.index = true, nil, nil
+	sc.blocks, sc.index = nil, nil
+	sc.ended.Store(true)
 	sc.mu.Unlock()
 	for _, block := range slices.Backward(blocks) {
 		s, failure := after(sc.stream, block.stream)
