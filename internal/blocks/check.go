@@ -16,6 +16,10 @@ func (t *Table) Check() error {
 
 	listed := map[ID]bool{}
 	for _, h := range append([]*Heap{&t.gaps}, t.heaps...) {
+		if h.open != 0 {
+			listed[h.open] = true
+			expect(t.heapOf(t.At(h.open).Owner) == h, "the open block is in its owner's heap", h.open)
+		}
 		for word, occupied := range h.occupied {
 			expect((occupied != 0) == (h.summary>>word&1 != 0), "the summary follows the bitmap", word)
 		}

@@ -63,7 +63,11 @@ func (t *Table) Hold(id ID) {
 		*link = b.next
 		t.Counts.subtract(b.Size, b.Want)
 	default:
-		t.heapOf(b.Owner).unlink(t.slab(), b)
+		if h := t.heapOf(b.Owner); h.open == id {
+			h.open = 0
+		} else {
+			h.unlink(t.slab(), b)
+		}
 	}
 	b.Owner = Held
 }

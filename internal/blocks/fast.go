@@ -1,46 +1,50 @@
 package blocks
 
 // This file is the fast path. Take and Free do what the steps of edit.go would, but call nothing that is not inlined,
-// and leave a block on its list when it shrinks or grows within its class, as a large one mostly does.
+// and leave the free block that they last changed open.
 
-// Take makes a live block of want bytes, rounded up to the unit, from the front of a good fit in h or in the
-// common heap. It returns the address, or 0 if constant time did not find one; [Table.From] may still.
+// Take makes a live block of want bytes, rounded up to the unit, from the front of a good fit in h.
+// It returns the address, or 0 if constant time did not find one; [Table.From] may still.
 func (t *Table) Take(h *Heap, want int, tag Tag) int {
-	size := (want + Unit - 1) &^ (Unit - 1)
-	if !t.common.Empty() {
-		h = t.closer(h, size)
+	if t.unused == 0 {
+		return 0
 	}
+	size := (want + Unit - 1) &^ (Unit - 1)
 	s, c := t.slab(), classOf(size)
 	id := h.lists[c]
-	b := s.at(id)
-	if b.Size < size {
-		if c = h.above(c) % classes; c == 0 {
-			return 0
-		}
+	if s.at(id).Size < size {
+		c = h.above(c) % classes
 		id = h.lists[c]
-		b = s.at(id)
+	}
+
+	// In unsigned arithmetic, a block that is too small, or none, leaves more over than any that fits.
+	b, open := s.at(id), s.at(h.open)
+	if uint(open.Size-size) <= uint(b.Size-size) && open.Size >= size {
+		id, b = h.open, open
+	} else if id == 0 {
+		return 0
+	} else {
+		s.at(b.next).prev = 0
+		h.behead(c, b.next)
+		if b.Size != size {
+			if h.open != 0 {
+				h.push(s, h.open, open, classOf(open.Size))
+			}
+			h.open = id
+		}
 	}
 
 	addr := b.Addr
-	if rest := b.Size - size; rest == 0 {
-		s.at(b.next).prev = 0
-		h.behead(c, b.next)
-	} else {
-		if t.unused == 0 {
-			return 0
-		}
-		b.Addr, b.Size = addr+size, rest
-		if to := classOf(rest); to != c {
-			s.at(b.next).prev = 0
-			h.behead(c, b.next)
-			h.push(s, id, b, to)
-		}
-		front := t.unused
+	if b.Size != size {
+		b.Addr, b.Size = addr+size, b.Size-size
+		front, left := t.unused, b.Left
 		f := s.at(front)
 		t.unused = f.next
-		f.Addr, f.Size, f.Left, f.Right = addr, size, b.Left, id
-		s.at(b.Left).Right, b.Left = front, front
+		f.Addr, f.Size, f.Left, f.Right = addr, size, left, id
+		s.at(left).Right, b.Left = front, front
 		id, b = front, f
+	} else if id == h.open {
+		h.open = 0
 	}
 
 	head := t.bucket(addr)
@@ -52,16 +56,17 @@ func (t *Table) Take(h *Heap, want int, tag Tag) int {
 	return addr
 }
 
-// closer returns whichever of h and the common heap has the better fit.
-func (t *Table) closer(h *Heap, size int) *Heap {
-	fit := func(h *Heap) uint {
+// Closer returns whichever of h and the common heap has the better fit for want bytes.
+func (t *Table) Closer(h *Heap, want int) *Heap {
+	size := (want + Unit - 1) &^ (Unit - 1)
+	excess := func(h *Heap) uint {
 		c := classOf(size)
 		if t.At(h.lists[c]).Size < size {
-			c = h.above(c)
+			c = h.above(c) % classes
 		}
-		return c - 1 // so that no fit is the worst
+		return min(uint(t.At(h.lists[c]).Size-size), uint(t.At(h.open).Size-size))
 	}
-	if h == &t.common || fit(&t.common) < fit(h) {
+	if h == &t.common || excess(&t.common) < excess(h) {
 		return &t.common
 	}
 	return h
@@ -72,10 +77,7 @@ func (t *Table) Free(h *Heap, addr, want int, tag Tag) bool {
 	s, link := t.slab(), t.bucket(addr)
 	id := *link
 	b := s.at(id)
-	for b.Addr != addr {
-		if id == 0 {
-			return false
-		}
+	for b.Addr != addr && id != 0 {
 		link = &b.next
 		id = *link
 		b = s.at(id)
@@ -86,26 +88,33 @@ func (t *Table) Free(h *Heap, addr, want int, tag Tag) bool {
 	*link = b.next
 	t.subtract(b.Size, want)
 
-	if left := s.at(b.Left); left.Owner == h.young {
-		gone := b.Left
-		h.unlink(s, left)
+	open, owner := h.open, h.young
+	if gone := b.Left; s.at(gone).Owner == owner {
+		left := s.at(gone)
+		if gone == open {
+			open = 0
+		} else {
+			h.unlink(s, left)
+		}
 		b.Addr, b.Size, b.Left = left.Addr, left.Size+b.Size, left.Left
 		s.at(b.Left).Right = id
 		t.recycle(gone, left)
 	}
-	if right := s.at(b.Right); right.Owner == h.young {
-		kept := b.Right
-		right.Addr, right.Size, right.Left = b.Addr, b.Size+right.Size, b.Left
-		s.at(b.Left).Right = kept
-		t.recycle(id, b)
-		if c := classOf(right.Size); c != uint(right.class) {
+	if gone := b.Right; s.at(gone).Owner == owner {
+		right := s.at(gone)
+		if gone == open {
+			open = 0
+		} else {
 			h.unlink(s, right)
-			h.push(s, kept, right, c)
 		}
-		return true
+		b.Size, b.Right = b.Size+right.Size, right.Right
+		s.at(b.Right).Left = id
+		t.recycle(gone, right)
 	}
-	b.Owner = h.young
-	h.push(s, id, b, classOf(b.Size))
+	b.Owner, h.open = owner, id
+	if open != 0 {
+		h.push(s, open, s.at(open), classOf(s.at(open).Size))
+	}
 	return true
 }
 

@@ -2,6 +2,9 @@ package blocks
 
 // A heap is two-level segregated fit (TLSF): a list of free blocks for each class of sizes, a bitmap of the lists
 // that are not empty, and a bitmap of that bitmap's words. Two bit scans find the next class with a block in it.
+//
+// One block may be open: free, but on no list. It is the one that was last split or merged, which is often the next
+// too. That skips most of the work on lists and bitmaps, and the next call need not wait for the rest.
 
 import (
 	"iter"
@@ -23,12 +26,13 @@ func classOf(size int) uint {
 // A Heap holds free blocks in two generations, which do not merge with each other. Frees join the young one.
 type Heap struct {
 	young    Owner
+	open     ID
 	summary  uint64
 	occupied [classes / 64]uint64
 	lists    [classes]ID
 }
 
-// Common returns the table's first heap, which [Table.Take] draws on besides the one it is given.
+// Common returns the table's first heap, which everyone may draw on besides their own.
 func (t *Table) Common() *Heap { return &t.common }
 
 // NewHeap adds an empty heap to the table.
@@ -51,7 +55,7 @@ func (h *Heap) Old() Owner { return h.young ^ 1 }
 func (h *Heap) Age() { h.young ^= 1 }
 
 // Empty reports whether the heap has no block.
-func (h *Heap) Empty() bool { return h.summary == 0 }
+func (h *Heap) Empty() bool { return h.summary|uint64(h.open) == 0 }
 
 // above returns the lowest occupied class above c, or 0.
 func (h *Heap) above(c uint) uint {
@@ -83,12 +87,13 @@ func (h *Heap) unlink(s slab, b *Block) {
 	if b.prev != 0 {
 		s.at(b.prev).next = b.next
 	} else {
-		h.behead(uint(b.class)%classes, b.next)
+		h.behead(uint(b.class), b.next)
 	}
 }
 
 // behead makes next the head of the list for class c.
 func (h *Heap) behead(c uint, next ID) {
+	c %= classes
 	if h.lists[c] = next; next == 0 {
 		if h.occupied[c/64] ^= 1 << (c % 64); h.occupied[c/64] == 0 {
 			h.summary ^= 1 << (c / 64)
@@ -100,6 +105,10 @@ func (h *Heap) behead(c uint, next ID) {
 // The loop may remove the block that it is given, but no other block of h.
 func (t *Table) From(h *Heap, size int) iter.Seq[ID] {
 	return func(yield func(ID) bool) {
+		if open := h.open; open != 0 {
+			h.open = 0
+			h.push(t.slab(), open, t.At(open), classOf(t.At(open).Size))
+		}
 		for c := classOf(max(size, Unit)); c != 0; c = h.above(c) {
 			for id := h.lists[c]; id != 0; {
 				b := t.At(id)

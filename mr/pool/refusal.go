@@ -24,7 +24,7 @@ func (p *Pool[P]) OnPressure(callback func(size int) (freed bool)) (remove func(
 	e := p.engine()
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	if callback != nil {
+	if callback != nil && e.backing != nil {
 		e.relief = append(slices.Clip(e.relief), &callback)
 	}
 	return func() {
