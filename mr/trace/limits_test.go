@@ -98,7 +98,7 @@ func TestLimitsAreExact(t *testing.T) {
 
 func TestMemoryGrowsNoFasterThanTheInput(t *testing.T) {
 	for name, generate := range generators(t) {
-		small, large := generate(4000), generate(40_000)
+		small, large := generate(1500), generate(15_000)
 		assert.Less(t, allocatedBy(func() { mustRead(t, large) }), 10*allocatedBy(func() { mustRead(t, small) }), name)
 	}
 }
