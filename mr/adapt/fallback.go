@@ -19,7 +19,7 @@ import (
 // Its statistics count its own blocks and failures, and add up the other figures of the two.
 func Fallback[P mr.Pointer](first, second mr.MemoryResource[P]) mr.MemoryResource[P] {
 	if first == nil || second == nil {
-		return unusable[P]{errMissingUpstream}
+		return unusable[P]{errNoUpstream}
 	}
 	return &fallback[P]{first: first, second: second}
 }

@@ -17,10 +17,7 @@ type Faults struct {
 // Inject returns r with failures on demand, to test the error paths of code that uses it, on any device. A failed call
 // does not reach r. An allocation failed with [mr.ErrOutOfMemory] gives an [mr.OutOfMemoryError], as a real one does.
 func Inject[P mr.Pointer](r mr.MemoryResource[P], faults Faults) mr.MemoryResource[P] {
-	if r == nil {
-		return unusable[P]{errNoUpstream}
-	}
-	return &injector[P]{decorator: decorator[P]{r}, faults: faults}
+	return &injector[P]{decorator: decorator[P]{orMissing(r)}, faults: faults}
 }
 
 type injector[P mr.Pointer] struct {

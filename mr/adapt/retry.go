@@ -8,22 +8,17 @@ import "github.com/gpumr/gpumr/mr"
 func Retry[P mr.Pointer](
 	r mr.MemoryResource[P], tries int, relieve func(*mr.OutOfMemoryError) bool,
 ) mr.MemoryResource[P] {
-	if r == nil {
-		return unusable[P]{errNoUpstream}
-	}
 	if relieve == nil {
 		tries = 0
 	}
-	return &retrier[P]{r, tries, relieve}
+	return &retrier[P]{passThrough[P]{orMissing(r)}, tries, relieve}
 }
 
 type retrier[P mr.Pointer] struct {
-	mr.MemoryResource[P]
+	passThrough[P]
 	tries   int
 	relieve func(*mr.OutOfMemoryError) bool
 }
-
-func (r *retrier[P]) Upstream() mr.MemoryResource[P] { return r.MemoryResource }
 
 func (r *retrier[P]) Allocate(l mr.Layout, s *mr.Stream) (P, error) {
 	for try := 0; ; try++ {

@@ -11,12 +11,12 @@ import (
 // Prefetch returns r with a move of each new block queued on its stream, which spares the first kernel its page faults.
 // Blocks allocated on the nil stream or during a capture stay where they are. If the driver refuses, so does Allocate.
 func Prefetch(r mr.MemoryResource[managed.Ptr], to managed.Location) mr.MemoryResource[managed.Ptr] {
-	return newSteerer(r, func(p managed.Ptr, size int, s *mr.Stream) error {
+	return &steerer{passThrough[managed.Ptr]{orMissing(r)}, func(p managed.Ptr, size int, s *mr.Stream) error {
 		if s == nil || s.Capturing() {
 			return nil
 		}
 		return managed.Prefetch(p, size, to, s)
-	})
+	}}
 }
 
 // Advise returns r with advice given about each new block. The device meant is the stream's, or else r's.
@@ -25,27 +25,16 @@ func Advise(
 	r mr.MemoryResource[managed.Ptr], advice managed.Advice, where managed.Location,
 ) mr.MemoryResource[managed.Ptr] {
 	home := mr.DeviceOf(r)
-	return newSteerer(r, func(p managed.Ptr, size int, s *mr.Stream) error {
+	return &steerer{passThrough[managed.Ptr]{orMissing(r)}, func(p managed.Ptr, size int, s *mr.Stream) error {
 		return managed.Advise(cmp.Or(s.Device(), home), p, size, advice, where)
-	})
+	}}
 }
 
 // A steerer tells the driver where each new block of managed memory belongs.
 type steerer struct {
-	mr.MemoryResource[managed.Ptr]
+	passThrough[managed.Ptr]
 	steer func(p managed.Ptr, size int, s *mr.Stream) error
 }
-
-func newSteerer(
-	r mr.MemoryResource[managed.Ptr], steer func(managed.Ptr, int, *mr.Stream) error,
-) mr.MemoryResource[managed.Ptr] {
-	if r == nil {
-		return unusable[managed.Ptr]{errNoUpstream}
-	}
-	return &steerer{r, steer}
-}
-
-func (r *steerer) Upstream() mr.MemoryResource[managed.Ptr] { return r.MemoryResource }
 
 func (r *steerer) Allocate(l mr.Layout, s *mr.Stream) (managed.Ptr, error) {
 	p, err := r.MemoryResource.Allocate(l, s)
