@@ -23,6 +23,7 @@ import (
 //	pprof            the [Profile] attached to an observer in r, for go tool pprof
 //	stats            the figures of [mr.StatsOf], as JSON
 //	snapshot.pickle  r's segments, with what an attached [adapt.History] knows, in PyTorch's format
+//	report.html      the same, as a page of charts
 //
 // It looks for the sinks at each request, so they can come and go. It changes nothing, but it shows addresses, labels
 // and source paths, and checks no credentials: serve it as privately as net/http/pprof.
@@ -49,8 +50,17 @@ func Handler[P mr.Pointer](r mr.MemoryResource[P]) http.Handler {
 			}
 			return t.Write(ctx, w, trace.PyTorchSnapshot)
 		}},
+		"report.html": {htmlType, func(ctx context.Context, w io.Writer) error {
+			t, err := traceOf(r)
+			if err != nil {
+				return err
+			}
+			return t.WriteReport(ctx, w, trace.ReportOptions{})
+		}},
 	}
 }
+
+const htmlType = "text/html; charset=utf-8"
 
 func traceOf[P mr.Pointer](r mr.MemoryResource[P]) (*trace.Trace, error) {
 	history, attached := adapt.SinkOf[*adapt.History](r)
@@ -88,7 +98,7 @@ func (h handler) ServeHTTP(w http.ResponseWriter, req *http.Request) {
 	_, name := path.Split(req.URL.Path)
 	p, known := h[name]
 	if name == "" {
-		p = page{"text/html; charset=utf-8", h.writeIndex}
+		p = page{htmlType, h.writeIndex}
 	} else if !known {
 		http.Error(w, "no such page; try "+strings.Join(h.names(), ", "), http.StatusNotFound)
 		return

@@ -44,7 +44,7 @@ func TestHandlerServesEachPage(t *testing.T) {
 	}
 
 	links := regexp.MustCompile(`href="(.*?)"`).FindAllStringSubmatch(get("").Body.String(), -1)
-	assert.Len(t, links, 3)
+	assert.Len(t, links, 4)
 	for _, link := range links {
 		assert.NotEmpty(t, get(link[1]).Header().Get("Content-Type"))
 	}
@@ -52,6 +52,8 @@ func TestHandlerServesEachPage(t *testing.T) {
 	parsed, err := pprof.Parse(get("pprof").Body)
 	require.NoError(t, err)
 	assert.Len(t, parsed.Sample, 2)
+
+	assert.Contains(t, get("report.html").Body.String(), "loadWeights")
 
 	var stats mr.Stats
 	require.NoError(t, json.NewDecoder(get("stats").Body).Decode(&stats))
@@ -76,7 +78,8 @@ func TestASnapshotNeedsNoHistory(t *testing.T) {
 
 func TestHandlerSaysWhatIsMissing(t *testing.T) {
 	for page, want := range map[string]string{
-		"pprof": "no profile", "stats": "no statistics", "snapshot.pickle": "no history", "heap": "try pprof",
+		"pprof": "no profile", "stats": "no statistics", "snapshot.pickle": "no history",
+		"report.html": "no history", "heap": "try pprof",
 	} {
 		response := request(t.Context(), mr.MemoryResource[device.Ptr](nil), http.MethodGet, page)
 		assert.Equal(t, http.StatusNotFound, response.Code, page)
