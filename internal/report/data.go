@@ -51,9 +51,10 @@ type Frame struct {
 type Holder struct {
 	Name   string `json:"name"`
 	Place  string `json:"place,omitempty"`
-	Bytes  int64  `json:"bytes"`  // at the peak
-	Blocks int    `json:"blocks"` // likewise
-	Stack  int32  `json:"stack"`  // of the largest of those
+	Bytes  int64  `json:"bytes"`           // at the peak
+	Blocks int    `json:"blocks"`          // likewise
+	Stack  int32  `json:"stack"`           // of the largest of those
+	Sized  bool   `json:"sized,omitempty"` // the blocks have only their size in common
 }
 
 // An Allocator is one way in which the blocks were placed, or failed to be.
@@ -62,6 +63,7 @@ type Allocator struct {
 	About        string  `json:"about"`
 	Error        string  `json:"error,omitempty"`
 	PeakReserved int64   `json:"peakReserved"`
+	Unlisted     int64   `json:"unlisted"` // live within what was reserved, but in no block
 	MinCapacity  int     `json:"minCapacity"`
 	NsPerOp      float64 `json:"nsPerOp"`
 	CallsPerOp   float64 `json:"callsPerOp"`

@@ -143,6 +143,7 @@ func (t *Trace) recordedAllocator(lives []life, summary Summary) (report.Allocat
 	return report.Allocator{
 		Name: "recorded", About: "the allocator that the trace was taken from",
 		PeakReserved: summary.PeakReserved, Reserved: reportLevels(t.Reserved), Map: placed,
+		Unlisted: t.Source.UnlistedLive,
 	}, nil
 }
 

@@ -73,7 +73,7 @@ func (t *Trace) holderOf(o origin, frames []report.Frame) report.Holder {
 	case o.label != 0:
 		h.Name = t.Labels[o.label]
 	case o.site < 0:
-		h.Name = "blocks of " + units.Format(int(o.size))
+		h.Name, h.Sized = "blocks of "+units.Format(int(o.size)), true
 	}
 	return h
 }

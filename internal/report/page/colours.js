@@ -1,0 +1,55 @@
+// A colouring sorts the blocks into a few groups: { groups: [{ name, colour }], groupOf: one for each block }.
+// A colour is the name of a CSS property, so that it follows the theme.
+
+const seriesColours = 10;
+const seriesColour = (rank) => (rank < seriesColours ? `--series-${rank}` : "--other");
+
+// colourByRank gives each of the first names a colour, and the rest one between them.
+function colourByRank(names, ranks, rest) {
+  const groups = names.slice(0, seriesColours).map((name, rank) => ({ name, colour: seriesColour(rank) }));
+  const others = names.length - seriesColours;
+  if (others > 0) groups.push({ name: plural(others, rest), colour: "--other" });
+  return { groups, groupOf: ranks.map((rank) => Math.min(rank, seriesColours)) };
+}
+
+const holderName = ({ name, place }) => `${name} ${formatPlace(place).split("/").at(-1)}`.trim();
+
+function colourByHolder({ data, blocks }) {
+  return colourByRank((data.holders ?? []).map(holderName), blocks.holder, "other holder");
+}
+
+function colourByStream({ data, blocks }) {
+  const used = [...new Set(blocks.stream)], ranks = new Map(used.map((stream, rank) => [stream, rank]));
+  return colourByRank(used.map((i) => data.streams[i]), blocks.stream.map((i) => ranks.get(i)), "other stream");
+}
+
+// colourBySize has a class for each factor of four below the largest block.
+function colourBySize({ blocks }) {
+  const classes = 6, largest = blocks.size.reduce((a, b) => Math.max(a, b), 4 ** classes);
+  const top = 4 ** Math.floor(Math.log2(largest) / 2);
+  const floors = Array.from({ length: classes }, (_, i) => (i + 1 < classes ? top / 4 ** i : 0));
+  const name = (floor, i) => (floor ? `from ${formatBytes(floor)}` : `under ${formatBytes(floors[i - 1])}`);
+  return {
+    groups: floors.map((floor, i) => ({ name: name(floor, i), colour: `--size-${i}` })),
+    groupOf: blocks.size.map((size) => floors.findIndex((floor) => size >= floor)),
+  };
+}
+
+function colourOneHolder({ data, blocks }, rank) {
+  const colour = seriesColour(rank < seriesColours ? rank : 0);
+  return {
+    groups: [{ name: holderName(data.holders[rank]), colour }, { name: "all others", colour: "--other" }],
+    groupOf: blocks.holder.map((holder) => (holder === rank ? 0 : 1)),
+  };
+}
+
+const cssColour = (name) => getComputedStyle(document.documentElement).getPropertyValue(name).trim();
+
+// shadesOf returns four shades of a #rrggbb colour, which tell neighbouring blocks apart.
+function shadesOf(colour) {
+  const channels = [1, 3, 5].map((i) => parseInt(colour.slice(i, i + 2), 16));
+  return [0, 11, -9, 5].map((shift) => {
+    const rgb = channels.map((channel) => Math.min(255, Math.max(0, channel + shift)));
+    return { rgb, css: `rgb(${rgb})` };
+  });
+}

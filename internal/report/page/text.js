@@ -1,0 +1,61 @@
+// Numbers as text, and text as elements.
+
+const byId = (id) => document.getElementById(id);
+
+// element is the only way in which a trace's text enters the page: append never parses a string.
+function element(tagAndClass, ...children) {
+  const [tag, className] = tagAndClass.split(".");
+  const made = document.createElement(tag);
+  if (className) made.className = className;
+  made.append(...children.filter(Boolean));
+  return made;
+}
+
+function swatch(colour) {
+  const made = element("i.swatch");
+  made.style.background = `var(${colour})`;
+  return made;
+}
+
+const formatCount = (n) => n.toLocaleString("en-US");
+const plural = (n, noun) => `${formatCount(n)} ${noun}${n === 1 ? "" : "s"}`;
+const formatPercent = (part) => `${(100 * part).toFixed(Math.abs(part) < 0.1 ? 1 : 0)}%`;
+const dotted = (...facts) => facts.filter(Boolean).join(" · ");
+
+const byteUnits = { base: 1024, names: ["B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"] };
+const timeUnits = { base: 1000, names: ["ns", "µs", "ms", "s"] };
+
+function unitOf(n, { base, names }) {
+  let power = 0;
+  while (power + 1 < names.length && Math.abs(n) >= base ** (power + 1)) power++;
+  return [base ** power, names[power]];
+}
+
+// formatIn writes about three figures or, given a step, as many as tell n from n + step.
+function formatIn(units, n, step) {
+  const [unit, name] = unitOf(n, units), value = n / unit;
+  if (step) return `${Number(value.toFixed(Math.max(2, 1 - Math.floor(Math.log10(step / unit)))))} ${name}`;
+  return `${value.toFixed(Number.isInteger(value) || value >= 100 ? 0 : value >= 10 ? 1 : 2)} ${name}`;
+}
+
+const formatBytes = (bytes, step) => formatIn(byteUnits, bytes, step);
+const formatTime = (ns, step) => formatIn(timeUnits, ns, step);
+
+// formatPlace shortens a path to its last three parts.
+const formatPlace = (place = "") => place.split(/[\\/]/).slice(-3).join("/");
+
+// stackList shows a whole stack or, given a limit, that many frames from where the program's own code begins.
+function stackList(data, stack, limit) {
+  const frames = (data.stacks?.[stack] ?? []).map((i) => data.frames[i]);
+  const first = limit ? Math.max(0, frames.findIndex((frame) => !frame.library) - 1) : 0;
+  const shown = frames.slice(first, first + (limit ?? 500)), hidden = frames.length - shown.length;
+  return frames.length > 0 && element("ol.stack",
+    ...shown.map((frame) => element(frame.library ? "li.library" : "li",
+      element("b", frame.function), " ", element("span", limit ? formatPlace(frame.place) : frame.place))),
+    hidden > 0 && element("li.library", `and ${plural(hidden, "more frame")}`));
+}
+
+function factList(facts) {
+  const known = Object.entries(facts).filter(([, value]) => value);
+  return element("dl.facts", ...known.flatMap(([name, value]) => [element("dt", name), element("dd", value)]));
+}
