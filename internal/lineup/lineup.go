@@ -8,6 +8,7 @@ import (
 
 	"github.com/gpumr/gpumr/mr"
 	"github.com/gpumr/gpumr/mr/adapt"
+	"github.com/gpumr/gpumr/mr/caching"
 	"github.com/gpumr/gpumr/mr/device"
 	"github.com/gpumr/gpumr/mr/pool"
 )
@@ -31,6 +32,7 @@ var All = []Resource{
 	{"async", "the driver's own stream-ordered pool", false, openAsync},
 	{"pool", "a pool over chunks", true, openPool},
 	{"paged", "a pool over virtual memory", true, openPaged},
+	{"caching", "the ready-made stack", true, openCaching},
 }
 
 // Names returns the name of each resource.
@@ -68,6 +70,11 @@ func openPool(dev *mr.Device, maxSize int) (Memory, io.Closer, error) {
 
 func openPaged(dev *mr.Device, maxSize int) (Memory, io.Closer, error) {
 	r, err := pool.NewPaged(dev, pool.Options{MaxSize: maxSize})
+	return r, r, err
+}
+
+func openCaching(dev *mr.Device, maxSize int) (Memory, io.Closer, error) {
+	r, err := caching.New(dev, caching.Options{Device: pool.Options{MaxSize: maxSize}})
 	return r, r, err
 }
 

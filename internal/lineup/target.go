@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 
 	"github.com/gpumr/gpumr/internal/units"
 	"github.com/gpumr/gpumr/mr"
@@ -21,8 +22,9 @@ type Target struct {
 	// Capacity is the size of the simulator or, on a real device, the resource's cap.
 	Capacity int
 
-	real  *mr.Device
-	model sim.Config // a simulator with the real device's abilities
+	real    *mr.Device
+	model   sim.Config      // a simulator with the real device's abilities
+	doubted map[string]bool // the resources that it lacks, or that are opt-in there
 }
 
 // Open returns the target for a device spec, such as "gpu,sim". The caller closes it.
@@ -39,6 +41,10 @@ func Open(spec string, capacity int) (Target, error) {
 		FreeWaits: info.FreeWaits, NoPageAlias: !info.PagesAlias, OptIn: info.Paging == driver.OptIn,
 		NoPaging: info.Paging == driver.Unsupported, NoAsyncPools: info.AsyncPools == driver.Unsupported,
 	}}
+	on.doubted = map[string]bool{
+		"paged": on.model.NoPaging || on.model.OptIn,
+		"async": on.model.NoAsyncPools || info.AsyncPools == driver.OptIn,
+	}
 	if pager, ok := dev.Driver().(driver.Pager); ok && !on.model.NoPaging {
 		on.model.Granularity, err = pager.Granularity()
 	}
@@ -63,12 +69,9 @@ func (on Target) Close() error {
 // Simulated reports whether the target is the simulator, which alone counts driver calls.
 func (on Target) Simulated() bool { return on.real == nil }
 
-// Spec returns the device's spec, such as "cuda:0".
-func (on Target) Spec() string {
-	if on.Simulated() {
-		return "sim"
-	}
-	return on.real.String()
+// Resources returns those of [All] that are safe to use on the target unasked.
+func (on Target) Resources() []Resource {
+	return slices.DeleteFunc(slices.Clone(All), func(r Resource) bool { return on.doubted[r.Name] })
 }
 
 // String describes the device and its size.
@@ -115,4 +118,26 @@ func (on Target) MinCapacity(ctx context.Context, t *trace.Trace, r Resource, op
 		_, err := on.Model(capacity).Replay(ctx, t, r, opts)
 		return err
 	})
+}
+
+// LastingCapacity returns a capacity from least upwards at which r completes the passes that opts asks for. Warm passes
+// start from what the one before left, so they can need more than a cold one. The result is a figure that
+// [units.Format] shows exactly, since fitting is not monotonic, and what the user reads must be what was tried.
+func (on Target) LastingCapacity(
+	ctx context.Context, t *trace.Trace, r Resource, least int, opts trace.ReplayOptions,
+) (int, error) {
+	for capacity, rise := least, 0; ; capacity += rise {
+		shown, err := units.Parse(units.Format(capacity))
+		if err != nil {
+			return 0, err
+		}
+		if shown < least {
+			rise = capacity/1000 + 1
+			continue
+		}
+		if _, err = on.Model(shown).Replay(ctx, t, r, opts); !errors.Is(err, mr.ErrOutOfMemory) {
+			return shown, err
+		}
+		least, rise = shown+1, rise+rise/2+capacity/200
+	}
 }

@@ -1,0 +1,118 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"slices"
+	"strconv"
+
+	"github.com/spf13/cobra"
+
+	"github.com/gpumr/gpumr/mr/trace"
+)
+
+// standardStream is the file name that means standard input or output.
+const standardStream = "-"
+
+// An input reads the traces that a command is given.
+type input struct {
+	*app
+	device *int
+}
+
+// newInput gives a command the flags that say how traces are read.
+func (a *app) newInput(cmd *cobra.Command) *input {
+	in := &input{app: a}
+	cmd.Flags().Func("trace-device", "read the device with this `index` in the trace (default: the busiest)",
+		func(text string) error {
+			index, err := strconv.Atoi(text)
+			if err != nil || index < 0 {
+				return errors.New("want a device's index, such as 0")
+			}
+			in.device = &index
+			return nil
+		})
+	return in
+}
+
+// paths returns the files that a command was given or, if none, standard input.
+func (in *input) paths(args []string) ([]string, error) {
+	switch {
+	case len(args) > 0:
+		return args, nil
+	case isTerminal(in.stdin):
+		return nil, usageError("name a trace file, or pipe one in")
+	}
+	return []string{standardStream}, nil
+}
+
+// each reads one trace after another and hands it to use. A file that cannot be read does not stop the others.
+func (in *input) each(ctx context.Context, paths []string, use func(*trace.Trace) error) error {
+	if i := slices.Index(paths, standardStream); i >= 0 && slices.Contains(paths[i+1:], standardStream) {
+		return usageError("standard input can be read only once")
+	}
+	for _, path := range paths {
+		t, err := in.read(ctx, path)
+		if ctx.Err() != nil {
+			return ctx.Err()
+		}
+		if err != nil {
+			in.fail(err)
+		} else if err := use(t); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// read reads one trace and reports its warnings. It returns when ctx ends, even if the file is a pipe that is silent.
+func (in *input) read(ctx context.Context, path string) (*trace.Trace, error) {
+	var t *trace.Trace
+	done := make(chan error, 1)
+	go func() {
+		var err error
+		t, err = in.readBlocking(ctx, path)
+		done <- err
+	}()
+	select {
+	case <-ctx.Done():
+		return nil, ctx.Err()
+	case err := <-done:
+		if err != nil {
+			return nil, err
+		}
+	}
+	for _, warning := range t.Warnings {
+		in.note(fmt.Sprintf("warning: %s: %s", plain(t.Name), plain(warning)))
+	}
+	if in.device == nil && len(t.Devices) > 1 {
+		in.note(fmt.Sprintf("%s has devices %v; taking %d, the busiest (--trace-device picks another)",
+			plain(t.Name), t.Devices, t.Device))
+	}
+	return t, nil
+}
+
+func (in *input) readBlocking(ctx context.Context, path string) (*trace.Trace, error) {
+	name, source, total := "stdin", in.stdin, int64(0)
+	if path != standardStream {
+		file, err := os.Open(path)
+		if err != nil {
+			return nil, err
+		}
+		defer file.Close()
+		if info, err := file.Stat(); err == nil && info.Mode().IsRegular() {
+			total = info.Size()
+		}
+		name, source = path, file
+	}
+	return trace.Read(ctx, source, trace.ReadOptions{Name: name, Device: in.device, Progress: func(read int64) {
+		in.progress.show(func() string {
+			if total == 0 {
+				return "reading: " + size(read)
+			}
+			return fmt.Sprintf("reading: %d%% of %s", 100*read/total, size(total))
+		})
+	}})
+}

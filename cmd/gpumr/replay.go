@@ -1,0 +1,180 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/gpumr/gpumr/internal/lineup"
+	"github.com/gpumr/gpumr/internal/units"
+	"github.com/gpumr/gpumr/mr"
+	"github.com/gpumr/gpumr/mr/driver"
+	"github.com/gpumr/gpumr/mr/trace"
+)
+
+// A replayer is the replay command.
+type replayer struct {
+	*input
+	spec        string
+	capacity    int
+	resources   []lineup.Resource
+	warmTime    time.Duration
+	minCapacity bool
+	asJSON      bool
+
+	target lineup.Target
+}
+
+// An outcome is how one resource did on one trace.
+type outcome struct {
+	lineup.Resource
+	trace.Result
+	err         error
+	minCapacity int
+}
+
+func (a *app) replayCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "replay [FILE...]",
+		Short: "Run traces through each resource, and compare speed and memory",
+		Long: `Run traces through each resource, and compare speed and memory. With no FILE,
+run two generated workloads: a training loop, and serving on several streams.
+
+A cold pass gives the peak of reserved bytes, and the median of the warm passes
+after it the time for one allocation or free.
+
+Resources:` + listResources(),
+		Example: `  gpumr replay
+  gpumr replay --min-capacity snapshot.pickle
+  gpumr replay --json --device sim --resource pool --capacity 24GiB rmm.csv.gz`,
+	}
+	r := &replayer{input: a.newInput(cmd)}
+	flags := cmd.Flags()
+	flags.StringVar(&r.spec, "device", "gpu,sim", "where to replay: a `spec` such as cuda:0, hip:1, metal or sim")
+	flags.Func("resource", "run only these `names`, with commas between (default: all that suit the device)", r.choose)
+	flags.Func("capacity", "the simulator's `size` (default 80GiB), or a cap on a real GPU", r.setCapacity)
+	flags.BoolVar(&r.minCapacity, "min-capacity", false, "find the smallest device that each resource fits, and advise")
+	flags.DurationVar(&r.warmTime, "warm-time", 200*time.Millisecond, "how long to go on with warm passes")
+	flags.BoolVar(&r.asJSON, "json", false, "print one JSON object a line, with sizes in bytes")
+	offer(cmd, "device", append(driver.Names(), "gpu")...)
+	offer(cmd, "resource", lineup.Names()...)
+	cmd.RunE = func(cmd *cobra.Command, paths []string) error {
+		return r.run(cmd.Context(), paths, cmd.Flags().Changed("device"))
+	}
+	return cmd
+}
+
+func listResources() (text string) {
+	for _, r := range lineup.All {
+		text += fmt.Sprintf("\n  %-9s%s", r.Name, r.About)
+	}
+	return text
+}
+
+func (r *replayer) choose(names string) error {
+	for name := range strings.SplitSeq(names, ",") {
+		resource, err := lineup.Named(strings.TrimSpace(name))
+		if err != nil {
+			return err
+		}
+		if !slices.ContainsFunc(r.resources, func(chosen lineup.Resource) bool { return chosen.Name == resource.Name }) {
+			r.resources = append(r.resources, resource)
+		}
+	}
+	return nil
+}
+
+func (r *replayer) setCapacity(text string) (err error) {
+	if r.capacity, err = units.Parse(text); err == nil && r.capacity == 0 {
+		return errors.New("a capacity must be above 0")
+	}
+	return err
+}
+
+func (r *replayer) run(ctx context.Context, paths []string, deviceNamed bool) (err error) {
+	if r.warmTime < 0 {
+		return usageError(fmt.Sprintf("the warm time %q is negative", r.warmTime))
+	}
+	if r.target, err = lineup.Open(r.spec, r.capacity); err != nil {
+		return err
+	}
+	defer func() { err = errors.Join(err, r.target.Close()) }()
+	if r.resources == nil {
+		r.resources = r.target.Resources()
+	}
+	if !r.asJSON {
+		err = r.print(r.heading(deviceNamed))
+	} else if !deviceNamed {
+		r.note("replaying on " + r.target.String())
+	}
+	if err != nil {
+		return err
+	}
+	if len(paths) > 0 {
+		return r.each(ctx, paths, func(t *trace.Trace) error { return r.replay(ctx, t) })
+	}
+	if err := r.replay(ctx, trace.GenerateTraining(12)); err != nil {
+		return err
+	}
+	return r.replay(ctx, trace.GenerateServing(100))
+}
+
+// replay runs one trace on every resource and prints the outcomes. A resource that fails does not stop the others.
+func (r *replayer) replay(ctx context.Context, t *trace.Trace) error {
+	outcomes := make([]outcome, len(r.resources))
+	for i, resource := range r.resources {
+		if outcomes[i] = r.measure(ctx, t, resource); ctx.Err() != nil {
+			return ctx.Err()
+		}
+	}
+	advice, err := r.advise(ctx, t, outcomes)
+	if err != nil {
+		return err
+	}
+	if r.asJSON {
+		err = r.printLines(t, outcomes)
+	} else {
+		err = r.print(r.table(t, outcomes))
+	}
+	for _, o := range outcomes {
+		if o.err != nil {
+			r.fail(fmt.Errorf("%s on %s: %w", plain(t.Name), o.Name, o.err))
+		}
+	}
+	switch {
+	case err != nil || advice == "":
+		return err
+	case r.asJSON:
+		r.note(plain(t.Name) + ": " + advice)
+		return nil
+	}
+	return r.print("\n  " + plainLines(advice, "  ") + "\n")
+}
+
+func (r *replayer) measure(ctx context.Context, t *trace.Trace, resource lineup.Resource) outcome {
+	o := outcome{Resource: resource}
+	o.Result, o.err = r.target.Replay(ctx, t, resource, trace.ReplayOptions{
+		WarmPasses: 1, WarmTime: r.warmTime, Progress: r.showing("replaying on " + resource.Name),
+	})
+	// After running out of memory, what would have fitted is the very thing to know.
+	if r.minCapacity && (o.err == nil || errors.Is(o.err, mr.ErrOutOfMemory)) {
+		var err error
+		o.minCapacity, err = r.target.MinCapacity(ctx, t, resource, trace.ReplayOptions{
+			Progress: r.showing("trying devices for " + resource.Name),
+		})
+		o.err = errors.Join(o.err, err)
+	}
+	return o
+}
+
+// showing returns a [trace.ReplayOptions.Progress] for a stage of the work.
+func (a *app) showing(stage string) func(pass int, done float64) {
+	return func(pass int, done float64) {
+		a.progress.show(func() string { return fmt.Sprintf("%s: pass %d, %.0f%%", stage, pass+1, 100*done) })
+	}
+}
