@@ -8,6 +8,9 @@ package pool
 // generation. They turn clean when the fence is done. The fence is kept until then, and later frees do not merge
 // with the old blocks, so a stream that is never idle still gives up its memory.
 //
+// A stream that only frees what others allocate is sealed ahead of need, at its frees. A fence taken at the miss is
+// seldom done in time, and growing at such misses would never end.
+//
 // Memory that the CPU can touch must not be reused even by its own stream. There each free takes a fence and joins the
 // lane's queue, and every lane allocates from the clean heap.
 
@@ -53,6 +56,9 @@ type lane struct {
 	allowance int  // what it may keep while the pool can grow, if more than smallLane
 	lastLoss  int  // the bytes that it held when it was last sealed
 	missed    bool // it has needed memory since then
+
+	receives bool // it was sealed with no such need, so it takes the slow path to be sealed ahead of the next miss
+	received int  // the bytes freed on it since that last happened
 }
 
 // A heldBlock turns clean when its fence is done.
@@ -193,8 +199,12 @@ func (e *engine) collectLane(ln *lane, thorough bool) error {
 	if err := e.unseal(ln); err != nil || ln.sealed || ln.heap.Empty() {
 		return err
 	}
+	onlyFrees := !ln.missed
 	if !thorough && !ln.stream.Closed() && e.mayKeep(ln) {
 		return nil
+	}
+	if onlyFrees && ln.unfenced && e.private == nil {
+		ln.receives, ln.unfenced = true, false
 	}
 	f, err := e.fenceOf(ln.heap.Young())
 	if err != nil {
@@ -206,6 +216,16 @@ func (e *engine) collectLane(ln *lane, thorough bool) error {
 	ln.heap.Age()
 	ln.seal, ln.sealed = f, true
 	return e.unseal(ln)
+}
+
+// receive notes a free on a lane that only receives, and seals it now and then.
+func (e *engine) receive(ln *lane, size int) {
+	if ln.missed {
+		ln.receives, ln.unfenced = false, true
+	} else if ln.received += size; ln.received >= smallLane/2 {
+		ln.received = 0
+		_ = e.collectLane(ln, true) // the free has succeeded; the next miss tries again
+	}
 }
 
 // unseal cleans a lane's old generation if its fence is done.
