@@ -70,7 +70,8 @@ func TestARecordOutlivesAnotherLibrarysStream(t *testing.T) {
 		for range 2 { // the second stream gets the first one's handle
 			var theirs driver.Stream
 			r.ok(r.Do(func() error {
-				r.call("cuStreamCreateWithPriority", "hipStreamCreateWithPriority", uintptr(unsafe.Pointer(&theirs)), 1, 0)
+				r.call("cuStreamCreateWithPriority", "hipStreamCreateWithPriority",
+					uintptr(unsafe.Pointer(&theirs)), 1, 0)
 				return nil
 			}))
 			release := r.fake.Hold(theirs)
