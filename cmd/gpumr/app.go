@@ -78,7 +78,7 @@ minimalloc problem, plain or gzipped. The FILE "-" is standard input.`,
 	root.SetIn(a.stdin)
 	root.SetOut(a.stdout)
 	root.SetErr(a.stderr)
-	root.AddCommand(a.devicesCommand(), a.replayCommand(), a.statsCommand(), a.convertCommand())
+	root.AddCommand(a.devicesCommand(), a.replayCommand(), a.statsCommand(), a.convertCommand(), a.reportCommand())
 	return root
 }
 

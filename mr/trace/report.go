@@ -28,7 +28,7 @@ type Comparison struct {
 	Result Result
 	// MinCapacity is what [Trace.MinCapacity] gave, or 0 if it is not known.
 	MinCapacity int
-	// Err, if set, is shown in place of the figures.
+	// Err, if set, is shown in place of the Result.
 	Err error
 }
 
@@ -141,7 +141,7 @@ func (t *Trace) recordedAllocator(lives []life, summary Summary) (report.Allocat
 	placed := t.blockMap(lives, addrs, coats)
 	placed.MadeUp = !own
 	return report.Allocator{
-		Name: "recorded", About: "the allocator that the trace was taken from",
+		Name: "recorded", About: "the traced program's own, with all that it did before",
 		PeakReserved: summary.PeakReserved, Reserved: reportLevels(t.Reserved), Map: placed,
 		Unlisted: t.Source.UnlistedLive,
 	}, nil
@@ -149,7 +149,7 @@ func (t *Trace) recordedAllocator(lives []life, summary Summary) (report.Allocat
 
 func (t *Trace) replayedAllocator(lives []life, c Comparison) (report.Allocator, error) {
 	if c.Err != nil {
-		return report.Allocator{Name: c.Name, About: c.About, Error: c.Err.Error()}, nil
+		return report.Allocator{Name: c.Name, About: c.About, MinCapacity: c.MinCapacity, Error: c.Err.Error()}, nil
 	}
 	replayed := report.Allocator{
 		Name: c.Name, About: c.About, MinCapacity: c.MinCapacity, PeakReserved: c.Result.PeakReserved,

@@ -9,7 +9,6 @@ function bar(...parts) {
   }));
 }
 
-const replayed = (data) => data.allocators.slice(1).filter((a) => !a.error && a.peakReserved > 0);
 const aboveLive = (data, { peakReserved, unlisted }) => peakReserved / Math.max(1, data.peak + unlisted) - 1;
 
 function showFigures(workload) {
@@ -85,13 +84,17 @@ function showComparison({ data }) {
   section.querySelector("tbody").append(...rows.map((a) => {
     const name = element("th", a.name, element("span.muted", a.about)), live = data.peak + a.unlisted;
     name.scope = "row";
-    if (a.error) return element("tr", name, Object.assign(element("td.failed", a.error), { colSpan: 6 }));
+    const smallest = cell(4, a.minCapacity && formatBytes(a.minCapacity));
+    if (a.error) {
+      const failure = Object.assign(element("td.failed", a.error), { colSpan: 3 });
+      return element("tr", name, failure, smallest, cell(5), cell(6));
+    }
     return element("tr", name,
       element("td.bars", a.peakReserved > 0 &&
         bar([Math.min(live, a.peakReserved) / widest, "--series-0"], [(a.peakReserved - live) / widest, "--series-1"])),
       cell(2, a.peakReserved && formatBytes(a.peakReserved)),
       cell(3, a.peakReserved && formatPercent(aboveLive(data, a))),
-      cell(4, a.minCapacity && formatBytes(a.minCapacity)),
+      smallest,
       cell(5, a.nsPerOp && formatTime(Math.round(a.nsPerOp))),
       cell(6, a.callsPerOp && String(Number(a.callsPerOp.toPrecision(2)))));
   }));
@@ -99,13 +102,15 @@ function showComparison({ data }) {
 
 // verdict names the best of the resources whose placement is known, by the smallest device if that was searched for.
 function verdict(data) {
-  const placed = replayed(data).filter((a) => a.map), sized = placed.filter((a) => a.minCapacity > 0);
+  const replayed = data.allocators.slice(1), sized = replayed.filter((a) => a.minCapacity > 0);
+  const placed = replayed.filter((a) => a.map && a.peakReserved > 0);
   const least = (list, key) => list.reduce((a, b) => (b[key] < a[key] ? b : a));
   if (sized.length > 0) {
     const { name, minCapacity } = least(sized, "minCapacity");
-    return `With “${name}”, this workload fits a device of ${formatBytes(minCapacity)}.`;
+    const besides = data.allocators[0].unlisted > 0 ? ", besides the memory that the file does not list" : "";
+    return `With “${name}”, these blocks fit a device of ${formatBytes(minCapacity)}${besides}.`;
   }
   if (placed.length === 0) return "";
   const { name, peakReserved } = least(placed, "peakReserved");
-  return `With “${name}”, this workload reserves ${formatBytes(peakReserved)} at most.`;
+  return `With “${name}”, these blocks take ${formatBytes(peakReserved)} at most.`;
 }

@@ -1,0 +1,98 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"io"
+	"path/filepath"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/gpumr/gpumr/internal/lineup"
+	"github.com/gpumr/gpumr/mr"
+	"github.com/gpumr/gpumr/mr/driver"
+	"github.com/gpumr/gpumr/mr/trace"
+)
+
+func (a *app) reportCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "report [FILE] -o OUT.html",
+		Short: "Draw a trace as one HTML page, and compare the resources on it",
+		Long: `Draw a trace as one HTML page that needs no network: live and reserved bytes
+over time, a map of the blocks, the largest holders at the peak, and how each
+resource does on the same workload. With no FILE, read standard input.
+
+OUT appears whole or not at all. It holds the trace's labels and source paths.
+
+Resources:` + listResources(),
+		Example: `  gpumr report snapshot.pickle -o report.html
+  gpumr report --resource pool,paged --device cuda:0 rmm.csv.gz -o report.html`,
+		Args: cobra.MaximumNArgs(1),
+	}
+	r := &replayer{input: a.newInput(cmd)}
+	flags := cmd.Flags()
+	output := flags.StringP("output", "o", "", "the `file` to write, or - for standard output")
+	// The simulator is the default, since the program that the trace came from may still be using the GPU.
+	flags.StringVar(&r.spec, "device", "sim", "where to replay: a `spec` such as gpu, cuda:0, hip:1 or metal")
+	flags.Func("resource", "compare only these `names`, with commas between", r.choose)
+	flags.Func("capacity", "the simulator's `size` (default 80GiB), or a cap on a real GPU", r.setCapacity)
+	offer(cmd, "device", append(driver.Names(), "gpu")...)
+	offer(cmd, "resource", lineup.Names()...)
+	cmd.RunE = func(cmd *cobra.Command, args []string) error {
+		paths, err := r.paths(args)
+		if err == nil {
+			err = checkOutput(paths[0], *output)
+		}
+		if err != nil {
+			return err
+		}
+		return r.report(cmd.Context(), paths[0], *output)
+	}
+	return cmd
+}
+
+func (r *replayer) report(ctx context.Context, path, output string) (err error) {
+	if r.target, err = lineup.Open(r.spec, r.capacity); err != nil {
+		return err
+	}
+	defer func() { err = errors.Join(err, r.target.Close()) }()
+	if r.resources == nil {
+		r.resources = r.target.Resources()
+	}
+	t, err := r.read(ctx, path)
+	if err != nil {
+		return err
+	}
+	t.Name = filepath.Base(t.Name) // a report is passed around, and the folder means nothing elsewhere
+	opts := trace.ReportOptions{ReplayedOn: r.target.String()}
+	for _, resource := range r.resources {
+		c := r.compare(ctx, t, resource)
+		if ctx.Err() != nil {
+			return ctx.Err()
+		}
+		if c.Err != nil {
+			r.note("warning: " + c.Name + ": " + c.Err.Error())
+		}
+		opts.Comparisons = append(opts.Comparisons, c)
+	}
+	return r.writeOutput(ctx, output, func(w io.Writer) error { return t.WriteReport(ctx, w, opts) })
+}
+
+// compare measures a resource. Only for a pool does it map the blocks and search for the smallest device, since the
+// simulator cannot tell where a real driver would put them.
+func (r *replayer) compare(ctx context.Context, t *trace.Trace, resource lineup.Resource) trace.Comparison {
+	c := trace.Comparison{Name: resource.Name, About: resource.About}
+	c.Result, c.Err = r.target.Replay(ctx, t, resource, trace.ReplayOptions{
+		WarmPasses: 1, WarmTime: 50 * time.Millisecond, Timeline: resource.Pooled,
+		Progress: r.showing("replaying on " + c.Name),
+	})
+	if resource.Pooled && (c.Err == nil || errors.Is(c.Err, mr.ErrOutOfMemory)) {
+		var err error
+		c.MinCapacity, err = r.target.MinCapacity(ctx, t, resource, trace.ReplayOptions{
+			Progress: r.showing("trying devices for " + c.Name),
+		})
+		c.Err = errors.Join(c.Err, err)
+	}
+	return c
+}
