@@ -16,8 +16,8 @@ const (
 	// coarsestRate keeps the countdown from overflowing.
 	coarsestRate = 1 << 46
 
-	// A sample and its free cost about 3 µs, so this pace takes under 2% of a processor.
-	pace = 200 * time.Microsecond
+	// A sample and its free cost about 3 µs, so this pace takes under 1% of a processor.
+	pace = 500 * time.Microsecond
 	// The first samples of a burst are free, so that a model's weights are all seen.
 	allowance = 256 * pace
 	// Each further debt of this much halves the chance of a sample.

@@ -8,8 +8,8 @@ import (
 )
 
 const (
-	// The countdown's low bits count allocations. When they wrap, the rate is reviewed, so that it recovers after a burst.
-	countBits = 8
+	// The countdown's low bits count allocations. When they wrap the rate is reviewed, to recover from a burst.
+	countBits = 9
 	countMask = 1<<countBits - 1
 
 	// With a thousand live samples, under 2% of frees are looked up in vain, and the marks fit a first-level cache.
@@ -32,20 +32,20 @@ type Sampler struct {
 	clock   func() time.Duration // nil for the real one
 }
 
-// Passes counts an allocation, and reports whether it is surely not picked. If not, the caller asks [Sampler.Picks].
-func (s *Sampler) Passes(size int) bool {
-	left := s.countdown.Add(-int64(size)<<countBits - 1)
-	return left > 0 && left&countMask != 0
+// Due counts an allocation, and reports whether it may be picked. If so, the caller asks [Sampler.Picks].
+func (s *Sampler) Due(size int) bool {
+	left := s.countdown.Add(^(int64(size) << countBits)) // less size above the count, and less 1 in it
+	return left <= 0 || left&countMask == 0
 }
 
-// Picks decides on an allocation that did not pass. If it is picked, the caller calls [Sampler.Take].
+// Picks decides on an allocation that is due. If it is picked, the caller calls [Sampler.Take].
 func (s *Sampler) Picks(size int) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if !s.primed {
 		s.primed = true
 		s.countdown.Store(s.draw())
-		s.Passes(size)
+		s.Due(size)
 	}
 	picked := s.Rate == 1 || s.countdown.Load() <= 0
 	if !picked {

@@ -12,7 +12,7 @@ import (
 func run(s *Sampler, now *time.Duration, count, size int, gap time.Duration) (picked, estimate int64) {
 	s.clock = func() time.Duration { return *now }
 	for range count {
-		if *now += gap; !s.Passes(size) && s.Picks(size) {
+		if *now += gap; s.Due(size) && s.Picks(size) {
 			picked, estimate = picked+1, estimate+s.Take(size)
 		}
 	}
@@ -39,7 +39,7 @@ func TestTheFirstAllocationIsNoLikelierThanAnother(t *testing.T) {
 }
 
 func TestTheRateFollowsTheLoad(t *testing.T) {
-	const size, burst, gap = 32 << 20, 2_000_000, 250 * time.Nanosecond
+	const size, burst, gap = 32 << 20, 1_500_000, time.Microsecond
 	var (
 		s   Sampler
 		now time.Duration

@@ -120,7 +120,8 @@ func (o *Observer[P]) Allocate(l mr.Layout, s *mr.Stream) (P, error) {
 	case err != nil:
 		err = nameHolders(err, to.sinks)
 		o.report(to, mr.AllocateFailed, 0, l, s, err)
-	case p != 0 && (to.sampler == nil || !to.sampler.Passes(l.Size)):
+	case p == 0:
+	case to.sampler == nil || to.sampler.Due(l.Size):
 		o.allocated(to, p, l, s)
 	}
 	return p, err

@@ -67,13 +67,13 @@ func traceOf[P mr.Pointer](r mr.MemoryResource[P]) (*trace.Trace, error) {
 	if _, pooled := mr.As[mr.SegmentLister](r); !attached && !pooled {
 		return nil, absentError("this resource is no pool, and no history is attached to an observer of it")
 	}
-	snapshot := history.Snapshot(mr.SegmentsOf(r))
+	all := history.Snapshot(mr.SegmentsOf(r))
 	// A history may serve other resources too.
 	kind, dev := P(0).Kind(), mr.DeviceOf(r)
-	foreign := func(k mr.Kind, device int) bool { return k != kind || dev != nil && device != dev.Info().Ordinal }
-	snapshot.Records = slices.DeleteFunc(snapshot.Records, func(r mr.Record) bool { return foreign(r.Kind, r.Device) })
-	snapshot.Segments = slices.DeleteFunc(snapshot.Segments, func(s mr.Segment) bool { return foreign(s.Kind, s.Device) })
-	return trace.FromSnapshot(snapshot, trace.ReadOptions{Name: fmt.Sprintf("%v memory of %v", kind, dev)})
+	other := func(k mr.Kind, device int) bool { return k != kind || dev != nil && device != dev.Info().Ordinal }
+	all.Records = slices.DeleteFunc(all.Records, func(r mr.Record) bool { return other(r.Kind, r.Device) })
+	all.Segments = slices.DeleteFunc(all.Segments, func(s mr.Segment) bool { return other(s.Kind, s.Device) })
+	return trace.FromSnapshot(all, trace.ReadOptions{Name: fmt.Sprintf("%v memory of %v", kind, dev)})
 }
 
 // A handler has pages by name.

@@ -19,7 +19,7 @@ import (
 // Options are the options of [New].
 type Options struct {
 	// Rate is the mean number of bytes allocated between samples; 1 gives exact figures. Zero or less means 512 KiB,
-	// raised for as long as that would take more than 5,000 samples a second.
+	// raised for as long as that would take more than 2,000 samples a second.
 	Rate int
 }
 
@@ -77,12 +77,18 @@ func New(opts Options) *Profile { return &Profile{sampler: sample.Sampler{Rate: 
 func (p *Profile) Wants(a mr.Action, addr driver.Addr, size int) adapt.Detail {
 	switch {
 	case p == nil:
-	case a == mr.Allocated && !p.sampler.Passes(size) && p.sampler.Picks(size):
+	case a == mr.Allocated && p.sampler.Due(size) && p.sampler.Picks(size):
 		return adapt.RecordWithStack
-	case a == mr.Freed && p.sampler.Marked(uintptr(addr)):
+	case a == mr.Freed && p.sampler.Marked(uintptr(addr)) && p.holds(addr):
 		return adapt.PlainRecord
 	}
 	return adapt.NoRecord
+}
+
+func (p *Profile) holds(addr driver.Addr) bool {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.live[addr].site != nil
 }
 
 // Record implements [adapt.Sink].

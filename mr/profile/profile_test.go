@@ -101,7 +101,8 @@ func TestFiguresAndTagsWithAndWithoutOtherSinks(t *testing.T) {
 			samples := parse(t, p).Sample
 			require.Len(t, samples, 1)
 			assert.Equal(t, []int64{3, 30, 2, 20}, samples[0].Value)
-			assert.Equal(t, map[string][]string{"label": {"a\n<b>"}, "kind": {"device"}, "device": {"0"}}, samples[0].Label)
+			tags := map[string][]string{"label": {"a\n<b>"}, "kind": {"device"}, "device": {"0"}}
+			assert.Equal(t, tags, samples[0].Label)
 			require.NoError(t, errors.Join(r.Deallocate(blocks[1], l, nil), r.Deallocate(blocks[2], l, nil)))
 			assert.Equal(t, []int64{3, 30, 0, 0}, parse(t, p).Sample[0].Value)
 		})
