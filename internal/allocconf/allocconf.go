@@ -35,7 +35,8 @@ func Parse(text string) (Settings, error) {
 	err := eachPair(text, func(name, value string) error {
 		k, known := keys[name]
 		if !known {
-			return fmt.Errorf("unknown key %q; the keys are %s", name, strings.Join(slices.Sorted(maps.Keys(keys)), ", "))
+			names := strings.Join(slices.Sorted(maps.Keys(keys)), ", ")
+			return fmt.Errorf("unknown key %q; the keys are %s", name, names)
 		}
 		if k.unneeded != "" {
 			s.Unneeded[name] = k.unneeded
@@ -46,8 +47,8 @@ func Parse(text string) (Settings, error) {
 		return Settings{}, err
 	}
 	least := cmp.Or(s.ChunkSize, defaultChunkSize)
-	err = cmp.Or(
-		atLeast("max_split_size_mb", s.MaxSplitSize, least), atLeast("max_non_split_rounding_mb", s.MaxUnsplitWaste, least))
+	err = cmp.Or(atLeast("max_split_size_mb", s.MaxSplitSize, least),
+		atLeast("max_non_split_rounding_mb", s.MaxUnsplitWaste, least))
 	s.MaxUnsplitWaste = cmp.Or(s.MaxUnsplitWaste, s.ChunkSize)
 	return s, err
 }

@@ -34,7 +34,7 @@ func unneeded[T any](parse func(string) (T, error), why string) key {
 const (
 	oneRange      = "all streams share one address range, of eight times the device's memory or as much as can be had"
 	unlockedCalls = "chunks are always taken from the driver with the pool's lock released"
-	pinnedChunks  = "pinned memory is taken in large chunks, so pinning is rare; pinned.Register pins memory of your own"
+	pinnedChunks  = "pinned memory is taken in large chunks, so pinning is rare; pinned.Register pins your own"
 )
 
 var keys = map[string]key{
@@ -59,7 +59,7 @@ var keys = map[string]key{
 	"pinned_num_register_threads":          unneeded(threads, pinnedChunks),
 
 	"backend": unneeded(backend,
-		"this allocator is stream-ordered already; the driver's own pool is a resource in package device"),
+		"this allocator is stream-ordered already; device.NewAsync gives the driver's own pool"),
 	"graph_capture_record_stream_reuse": unneeded(boolean,
 		"a private pool reuses at once what a capturing stream frees"),
 	"throw_on_cudamalloc_oom": unneeded(boolean,

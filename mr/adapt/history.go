@@ -87,6 +87,9 @@ func (h *History) Record(r mr.Record) (undo func()) {
 
 // Clear drops the records. Live blocks are still known.
 func (h *History) Clear() {
+	if h == nil {
+		return
+	}
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	h.ring, h.oldest = nil, 0
@@ -101,7 +104,8 @@ func (h *History) Holders() []mr.Holder {
 }
 
 // Snapshot returns the records, with a copy of segments, as from [mr.SegmentsOf], whose live spans say who allocated
-// them. If there are no segments, as for a resource that is no pool, each live block is one. A nil history adds nothing.
+// them. If there are no segments, as for a resource that is no pool, each live block is one.
+// A nil history adds nothing.
 func (h *History) Snapshot(segments []mr.Segment) mr.Snapshot {
 	snapshot := mr.Snapshot{Segments: slices.Clone(segments)}
 	if h == nil {

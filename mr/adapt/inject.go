@@ -45,8 +45,8 @@ func (r *injector[P]) Deallocate(p P, l mr.Layout, s *mr.Stream) error {
 }
 
 func chooseFault(choose func(int, mr.Layout) error, calls *atomic.Int64, l mr.Layout) error {
-	if choose == nil || l.Size == 0 || l.Check() != nil {
-		return nil
+	if choose != nil && l.Size > 0 && l.Check() == nil {
+		return choose(int(calls.Add(1)), l)
 	}
-	return choose(int(calls.Add(1)), l)
+	return nil
 }

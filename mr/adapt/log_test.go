@@ -73,8 +73,7 @@ func TestLogFollowsTheLevelAndKeepsLabelsAsText(t *testing.T) {
 
 	level.Set(slog.LevelWarn)
 	err = o.Deallocate(p, l, s)
-	failure := lines()[0]
-	assert.Equal(t, []any{"WARN", "free failure", err.Error()}, []any{failure["level"], failure["msg"], failure["error"]})
+	assert.Subset(t, lines()[0], map[string]any{"level": "WARN", "msg": "free failure", "error": err.Error()})
 }
 
 func TestARefusalAndEachStreamSurviveInTheLogAndTheTrace(t *testing.T) {

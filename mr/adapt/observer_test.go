@@ -80,11 +80,13 @@ func TestObservingAdaptorsKeepTheContract(t *testing.T) {
 		"inject": func(r obsResource) obsResource { return adapt.Inject(r, adapt.Faults{}) },
 	} {
 		t.Run(name, func(t *testing.T) {
-			mrtest.Check(t, device.New, func(_ testing.TB, r obsResource) obsResource { return wrap(r) }, mrtest.Options{})
+			build := func(_ testing.TB, r obsResource) obsResource { return wrap(r) }
+			mrtest.Check(t, device.New, build, mrtest.Options{})
 		})
 	}
 	t.Run("prefetch and advice", func(t *testing.T) {
-		mrtest.Check(t, managed.New, func(_ testing.TB, r mr.MemoryResource[managed.Ptr]) mr.MemoryResource[managed.Ptr] {
+		type resource = mr.MemoryResource[managed.Ptr]
+		mrtest.Check(t, managed.New, func(_ testing.TB, r resource) resource {
 			return adapt.Prefetch(adapt.Advise(r, managed.ReadMostly, managed.OnDevice), managed.OnDevice)
 		}, mrtest.Options{})
 	})

@@ -69,7 +69,7 @@ func (c *config) newPool(dev *mr.Device, opts pool.Options) (p *pool.Pool[device
 	if c.Backing == Pages || c.Backing == Automatic && dev.Info().Paging == driver.Supported {
 		p, err = pool.NewPaged(dev, opts)
 		if err == nil && opts.MaxSplitSize+opts.MaxUnsplitWaste+opts.ChunkSize > 0 {
-			c.notice("the sizes of chunks", "pages move, so splitting strands nothing; expandable_segments:False uses chunks")
+			c.notice("the sizes of chunks", "pages move, so splitting strands nothing; see expandable_segments")
 		}
 		if !errors.Is(err, mr.ErrUnsupported) {
 			return p, true, err
@@ -80,7 +80,9 @@ func (c *config) newPool(dev *mr.Device, opts pool.Options) (p *pool.Pool[device
 	return p, false, err
 }
 
-func compose[P mr.Pointer](p *pool.Pool[P], opts pool.Options, direct mr.MemoryResource[P], neverOn bool) *Allocator[P] {
+func compose[P mr.Pointer](
+	p *pool.Pool[P], opts pool.Options, direct mr.MemoryResource[P], neverOn bool,
+) *Allocator[P] {
 	a := &Allocator[P]{cache: cacheSwitch[P]{pool: p, direct: direct, neverOn: neverOn}, opts: opts, fraction: 1}
 	a.cache.off.Store(neverOn)
 	a.streams = adapt.MultiStream[P](&a.cache)

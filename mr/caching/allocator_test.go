@@ -21,6 +21,7 @@ import (
 	"github.com/gpumr/gpumr/mr/device"
 	"github.com/gpumr/gpumr/mr/driver"
 	"github.com/gpumr/gpumr/mr/driver/sim"
+	"github.com/gpumr/gpumr/mr/ipc"
 	"github.com/gpumr/gpumr/mr/mrtest"
 	"github.com/gpumr/gpumr/mr/pool"
 )
@@ -98,7 +99,8 @@ func TestAllocatorKeepsTheContract(t *testing.T) {
 	})
 	testgpu.Each(t, func(t *testing.T, g testgpu.GPU) {
 		mrtest.Check(t, device.New, build, mrtest.Options{
-			Device: g.Device(0), Hold: func(s *mr.Stream) func() { return g.Hold(s.Handle()) }, Traits: mrtest.TracksUses,
+			Device: g.Device(0), Hold: func(s *mr.Stream) func() { return g.Hold(s.Handle()) },
+			Traits: mrtest.TracksUses,
 		})
 	})
 }
@@ -305,6 +307,24 @@ func TestEmptyCacheSparesAPrivatePoolUntilItsGraphIsClosed(t *testing.T) {
 	assert.GreaterOrEqual(t, r.gpu.Used(0), 4*mib)
 	require.NoError(t, errors.Join(graph.Launch(r.s), graph.Close(), r.EmptyCache(t.Context())))
 	assert.Zero(t, r.gpu.Used(0))
+}
+
+func TestPeersAndOtherProcessesReachItsBlocks(t *testing.T) {
+	eachBacking(t, func(t *testing.T, backing caching.Backing) {
+		r := newRig(t, sim.Config{Devices: 2}, caching.Options{Backing: backing, Device: pool.Options{Shareable: true}})
+		peer, err := mr.OpenDriver(r.gpu, 1)
+		require.NoError(t, err)
+		defer peer.Close()
+		p, _ := take(t, r.allocator, mib, nil)
+		require.NoError(t, mr.GrantPeer(r.allocator, peer))
+		s := mrtest.Stream(t, peer)
+		require.NoError(t, r.gpu.Launch(s.Handle(), sim.Kernel{Writes: []sim.Range{sim.RangeOf(p, mib)}}))
+		require.NoError(t, s.Synchronize(t.Context()))
+
+		exported, err := ipc.Export(r.allocator, p, r.s)
+		require.NoError(t, err)
+		assert.NoError(t, exported.Close())
+	})
 }
 
 // statsReader is a log handler that calls back into the allocator.

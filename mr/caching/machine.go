@@ -1,6 +1,7 @@
 package caching
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -68,14 +69,16 @@ func (m *Machine) start() (err error) {
 }
 
 // Count returns the number of devices.
-func (m *Machine) Count() int { return m.count }
+func (m *Machine) Count() int { return m.orZero().count }
 
 // Pinned returns the allocator of pinned memory.
-func (m *Machine) Pinned() *Allocator[pinned.Ptr] { return m.pinned }
+func (m *Machine) Pinned() *Allocator[pinned.Ptr] { return m.orZero().pinned }
+
+func (m *Machine) orZero() *Machine { return cmp.Or(m, &Machine{}) }
 
 // Allocator returns the allocator of a device, counting from 0. Streams come from its [Allocator.Device].
 func (m *Machine) Allocator(ordinal int) (*Allocator[device.Ptr], error) {
-	if m == nil || m.home == nil {
+	if m.orZero().home == nil {
 		return nil, fmt.Errorf("%w: the machine was not made by Open", mr.ErrNoDevice)
 	}
 	m.mu.Lock()
@@ -99,6 +102,7 @@ func (m *Machine) Allocator(ordinal int) (*Allocator[device.Ptr], error) {
 }
 
 func (m *Machine) opened() []*Allocator[device.Ptr] {
+	m = m.orZero()
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	return slices.Collect(maps.Values(m.devices))
@@ -119,7 +123,7 @@ func (m *Machine) EmptyCache(ctx context.Context) (err error) {
 	for _, a := range m.opened() {
 		err = errors.Join(err, a.EmptyCache(ctx))
 	}
-	if m.pinned != nil {
+	if m.Pinned() != nil {
 		err = errors.Join(err, m.pinned.EmptyCache(ctx))
 	}
 	return err
@@ -127,9 +131,7 @@ func (m *Machine) EmptyCache(ctx context.Context) (err error) {
 
 // Close closes the allocators, and the devices with their streams. It is repeatable.
 func (m *Machine) Close() error {
-	if m == nil {
-		return nil
-	}
+	m = m.orZero()
 	m.mu.Lock()
 	m.closed = true
 	m.mu.Unlock()

@@ -98,6 +98,6 @@ func TestAMissingMachine(t *testing.T) {
 	assert.ErrorContains(t, err, `"nope"`)
 	_, err = m.Allocator(0)
 	assert.ErrorIs(t, err, mr.ErrNoDevice)
-	var zero caching.Machine
-	assert.NoError(t, errors.Join(m.Close(), zero.EmptyCache(t.Context()), zero.Close()))
+	assert.Zero(t, m.Count())
+	assert.NoError(t, errors.Join(m.EmptyCache(t.Context()), m.Close()))
 }
