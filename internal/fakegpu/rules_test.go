@@ -32,6 +32,7 @@ func TestEveryCheckTrips(t *testing.T) {
 		{"events", both, breakEventRules}, {"kernels", cudaOnly, breakKernelRules},
 		{"capture", both, breakCaptureRules}, {"pools", both, breakPoolRules}, {"pages", both, breakPageRules},
 		{"sharing", both, breakSharingRules}, {"quirks", hipOnly, breakHIPRules},
+		{"created contexts", cudaOnly, breakCreatedContextRules},
 	} {
 		for _, f := range group.flavours {
 			pending++
@@ -191,6 +192,20 @@ func breakEventRules(r *rig) {
 	r.trips(400, "two devices", "cuEventRecord", timed, r.stream())
 	r.ok("cuEventDestroy_v2", timed)
 	r.trips(400, "dead or foreign event", "cuEventDestroy_v2", timed)
+}
+
+func breakCreatedContextRules(r *rig) {
+	primary := r.get("cuCtxGetCurrent")
+	r.trips(1, "has a context already", "cuCtxCreate_v2", r.words(), 0, 0)
+	r.trips(1, "released, not destroyed", "cuCtxDestroy_v2", primary)
+	created := r.get("cuCtxCreate_v2", 0, 1)
+	assert.Equal(r.t, created, r.get("cuCtxGetCurrent"))
+	r.trips(1, "has a created context", "cuDevicePrimaryCtxRetain", r.words(), 1)
+	r.alloc(256)
+	r.trips(0, "took 1 live", "cuCtxDestroy_v2", created)
+	assert.Equal(r.t, primary, r.get("cuCtxGetCurrent"))
+	assert.NotEqual(r.t, created, r.use(1))
+	r.trips(201, "is no context", "cuCtxSetCurrent", created)
 }
 
 func breakKernelRules(r *rig) {

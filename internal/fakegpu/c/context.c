@@ -1,17 +1,23 @@
-// Primary contexts, each thread's stack of them, and access between them. HIP has one current device instead.
+// Contexts, each thread's stack of them, and access between them. HIP has one current device instead.
+// A device has one context at a time: its primary one or, under another handle, one that a program created.
 #include "core.h"
 
 enum { MAX_DEPTH = 64 };
 static const uintptr_t FIRST_CONTEXT = 0xFAC0ull << 32;
+static bool created[MAX_DEVICES];
 static __thread int stack[MAX_DEPTH], depth;
 
 int current_device(void) { return depth ? stack[depth - 1] : HIP ? 0 : -1; }
 
-CUcontext context_of(int device) { return device < 0 ? NULL : (CUcontext)(FIRST_CONTEXT + device); }
+CUcontext context_of(int device) {
+    return device < 0 ? NULL : (CUcontext)(FIRST_CONTEXT + device + created[device] * MAX_DEVICES);
+}
 
 CUresult device_of(CUcontext context, int *device) {
     uintptr_t index = (uintptr_t)context - FIRST_CONTEXT;
-    RULE(index < (uintptr_t)state.devices, CUDA_ERROR_INVALID_CONTEXT, "%p is no context", (void *)context);
+    if (index >= MAX_DEVICES) index -= MAX_DEVICES;
+    RULE(index < (uintptr_t)state.devices && context == context_of(index), CUDA_ERROR_INVALID_CONTEXT,
+         "%p is no context", (void *)context);
     RULE(HIP || devices[index].retained, CUDA_ERROR_CONTEXT_IS_DESTROYED, "the context is released");
     *device = index;
     return CUDA_SUCCESS;
@@ -53,6 +59,7 @@ static int reset(int device) {
 CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) {
     CALL_OUT(INIT, context);
     if (!is_device(device)) return CUDA_ERROR_INVALID_DEVICE;
+    VALID(!created[device], "the device has a created context, which the fake cannot keep beside the primary one");
     devices[device].retained++;
     *context = context_of(device);
     return CUDA_SUCCESS;
@@ -61,7 +68,7 @@ CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) {
 CUresult cuDevicePrimaryCtxRelease_v2(CUdevice device) {
     CALL(INIT);
     if (!is_device(device)) return CUDA_ERROR_INVALID_DEVICE;
-    RULE(devices[device].retained, CUDA_ERROR_INVALID_CONTEXT, "released more often than retained");
+    RULE(devices[device].retained && !created[device], CUDA_ERROR_INVALID_CONTEXT, "released more often than retained");
     int destroyed = --devices[device].retained ? 0 : reset(device);
     RULE(!destroyed, CUDA_SUCCESS, "the last release destroyed %d live allocations, streams or events", destroyed);
     return CUDA_SUCCESS;
@@ -72,7 +79,34 @@ CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned *flags, int *activ
     VALID(flags, "the output is NULL");
     if (!is_device(device)) return CUDA_ERROR_INVALID_DEVICE;
     *flags = 0;
-    *active = devices[device].retained > 0;
+    *active = devices[device].retained > 0 && !created[device];
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxCreate_v2(CUcontext *context, unsigned flags, CUdevice device) {
+    CALL_OUT(INIT, context);
+    (void)flags;
+    if (!is_device(device)) return CUDA_ERROR_INVALID_DEVICE;
+    VALID(!devices[device].retained, "the device has a context already, and the fake keeps only one");
+    if (depth == MAX_DEPTH) return CUDA_ERROR_OUT_OF_MEMORY;
+    created[device] = true;
+    devices[device].retained = 1;
+    stack[depth] = device;
+    set_depth(depth + 1);
+    *context = context_of(device);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxDestroy_v2(CUcontext context) {
+    CALL(INIT);
+    int device;
+    TRY(device_of(context, &device));
+    VALID(created[device], "a primary context is released, not destroyed");
+    if (current_device() == device) set_depth(depth - 1);
+    created[device] = false;
+    devices[device].retained = 0;
+    int destroyed = reset(device);
+    RULE(!destroyed, CUDA_SUCCESS, "the context took %d live allocations, streams or events with it", destroyed);
     return CUDA_SUCCESS;
 }
 
