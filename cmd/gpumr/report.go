@@ -83,6 +83,9 @@ func (r *replayer) report(ctx context.Context, path, output string) (err error) 
 // simulator cannot tell where a real driver would put them.
 func (r *replayer) compare(ctx context.Context, t *trace.Trace, resource lineup.Resource) trace.Comparison {
 	c := trace.Comparison{Name: resource.Name, About: resource.About}
+	if !resource.Pooled && r.target.Simulated() {
+		c.About += "; a real driver takes more"
+	}
 	c.Result, c.Err = r.target.Replay(ctx, t, resource, trace.ReplayOptions{
 		WarmPasses: 1, WarmTime: 50 * time.Millisecond, Timeline: resource.Pooled,
 		Progress: r.showing("replaying on " + c.Name),

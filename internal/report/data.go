@@ -54,7 +54,8 @@ type Holder struct {
 	Bytes  int64  `json:"bytes"`           // at the peak
 	Blocks int    `json:"blocks"`          // likewise
 	Stack  int32  `json:"stack"`           // of the largest of those
-	Sized  bool   `json:"sized,omitempty"` // the blocks have only their size in common
+	Sized  bool   `json:"sized,omitempty"` // the blocks have no name, only their Size in common
+	Size   int64  `json:"size"`
 }
 
 // An Allocator is one way in which the blocks were placed, or failed to be.

@@ -35,11 +35,19 @@ type Comparison struct {
 // WriteReport writes one HTML page that needs no network: live and reserved bytes over time, a map of the blocks,
 // the largest holders at the peak, and the comparisons. docs/report.md explains how to read it.
 func (t *Trace) WriteReport(ctx context.Context, w io.Writer, opts ReportOptions) error {
-	if err := t.validate(); err != nil {
-		return err
-	}
 	if w == nil {
 		return errors.New("the writer is nil")
+	}
+	data, err := t.reportData(ctx, opts)
+	if err != nil {
+		return err
+	}
+	return report.Write(w, data)
+}
+
+func (t *Trace) reportData(ctx context.Context, opts ReportOptions) (*report.Data, error) {
+	if err := t.validate(); err != nil {
+		return nil, err
 	}
 	summary := t.Summary()
 	data := &report.Data{
@@ -56,20 +64,17 @@ func (t *Trace) WriteReport(ctx context.Context, w io.Writer, opts ReportOptions
 
 	recorded, err := t.recordedAllocator(lives, summary)
 	if err != nil {
-		return err
+		return nil, err
 	}
 	data.Allocators = append(data.Allocators, recorded)
 	for _, c := range opts.Comparisons {
 		replayed, err := t.replayedAllocator(lives, c)
 		if err = cmp.Or(ctx.Err(), err); err != nil {
-			return err
+			return nil, err
 		}
 		data.Allocators = append(data.Allocators, replayed)
 	}
-	if err := ctx.Err(); err != nil {
-		return err
-	}
-	return report.Write(w, data)
+	return data, ctx.Err()
 }
 
 func (t *Trace) about() (facts []string) {
@@ -89,7 +94,7 @@ func (t *Trace) notes() []string {
 	notes := slices.Clone(t.Warnings)
 	if unlisted := t.Source.UnlistedLive; unlisted > 0 {
 		notes = append(notes, fmt.Sprintf("A further %s was live throughout, such as weights. The file lists no "+
-			"blocks for it, so it is in no live figure and no replay.", units.Format(int(unlisted))))
+			"blocks for it, so the live figures and the replays leave it out.", units.Format(int(unlisted))))
 	}
 	return notes
 }

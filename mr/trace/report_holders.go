@@ -7,15 +7,16 @@ import (
 	"strings"
 
 	"github.com/gpumr/gpumr/internal/report"
-	"github.com/gpumr/gpumr/internal/units"
 )
 
 func (t *Trace) reportFrames() []report.Frame {
 	frames := make([]report.Frame, len(t.Frames))
 	for i, f := range t.Frames {
-		frames[i] = report.Frame{Function: f.Function, Place: f.File, Library: f.distance() > 0}
+		frames[i] = report.Frame{Function: f.Function, Library: f.distance() > 0}
 		if f.Line > 0 {
-			frames[i].Place += fmt.Sprintf(":%d", f.Line)
+			frames[i].Place = fmt.Sprintf("%s:%d", f.File, f.Line)
+		} else if f.File != "??" { // PyTorch's word for unknown
+			frames[i].Place = f.File
 		}
 	}
 	return frames
@@ -29,10 +30,20 @@ func (f Frame) distance() int {
 		return 1
 	case python || strings.HasSuffix(file, ".go"):
 		return 0
-	case strings.HasPrefix(f.Function, "at::native::") && !strings.Contains(f.Function, "empty"):
+	case strings.HasPrefix(f.Function, "torch::autograd::generated::"): // the backward pass has no Python frames
 		return 2
+	case strings.HasPrefix(f.Function, "at::native::") && !strings.Contains(f.Function, "empty"):
+		return 3
 	}
-	return 3
+	return 4
+}
+
+// withoutParameters cuts the parameters off a C++ function's name, and leaves any other as it is.
+func withoutParameters(function string) string {
+	if strings.Contains(function, "::") {
+		function, _, _ = strings.Cut(strings.ReplaceAll(function, "(anonymous namespace)::", ""), "(")
+	}
+	return function
 }
 
 // An origin is what the blocks of one holder share: a label and a call site or, with neither, a size.
@@ -65,7 +76,7 @@ func (t *Trace) origins() func(*Event) origin {
 func (t *Trace) holderOf(o origin, frames []report.Frame) report.Holder {
 	var h report.Holder
 	if o.site >= 0 {
-		h.Name, h.Place = frames[o.site].Function, frames[o.site].Place
+		h.Name, h.Place = withoutParameters(frames[o.site].Function), frames[o.site].Place
 	}
 	switch {
 	case o.label != 0 && o.site >= 0:
@@ -73,10 +84,13 @@ func (t *Trace) holderOf(o origin, frames []report.Frame) report.Holder {
 	case o.label != 0:
 		h.Name = t.Labels[o.label]
 	case o.site < 0:
-		h.Name, h.Sized = "blocks of "+units.Format(int(o.size)), true
+		h.Sized, h.Size = true, o.size
 	}
 	return h
 }
+
+// maxHolders keeps the page small when nearly every block has a size of its own.
+const maxHolders = 1000
 
 // listHolders groups the blocks by origin, and ranks the groups by what they hold at the peak.
 func (t *Trace) listHolders(data *report.Data, lives []life) {
@@ -108,8 +122,16 @@ func (t *Trace) listHolders(data *report.Data, lives []life) {
 	slices.SortStableFunc(tallies, func(a, b *tally) int {
 		return cmp.Or(cmp.Compare(b.Bytes, a.Bytes), cmp.Compare(b.area, a.area))
 	})
+	rest := report.Holder{Name: "all the rest"}
 	for rank, sum := range tallies {
-		sum.rank, data.Holders = rank, append(data.Holders, sum.Holder)
+		if sum.rank = min(rank, maxHolders); rank < maxHolders {
+			data.Holders = append(data.Holders, sum.Holder)
+		} else {
+			rest.Bytes, rest.Blocks = rest.Bytes+sum.Bytes, rest.Blocks+sum.Blocks
+		}
+	}
+	if len(tallies) > maxHolders {
+		data.Holders = append(data.Holders, rest)
 	}
 	for _, sum := range byBlock {
 		data.Blocks.Holder.Append(int64(sum.rank))

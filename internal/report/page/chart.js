@@ -77,7 +77,7 @@ class Chart {
       pen.fillStyle = ink;
       pen.fillText(formatBytes(bytes, rise), -8, y, gutter.left - 8);
     }
-    const [moments, run] = ticks(view.x, this.width / 100);
+    const [moments, run] = ticks(view.x, this.width / (this.width < 500 ? 70 : 100));
     pen.textAlign = "center";
     for (const moment of this.workload.history ? moments : []) {
       const x = Math.round(view.x.partOf(moment) * this.width);

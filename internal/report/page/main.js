@@ -23,10 +23,11 @@ function showCaptions(view) {
     (reserved?.length > 0 || map.coats) && key("--reserved", "reserved, not live"),
     workload.data.failures && key("--danger", "failed allocation"),
   ].filter(Boolean));
-  byId("reading").textContent = reserved?.length ? `the line is what “${name}” had reserved` :
-    "the trace does not say what was reserved";
+  const who = view.allocator === workload.data.allocators[0] ? "the program" : `“${name}”`;
+  byId("reading").textContent = reserved?.length ? `the line is what ${who} had reserved` :
+    dotted(`what ${who} reserved is not known`, !byId("allocator").hidden && "try another allocator");
   byId("map-about").textContent = map.madeUp ? "the trace has no usable addresses, so these are by first fit" :
-    dotted(`as “${name}” placed them`, map.bands.length > 1 && "unused ranges left out");
+    dotted(`as ${who} had them`, map.bands.length > 1 && "unused ranges left out");
   byId("picked").replaceChildren(picked < 0 ? "" : describeBlock(view, picked));
 }
 
@@ -46,7 +47,7 @@ function showCharts(workload) {
     ["size", paint(colourBySize)],
     ...(blocks.stream.some((stream) => stream !== blocks.stream[0]) ? [["stream", paint(colourByStream)]] : []),
   ]);
-  colour(data.holders.every((holder) => holder.sized) ? 1 : 0);
+  colour(0);
 
   const map = new BlockMap(byId("map"), view);
   if (workload.history) new Timeline(byId("timeline"), view);

@@ -14,18 +14,19 @@ const aboveLive = (data, { peakReserved, unlisted }) => peakReserved / Math.max(
 function showFigures(workload) {
   const { data, history, count, events, blocks } = workload, [recorded] = data.allocators;
   const figure = (name, value, note) => element("div.card", element("dt", name), element("dd", value),
-    element("dd.muted", note));
+    note && element("dd.muted", note));
   const kept = blocks.end.reduce((sum, end) => sum + (end === events), 0), failures = data.failures?.length ?? 0;
+  const streams = new Set(blocks.stream).size;
   const failed = failures > 0 &&
     figure("Failed allocations", formatCount(failures), `the first of ${formatBytes(data.failures[0].bytes)}`);
   if (failed) failed.classList.add("danger");
   byId("figures").append(...[
     figure(history ? "Peak live" : "Live", formatBytes(data.peak),
-      history && data.peakEvent >= data.preexisting ? `at ${workload.moment(data.peakEvent)}` : "from the start"),
+      history > 0 && (data.peakEvent < data.preexisting ? "from the start" : `at ${workload.moment(data.peakEvent)}`)),
     recorded.peakReserved > 0 && figure(history ? "Peak reserved" : "Reserved", formatBytes(recorded.peakReserved),
       `${formatPercent(aboveLive(data, recorded))} above live, as recorded`),
     history > 0 && figure("Live at the end", formatBytes(workload.live.at(-1)), `in ${plural(kept, "block")}`),
-    figure(history ? "Allocations" : "Blocks", formatCount(count), `on ${plural(new Set(blocks.stream).size, "stream")}`),
+    figure(history ? "Allocations" : "Blocks", formatCount(count), `on ${plural(streams, "stream")}`),
     failed,
   ].filter(Boolean));
 
@@ -71,6 +72,7 @@ function showComparison({ data }) {
   const section = byId("comparison"), [recorded] = data.allocators;
   const rows = data.allocators.filter((a) => a !== recorded || a.peakReserved > 0);
   const widest = Math.max(1, data.peak, ...rows.map((a) => a.peakReserved));
+  const counted = rows.some((a) => a.callsPerOp > 0);
   const headings = [...section.querySelectorAll("th")].map((th) => th.textContent);
   const cell = (column, text) => {
     const made = element(text ? "td.number" : "td.number muted unknown", text || "–");
@@ -84,19 +86,21 @@ function showComparison({ data }) {
   section.querySelector("tbody").append(...rows.map((a) => {
     const name = element("th", a.name, element("span.muted", a.about)), live = data.peak + a.unlisted;
     name.scope = "row";
-    const smallest = cell(4, a.minCapacity && formatBytes(a.minCapacity));
+    const smallest = cell(4, a.minCapacity && formatCapacity(a.minCapacity));
     if (a.error) {
       const failure = Object.assign(element("td.failed", a.error), { colSpan: 3 });
       return element("tr", name, failure, smallest, cell(5), cell(6));
     }
     return element("tr", name,
-      element("td.bars", a.peakReserved > 0 &&
-        bar([Math.min(live, a.peakReserved) / widest, "--series-0"], [(a.peakReserved - live) / widest, "--series-1"])),
+      element("td.bars", a.peakReserved > 0 && bar(
+        [Math.min(data.peak, a.peakReserved) / widest, "--series-0"],
+        [a.unlisted / widest, "--unlisted"],
+        [(a.peakReserved - live) / widest, "--series-1"])),
       cell(2, a.peakReserved && formatBytes(a.peakReserved)),
       cell(3, a.peakReserved && formatPercent(aboveLive(data, a))),
       smallest,
       cell(5, a.nsPerOp && formatTime(Math.round(a.nsPerOp))),
-      cell(6, a.callsPerOp && String(Number(a.callsPerOp.toPrecision(2)))));
+      cell(6, counted && a.nsPerOp > 0 && a.callsPerOp.toFixed(2)));
   }));
 }
 
@@ -108,7 +112,7 @@ function verdict(data) {
   if (sized.length > 0) {
     const { name, minCapacity } = least(sized, "minCapacity");
     const besides = data.allocators[0].unlisted > 0 ? ", besides the memory that the file does not list" : "";
-    return `With “${name}”, these blocks fit a device of ${formatBytes(minCapacity)}${besides}.`;
+    return `With “${name}”, these blocks fit a device of ${formatCapacity(minCapacity)}${besides}.`;
   }
   if (placed.length === 0) return "";
   const { name, peakReserved } = least(placed, "peakReserved");

@@ -41,6 +41,12 @@ function formatIn(units, n, step) {
 const formatBytes = (bytes, step) => formatIn(byteUnits, bytes, step);
 const formatTime = (ns, step) => formatIn(timeUnits, ns, step);
 
+// formatCapacity rounds up, since a little less would not do.
+function formatCapacity(bytes) {
+  const [unit] = unitOf(bytes, byteUnits), step = unit / (bytes < 10 * unit ? 100 : bytes < 100 * unit ? 10 : 1);
+  return formatBytes(Math.ceil(bytes / step - 1e-9) * step);
+}
+
 // formatPlace shortens a path to its last three parts.
 const formatPlace = (place = "") => place.split(/[\\/]/).slice(-3).join("/");
 

@@ -32,6 +32,7 @@ class Workload {
     const blocks = {};
     for (const [name, column] of Object.entries(data.blocks)) blocks[name] = await unpack(column);
     for (const { map } of data.allocators) if (map) map.offsets = await unpack(map.offsets);
+    for (const holder of data.holders ?? []) if (holder.sized) holder.name = `blocks of ${formatBytes(holder.size)}`;
     return new Workload(data, await unpack(data.times), blocks);
   }
 

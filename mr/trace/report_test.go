@@ -1,0 +1,185 @@
+package trace_test
+
+import (
+	"bytes"
+	"compress/gzip"
+	"context"
+	"encoding/binary"
+	"encoding/json"
+	"errors"
+	"io"
+	"regexp"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/gpumr/gpumr/internal/report"
+	"github.com/gpumr/gpumr/mr/trace"
+)
+
+// A column is a [report.Column], read back.
+type column []int64
+
+func (c *column) UnmarshalJSON(text []byte) error {
+	var encoded struct{ Packed []byte }
+	if err := json.Unmarshal(text, &encoded); err != nil {
+		return err
+	}
+	zip, err := gzip.NewReader(bytes.NewReader(encoded.Packed))
+	if err != nil {
+		return err
+	}
+	deltas, err := io.ReadAll(zip)
+	for last := int64(0); len(deltas) > 0; {
+		delta, n := binary.Varint(deltas)
+		last += delta
+		*c, deltas = append(*c, last), deltas[n:]
+	}
+	return err
+}
+
+type reported struct {
+	report.Data
+	Blocks     struct{ Start, End, Size, Stream, Holder column } `json:"blocks"`
+	Allocators []struct {
+		report.Allocator
+		Map *struct {
+			report.Map
+			Offsets column `json:"offsets"`
+		} `json:"map"`
+	} `json:"allocators"`
+}
+
+func reportOn(t *testing.T, tr *trace.Trace, comparisons ...trace.Comparison) (data reported) {
+	var page bytes.Buffer
+	require.NoError(t, tr.WriteReport(t.Context(), &page, trace.ReportOptions{Comparisons: comparisons}))
+	encoded := regexp.MustCompile(`"application/json">([^<]*)`).FindSubmatch(page.Bytes())[1]
+	require.NoError(t, json.Unmarshal(encoded, &data))
+	return data
+}
+
+// allLive returns a trace that allocates blocks and frees none.
+func allLive(blocks ...trace.Event) *trace.Trace {
+	for i := range blocks {
+		blocks[i].Slot, blocks[i].Stream = int32(i), trace.NilStream
+	}
+	return &trace.Trace{Events: blocks, Slots: len(blocks)}
+}
+
+func TestReportPairsFreesAndClosesWideGaps(t *testing.T) {
+	data := reportOn(t, mustRead(t, `Thread,Time,Action,Pointer,Size,Stream
+1,00:00:01.000000,allocate,0x7f0000000000,256,0x1
+1,00:00:02.000000,allocate,0x1000,512,0x2
+1,00:00:03.000000,allocate failure,(nil),999,0x1
+1,00:00:04.000000,free,0x7f0000000000,256,0x1
+1,00:00:05.000000,allocate,0x1400,128,0x1
+`))
+	assert.Equal(t, column{0, 1, 4}, data.Blocks.Start)
+	assert.Equal(t, column{3, 5, 5}, data.Blocks.End)
+	assert.Equal(t, column{256, 512, 128}, data.Blocks.Size)
+	assert.Equal(t, "stream 0x2", data.Streams[data.Blocks.Stream[1]])
+	assert.Equal(t, []report.Level{{Event: 2, Bytes: 999}}, data.Failures)
+	assert.Equal(t, []string{"RMM log"}, data.About)
+
+	placed := data.Allocators[0].Map
+	assert.False(t, placed.MadeUp)
+	assert.Equal(t, column{0x480, 0, 0x400}, placed.Offsets)
+	assert.Equal(t, []report.Band{{Offset: 0, Addr: 0x1000}, {Offset: 0x480, Addr: 0x7f0000000000}}, placed.Bands)
+	assert.EqualValues(t, 0x580, placed.Height)
+}
+
+func TestReportShowsWhenSegmentsWereReserved(t *testing.T) {
+	const gone, kept, size = 1 << 30, 2 << 30, 2 << 20
+	data := reportOn(t, mustRead(t, pySnapshot(pyList{pySegment(kept, size)},
+		pyEntry("alloc", gone, 512), pyEntry("free_completed", gone, 512),
+		pyEntry("segment_free", gone, size), pyEntry("segment_alloc", kept, size),
+		pyEntry("alloc", kept, 512), pyEntry("free_completed", kept, 512))))
+	assert.Equal(t, []report.Coat{
+		{Offset: size, Size: size, Until: 4, Reserved: true},
+		{Offset: size, Size: size, Until: 2},
+		{Offset: 0, Size: size, Until: 2, Reserved: true},
+	}, data.Allocators[0].Map.Coats)
+	assert.EqualValues(t, size, data.Allocators[0].PeakReserved)
+}
+
+func TestReportRanksHoldersByWhatTheyHoldAtThePeak(t *testing.T) {
+	tr := allLive(trace.Event{Size: 30}, trace.Event{Size: 50, Label: 1}, trace.Event{Size: 30}, trace.Event{Size: 1})
+	tr.Labels = []string{"", "weights", "later"}
+	tr.Events = append(tr.Events,
+		trace.Event{Action: trace.Free, Size: 50, Slot: 1, Stream: trace.NilStream},
+		trace.Event{Size: 49, Slot: 1, Label: 2, Stream: trace.NilStream})
+	data := reportOn(t, tr)
+	assert.Equal(t, []report.Holder{
+		{Sized: true, Size: 30, Bytes: 60, Blocks: 2},
+		{Name: "weights", Bytes: 50, Blocks: 1},
+		{Sized: true, Size: 1, Bytes: 1, Blocks: 1},
+		{Name: "later"},
+	}, data.Holders)
+	assert.Equal(t, column{0, 1, 0, 2, 3}, data.Blocks.Holder)
+	assert.True(t, data.Allocators[0].Map.MadeUp)
+}
+
+func TestReportNamesAHolderForTheFrameNearestTheProgram(t *testing.T) {
+	tr := allLive(trace.Event{Size: 1, Stack: 1, Label: 1})
+	tr.Labels, tr.Frames = []string{"", "l"}, []trace.Frame{
+		{Function: "torch::unwind::unwind()", File: "??"},
+		{Function: "at::native::(anonymous namespace)::mm(at::Tensor const&)", File: "Blas.cpp"},
+		{Function: "torch::autograd::generated::MmBackward0::apply(std::vector<at::Tensor>&&)"},
+		{Function: "linear", File: `C:\site-packages\torch\nn\functional.py`, Line: 3},
+		{Function: "forward", File: "model.py", Line: 4},
+		{Function: "main.(*model).load", File: "main.go", Line: 5},
+	}
+	for want, stack := range map[string][]int32{
+		"l: torch::unwind::unwind ":                          {0},
+		"l: at::native::mm Blas.cpp":                         {0, 1},
+		"l: torch::autograd::generated::MmBackward0::apply ": {0, 1, 2},
+		"l: forward model.py:4":                              {0, 1, 2, 3, 4, 5},
+		"l: main.(*model).load main.go:5":                    {3, 5, 4},
+	} {
+		tr.Stacks = [][]int32{nil, stack}
+		holder := reportOn(t, tr).Holders[0]
+		assert.Equal(t, want, holder.Name+" "+holder.Place)
+	}
+}
+
+func TestReportMergesTheSmallestOfVeryManyHolders(t *testing.T) {
+	blocks := make([]trace.Event, 1003)
+	for i := range blocks {
+		blocks[i].Size = int64(i + 1)
+	}
+	data := reportOn(t, allLive(blocks...))
+	assert.Equal(t, []report.Holder{{Name: "all the rest", Bytes: 1 + 2 + 3, Blocks: 3}}, data.Holders[1000:])
+	assert.Equal(t, column{1000, 1000, 1000, 999}, data.Blocks.Holder[:4])
+}
+
+func TestReportCarriesComparisonsAndNotes(t *testing.T) {
+	tr := allLive(trace.Event{Size: 16}, trace.Event{Size: 32})
+	tr.Warnings, tr.Source.UnlistedLive = []string{"cut off"}, 3<<20
+	data := reportOn(t, tr,
+		trace.Comparison{Name: "mapped", Result: trace.Result{Addrs: []uint64{1<<63 + 32, 1 << 63}, PeakReserved: 64}},
+		trace.Comparison{Name: "timed", Result: trace.Result{NsPerOp: 9}},
+		trace.Comparison{Name: "failed", MinCapacity: 99, Err: errors.New("full")})
+	require.Len(t, data.Allocators, 4)
+	assert.Equal(t, column{32, 0}, data.Allocators[1].Map.Offsets)
+	assert.EqualValues(t, 64, data.Allocators[1].PeakReserved)
+	assert.Nil(t, data.Allocators[2].Map)
+	assert.Equal(t, report.Allocator{Name: "failed", MinCapacity: 99, Error: "full"}, data.Allocators[3].Allocator)
+	assert.Regexp(t, "^cut off A further 3 MiB", strings.Join(data.Notes, " "))
+}
+
+func TestReportWritesNothingAfterAnError(t *testing.T) {
+	cancelled, cancel := context.WithCancel(t.Context())
+	cancel()
+	var page bytes.Buffer
+	tr, none := allLive(trace.Event{Size: 16}), trace.ReportOptions{}
+	foreign := trace.ReportOptions{Comparisons: []trace.Comparison{{Result: trace.Result{Addrs: []uint64{1, 2}}}}}
+
+	assert.ErrorContains(t, (*trace.Trace)(nil).WriteReport(t.Context(), &page, none), "trace is nil")
+	assert.ErrorContains(t, tr.WriteReport(t.Context(), nil, none), "writer is nil")
+	assert.ErrorContains(t, tr.WriteReport(t.Context(), &page, foreign), "2 addresses for 1 events")
+	assert.ErrorContains(t, allLive(trace.Event{Size: 1 << 60}).WriteReport(t.Context(), &page, none), "does not fit")
+	assert.ErrorIs(t, tr.WriteReport(cancelled, &page, none), context.Canceled)
+	assert.Zero(t, page.Len())
+}
