@@ -177,7 +177,9 @@ func (b *Budget) moveFloor(floor int) {
 }
 
 // passedUp returns the change in what b holds of its parent when its use changes from the given figure.
-func (b *Budget) passedUp(from, change int) int { return max(from+change, b.floor) - max(from, b.floor) }
+func (b *Budget) passedUp(from, change int) int {
+	return max(from+change, b.floor) - max(from, b.floor)
+}
 
 // hold changes b's use, and reports whether a waiter may care.
 func (b *Budget) hold(change int) (contested bool) {
@@ -301,7 +303,8 @@ func (b *Budget) refuse(full *Budget, bytes int) shortfall {
 	return shortfall{
 		cause: BudgetError{Budget: full, TooLarge: tooSmall != nil},
 		figures: mr.OutOfMemoryError{
-			Requested: bytes, Limit: full.limit, Free: max(0, full.limit-full.used), Live: full.live, Pending: full.pending,
+			Requested: bytes, Limit: full.limit, Free: max(0, full.limit-full.used),
+			Live: full.live, Pending: full.pending,
 		},
 	}
 }

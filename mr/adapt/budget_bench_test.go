@@ -4,9 +4,21 @@ import (
 	"sync/atomic"
 	"testing"
 
+	"github.com/gpumr/gpumr/mr"
 	"github.com/gpumr/gpumr/mr/adapt"
+	"github.com/gpumr/gpumr/mr/device"
 	"github.com/gpumr/gpumr/mr/driver/sim"
 )
+
+type forwarding struct{ upstream onDevice }
+
+func (f *forwarding) Allocate(l mr.Layout, s *mr.Stream) (device.Ptr, error) {
+	return f.upstream.Allocate(l, s)
+}
+
+func (f *forwarding) Deallocate(p device.Ptr, l mr.Layout, s *mr.Stream) error {
+	return f.upstream.Deallocate(p, l, s)
+}
 
 // Each round is an allocation and a free, so compare what a layer adds with two atomic operations.
 func BenchmarkOverAPool(b *testing.B) {
@@ -18,6 +30,7 @@ func BenchmarkOverAPool(b *testing.B) {
 		r    onDevice
 	}{
 		{"nothing", k.pool},
+		{"EmptyLayer", &forwarding{k.pool}},
 		{"Limit", adapt.Limit(k.pool, oneMiB)},
 		{"NestedBudget", adapt.Charge(k.pool, tenant)},
 		{"MultiStream", adapt.MultiStream(k.pool)},

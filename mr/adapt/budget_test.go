@@ -111,7 +111,7 @@ func TestBudgetSpansResourcesAndDevices(t *testing.T) {
 	first, second := adapt.Charge(device.New(devs[0]), b), adapt.Charge(device.New(devs[1]), b)
 	host := adapt.Charge(pinned.New(devs[0]), b)
 	x, y := take(t, first, oneMiB, nil), take(t, host, oneMiB, nil)
-	refusalOf(t, second, oneMiB, nil)
+	_ = refusalOf(t, second, oneMiB, nil)
 	give(t, host, y, oneMiB, nil)
 	give(t, second, take(t, second, oneMiB, nil), oneMiB, nil)
 	give(t, first, x, oneMiB, nil)
@@ -166,9 +166,9 @@ func TestFloorIsGuaranteedAndTheRestIsBorrowed(t *testing.T) {
 	_, err := greedy.Reserve(t.Context(), 4*oneMiB)
 	assert.Equal(t, &adapt.BudgetError{Budget: server, TooLarge: true}, causeOf(t, err), "the floor never comes free")
 	p := take(t, forGreedy, 3*oneMiB, nil)
-	refusalOf(t, forGreedy, 1, nil)
+	_ = refusalOf(t, forGreedy, 1, nil)
 	take(t, forQuiet, oneMiB, nil)
-	refusalOf(t, forQuiet, 1, nil)
+	_ = refusalOf(t, forQuiet, 1, nil)
 	_, err = adapt.NewBudget(oneMiB, adapt.BudgetOptions{Parent: server, Floor: oneMiB})
 	assert.Same(t, server, causeOf(t, err).Budget)
 
@@ -233,7 +233,7 @@ func TestBudgetRefusesBadArguments(t *testing.T) {
 	r := adapt.Charge(unbacked{}, b)
 	take(t, r, 1<<62, nil)
 	for range 3 {
-		refusalOf(t, r, 1<<62, nil)
+		_ = refusalOf(t, r, 1<<62, nil)
 	}
 	assert.Equal(t, math.MaxInt, b.Stats().Refused)
 }

@@ -13,7 +13,7 @@ func Cast[To, From mr.Pointer](r mr.MemoryResource[From]) mr.MemoryResource[To] 
 	if from, to := From(0).Kind(), To(0).Kind(); to.HostVisible() && !from.HostVisible() {
 		return unusable[To]{fmt.Errorf("%w: %v memory cannot be used as %v memory", mr.ErrUnsupported, from, to)}
 	}
-	// The chain of upstreams ends here, as the type changes. Abilities whose absence shows are added only if r has them.
+	// The chain of upstreams ends here, as the type changes. Abilities whose absence shows are added if r has them.
 	var result mr.MemoryResource[To] = &cast[To, From]{source: orMissing(r), dev: mr.DeviceOf(r)}
 	if reporter, ok := mr.As[mr.StatsReporter](r); ok {
 		result = &castReporter[To]{passThrough[To]{result}, reporter}

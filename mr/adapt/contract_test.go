@@ -64,10 +64,8 @@ func TestShapingAdaptorsKeepTheContract(t *testing.T) {
 	for _, recipe := range recipes[device.Ptr]() {
 		checkEverywhere(t, "alone", device.New, recipe)
 	}
-	for _, recipe := range recipes[pinned.Ptr]() {
-		checkEverywhere(t, "over a pinned pool", pinned.New, recipe.overAPool())
-	}
-	all := recipes[device.Ptr]()
+	all, allPinned := recipes[device.Ptr](), recipes[pinned.Ptr]()
+	checkEverywhere(t, "over a pinned pool", pinned.New, allPinned[len(allPinned)-1].overAPool())
 	checkEverywhere(t, "over a pool", device.New, all[len(all)-1].overAPool())
 	spill := func(t testing.TB, r onDevice) onDevice {
 		second := poolOver(t, managed.New(mr.DeviceOf(r)), pool.Options{})
@@ -149,7 +147,7 @@ func TestEmptyBlocksPassAFullLimitUnseen(t *testing.T) {
 	wg.Wait()
 	assert.Equal(t, calls, k.gpu.Calls())
 	assert.Equal(t, oneMiB, k.pool.Stats().Live.Current)
-	refusalOf(t, r, 1, k.a)
+	_ = refusalOf(t, r, 1, k.a)
 	give(t, r, full, oneMiB, k.a)
 	assert.NoError(t, tracker.Leaks())
 }

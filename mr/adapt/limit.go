@@ -40,20 +40,26 @@ type charged[P mr.Pointer] struct {
 
 func chargeFor(size int) int { return units.RoundUp(size, mr.DefaultAlign) }
 
+// Allocate and Deallocate spell out the case of a budget with no parent and no waiter, where a call would cost as much
+// as the work.
 func (c *charged[P]) Allocate(l mr.Layout, s *mr.Stream) (p P, err error) {
 	if err := l.Check(); err != nil || l.Size == 0 {
 		return 0, err
 	}
-	bytes := chargeFor(l.Size)
-	if !c.budget.tryCharge(bytes) {
-		if err := c.budget.chargeOrRefuse(bytes, l.Size); err != nil {
-			return 0, err
-		}
+	b, bytes := c.budget, chargeFor(l.Size)
+	b.tree.mu.Lock()
+	if b.parent == nil && !b.closed && !b.isContested() && bytes <= b.limit-b.used {
+		b.live, b.used = b.live+bytes, b.used+bytes
+		b.tree.mu.Unlock()
+	} else if err := b.chargeAndUnlock(bytes, l.Size); err != nil {
+		return 0, err
 	}
 	served := false
 	defer func() { // also if a callback below panics
 		if !served {
-			c.budget.refund(bytes, false)
+			b.tree.mu.Lock()
+			b.refund(bytes, false)
+			b.tree.mu.Unlock()
 		}
 	}()
 	p, err = c.upstream.Allocate(l, s)
@@ -62,13 +68,20 @@ func (c *charged[P]) Allocate(l mr.Layout, s *mr.Stream) (p P, err error) {
 }
 
 func (c *charged[P]) Deallocate(p P, l mr.Layout, s *mr.Stream) error {
-	if c.budget.countPending && s != nil && l.Size > 0 {
+	b, bytes := c.budget, chargeFor(l.Size)
+	if b.countPending && s != nil && bytes > 0 {
 		return c.deallocatePending(p, l, s)
 	}
 	if err := c.upstream.Deallocate(p, l, s); err != nil {
 		return err
 	}
-	c.budget.refund(chargeFor(l.Size), true)
+	b.tree.mu.Lock()
+	if b.parent == nil && !b.isContested() && bytes <= b.live {
+		b.peak, b.live, b.used = max(b.peak, b.live), b.live-bytes, b.used-bytes
+	} else {
+		b.refund(bytes, true)
+	}
+	b.tree.mu.Unlock()
 	return nil
 }
 
@@ -84,16 +97,18 @@ func (c *charged[P]) deallocatePending(p P, l mr.Layout, s *mr.Stream) error {
 	return nil
 }
 
-func (b *Budget) tryCharge(bytes int) bool {
-	b.tree.mu.Lock()
-	fits := b.closedAncestor() == nil && b.shortOf(bytes) == nil
-	if fits {
-		b.addLive(bytes)
+// chargeAndUnlock is called with tree.mu held.
+func (b *Budget) chargeAndUnlock(bytes, requested int) error {
+	if b.closedAncestor() != nil || b.shortOf(bytes) != nil {
+		b.tree.mu.Unlock()
+		return b.chargeOrRefuse(bytes, requested)
 	}
+	b.addLive(bytes)
 	b.tree.mu.Unlock()
-	return fits
+	return nil
 }
 
+// addLive needs tree.mu.
 func (b *Budget) addLive(bytes int) {
 	more := bytes
 	for a := b; a != nil; a = a.parent {
@@ -143,12 +158,11 @@ func (b *Budget) fitsWithoutPending(full *Budget, bytes int) bool {
 	return full.pending > 0 && bytes <= full.limit-full.used+full.pending
 }
 
+// refund needs tree.mu.
 func (b *Budget) refund(bytes int, served bool) {
-	b.tree.mu.Lock()
 	if b.hold(-b.dropLive(bytes, served)) {
 		b.tree.serve()
 	}
-	b.tree.mu.Unlock()
 }
 
 // dropLive takes a block out of the live figures, and returns its bytes: fewer, if it was never charged here.

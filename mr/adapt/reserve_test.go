@@ -41,7 +41,7 @@ func TestWaitersAreServedInOrder(t *testing.T) {
 	p := take(t, r, 3*oneMiB, nil)
 	large, small := queueFor(t.Context(), b, 4*oneMiB), queueFor(t.Context(), b, oneMiB)
 	assert.Equal(t, 2, b.Stats().Waiting, "the small one would fit, but came later")
-	refusalOf(t, r, oneMiB, nil)
+	_ = refusalOf(t, r, oneMiB, nil)
 
 	give(t, r, p, 3*oneMiB, nil)
 	first := granted(t, large)

@@ -8,6 +8,7 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"github.com/gpumr/gpumr/internal/scoped"
 	"github.com/gpumr/gpumr/mr"
 )
 
@@ -21,8 +22,9 @@ const (
 // A Scope is a resource that remembers its live blocks, so that [Scope.End] can free them all. Deferring that call
 // covers errors, cancellation and panics.
 type Scope[P mr.Pointer] struct {
-	upstream mr.MemoryResource[P]
-	stream   *mr.Stream
+	scopeMark //nolint:unused // found by a type assertion in package mr
+	upstream  mr.MemoryResource[P]
+	stream    *mr.Stream
 
 	mu     sync.Mutex  // guards the fields below
 	ended  atomic.Bool // written under mu
@@ -30,6 +32,9 @@ type Scope[P mr.Pointer] struct {
 	index  map[P]int // into blocks; nil while they are few
 	inline [scopeInline]scopedBlock[P]
 }
+
+// scopeMark keeps [mr.ReportLeaks] quiet about a scope's buffers. The alias leaves the field unexported.
+type scopeMark = scoped.Mark //nolint:unused // see the field
 
 type scopedBlock[P mr.Pointer] struct {
 	mr.Block[P]
