@@ -30,7 +30,8 @@ func deviceContext(ordinal int) driver.Context { return driver.Context(ordinal +
 // describe returns a context for a device, with no handle yet.
 func describe(lib *library, ordinal int) (*context, error) {
 	c := &context{lib: lib, ordinal: ordinal, lacks: lib.lacks}
-	c.info = driver.Info{Ordinal: ordinal, DriverVersion: lib.version.String(), FreeWaits: lib.freeWaits}
+	// HIP's free always waits for the device. CUDA's documents only say that it may, but in practice it does.
+	c.info = driver.Info{Ordinal: ordinal, DriverVersion: lib.version.String(), FreeWaits: true}
 	err := lib.run(func(t *thread) error {
 		if err := c.identify(t); err != nil {
 			return err

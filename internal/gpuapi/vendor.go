@@ -31,7 +31,6 @@ type Vendor struct {
 
 	contexts       bool // a thread has a current context, and not a current device
 	copyKind       bool // a copy takes its direction
-	freeWaits      bool
 	anchoredEvents bool // an event keeps a pointer to the stream that it was last recorded on
 	knownFaults    bool // virtual memory and the async pool have lost data in some releases
 	fragileExit    bool // the library's exit handlers can crash
@@ -70,7 +69,6 @@ var HIP = &Vendor{
 	fdByValue:      version{7, 1},
 	attributes:     attributes{managed: 24, concurrentManaged: 9, paging: 89, pools: 88},
 	copyKind:       true,
-	freeWaits:      true,
 	anchoredEvents: true,
 	knownFaults:    true,
 	fragileExit:    true,

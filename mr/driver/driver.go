@@ -88,7 +88,7 @@ type Info struct {
 	Memory        int      // total bytes
 	Context       Context  // equal for references that share memory and streams
 
-	// FreeWaits says that Free waits for every stream of the device.
+	// FreeWaits says that Free may wait for every stream of the device.
 	FreeWaits bool
 	// Paging says whether [Pager] works.
 	Paging Support
