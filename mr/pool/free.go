@@ -55,7 +55,7 @@ func (e *engine) free(id blocks.ID, s *mr.Stream) (err error) {
 	ln, lent := e.laneOf(s), e.loans[id]
 	forGraph := s.Capturing() && (e.private == nil || !e.lazy)
 	var f mr.Fence
-	if !ln.unfenced && !ln.receives || forGraph || lent != nil {
+	if !ln.unfenced || forGraph || lent != nil {
 		if f, err = fenceOn(s); err != nil {
 			return err
 		}

@@ -8,8 +8,10 @@ package pool
 // One engine drives every Pool. Its parts, a file each:
 //
 //	pool.go       the fast path: one lock and one call into the block table
-//	lanes.go      whose a freed block is, and when others may have it
+//	lanes.go      whose a freed block is
+//	collect.go    when others may have it
 //	allocate.go   the ladder that a request climbs when the fast path misses
+//	place.go      finding room among the cached blocks
 //	refusal.go    the top of that ladder: pressure callbacks, the error, and its remedy
 //	free.go       frees that need a fence, and blocks on loan
 //	trim.go       giving memory back

@@ -48,7 +48,7 @@ func NewPrivate[P mr.Pointer](upstream mr.MemoryResource[P], opts PrivateOptions
 		return nil, err
 	}
 	p.e.private = &privacy{number: int(lastPrivate.Add(1)), noSplit: opts.NoSplit, yield: opts.Yield}
-	if parent, ok := mr.As[*Pool[P]](upstream); ok {
+	if parent, ok := mr.As[*Pool[P]](upstream); ok && parent.engine().backing != nil {
 		e := parent.engine()
 		p.e.private.parent = e
 		e.mu.Lock()

@@ -114,14 +114,17 @@ func (p *pages) loosen(unwanted []driver.Page) {
 
 // tidy unmaps the stale blocks whose work is done, and releases the loose pages that are then mapped nowhere.
 func (p *pages) tidy() (err error) {
-	p.stale = slices.DeleteFunc(p.stale, func(h heldBlock) bool {
+	left := p.stale[:0]
+	for _, h := range p.stale {
 		done, failure := finished(h.fence)
 		if done {
-			failure = p.unmap(h.id)
+			h.fence, failure = mr.Fence{}, p.unmap(h.id) // if it stays, nobody is to wait for it
 		}
-		err = cmp.Or(err, failure)
-		return done && failure == nil
-	})
+		if !done || failure != nil {
+			left, err = append(left, h), cmp.Or(err, failure)
+		}
+	}
+	p.stale = left
 	p.loose = slices.DeleteFunc(p.loose, func(page driver.Page) bool {
 		if p.staleUses[page] > 0 {
 			return false

@@ -79,8 +79,9 @@ func (e *engine) waitAll(ctx context.Context, fences []mr.Fence) (err error) {
 // Close gives back the pool's memory, waiting for queued work if it must, and refuses further allocation. It does not
 // close the upstream. It is repeatable.
 //
-// Live blocks are reported in the error. They stay valid, and the rest of the memory goes back when the last is freed.
-// Memory that an open graph or a loan holds is reported too; after closing such a graph, call Close again.
+// Live blocks are reported in the error. They stay valid, and the rest of the memory goes back when the last is freed,
+// in a Deallocate that may then wait. Memory that an open graph or a loan holds is reported too; after closing such a
+// graph, call Close again.
 func (p *Pool[P]) Close() error {
 	e := p.engine()
 	if e.backing == nil {
@@ -96,7 +97,7 @@ func (p *Pool[P]) Close() error {
 	err := e.trim(context.Background(), 0)
 	switch live := e.table.Count.Current; {
 	case live > 0:
-		return errors.Join(err, fmt.Errorf("the pool was closed with %d live blocks (%s)",
+		return errors.Join(err, fmt.Errorf("the pool was closed with %d live block(s), %s in all",
 			live, units.Format(e.table.Wanted.Current)))
 	case err == nil && e.stats.Reserved.Current > 0 && !e.outlivesClose():
 		return fmt.Errorf("the pool was closed while a graph or another process holds %s of it",

@@ -1,0 +1,203 @@
+package pool
+
+// When a stream misses, it seals the other lanes: it takes a fence, and the blocks freed so far become the heap's old
+// generation. They turn clean when the fence is done. The fence is kept until then, and later frees do not merge
+// with the old blocks, so a stream that is never idle still gives up its memory.
+//
+// A stream that only frees what others allocate is sealed ahead of need, at its frees. A fence taken at the miss is
+// seldom done in time, and growing at such misses would never end.
+
+import (
+	"errors"
+	"slices"
+
+	"github.com/gpumr/gpumr/internal/blocks"
+	"github.com/gpumr/gpumr/mr"
+)
+
+const (
+	// smallLane is what a lane may keep while the pool can grow. Less is not worth an event.
+	smallLane = 1 << 20
+	// loopBudget is what all lanes together may keep beyond that, to spare loops from passing blocks back and forth.
+	loopBudget = 128 << 20
+)
+
+// fenceOf returns a fence that covers the free blocks of an owner.
+func (e *engine) fenceOf(o blocks.Owner) (mr.Fence, error) {
+	switch ln := e.laneOwning(o); {
+	case o == ln.heap.Old():
+		return ln.seal, nil
+	case ln.stream.Volatile():
+		return ln.latest, nil
+	default:
+		return fenceOn(ln.stream)
+	}
+}
+
+// fenceOn returns a fence on a stream's work so far. A lost device runs no more work, so its fences count as done,
+// here and in finished: memory that it shares with other devices stays of use to them.
+func fenceOn(s *mr.Stream) (mr.Fence, error) {
+	f, err := s.Fence()
+	if errors.Is(err, mr.ErrDeviceLost) {
+		return mr.Fence{}, nil
+	}
+	return f, err
+}
+
+func finished(f mr.Fence) (bool, error) {
+	done, err := f.Done()
+	if errors.Is(err, mr.ErrDeviceLost) {
+		return true, nil
+	}
+	return done, err
+}
+
+// collect cleans the blocks whose work is done, except in one lane's heap, and seals lanes for the next time.
+// Unless it is thorough, it leaves lanes what they may keep. A lane that fails does not hold up the others.
+func (e *engine) collect(except *lane, thorough bool) error {
+	err := e.collectHeld()
+	for _, ln := range e.all {
+		if e.holdsAny(ln) && (ln != except || !e.lazy) {
+			if failure := e.collectLane(ln, thorough); err == nil {
+				err = failure
+			}
+		}
+	}
+	return err
+}
+
+func (e *engine) collectLane(ln *lane, thorough bool) error {
+	switch {
+	case ln.stream.Capturing(): // HIP refuses even to look at its earlier events
+		return nil
+	case !e.lazy:
+		return e.collectQueue(ln)
+	}
+	if err := e.unseal(ln); err != nil || ln.sealed || ln.heap.Empty() {
+		return err
+	}
+	onlyFrees := !ln.missed
+	if !thorough && !ln.stream.Closed() && e.mayKeep(ln) {
+		return nil
+	}
+	if onlyFrees && ln.unfenced && e.private == nil {
+		ln.receives = true
+		e.leaveFastPath(ln) // which also lets the pool see its next allocation
+	}
+	f, err := e.fenceOf(ln.heap.Young())
+	if err != nil {
+		if errors.Is(err, mr.ErrCapturing) { // by someone else: out of reach for now
+			return nil
+		}
+		return err
+	}
+	ln.heap.Age()
+	ln.seal, ln.sealed = f, true
+	return e.unseal(ln)
+}
+
+// receive notes a free on a lane that only receives, and seals it now and then.
+func (e *engine) receive(ln *lane, size int) {
+	if ln.missed {
+		ln.receives = false
+	} else if ln.received += size; ln.received >= smallLane/2 {
+		ln.received = 0
+		_ = e.collectLane(ln, true) // the free has succeeded; the next miss tries again
+	}
+}
+
+// unseal cleans a lane's old generation if its fence is done.
+func (e *engine) unseal(ln *lane) error {
+	if !ln.sealed {
+		return nil
+	}
+	done, err := finished(ln.seal)
+	if done {
+		e.table.Pass(ln.heap.Old(), e.clean.heap.Young())
+		ln.seal, ln.sealed = mr.Fence{}, false
+	}
+	return err
+}
+
+// mayKeep decides whether the pool should grow rather than seal a lane. A lane that loses the same amount twice, and
+// needs memory in between, is in a loop: letting it keep that amount ends the driver calls.
+func (e *engine) mayKeep(ln *lane) bool {
+	size := e.table.Size(ln.heap)
+	if size <= max(smallLane, ln.allowance) {
+		return true
+	}
+	if more := size - ln.allowance; ln.missed && size == ln.lastLoss && e.kept+more <= loopBudget {
+		ln.allowance, e.kept = size, e.kept+more
+		return true
+	}
+	ln.lastLoss, ln.missed = size, false
+	return false
+}
+
+func (e *engine) collectQueue(ln *lane) (err error) {
+	if len(ln.queue) > 2 { // if the newest is done, that one query answers for all
+		_, _ = ln.queue[len(ln.queue)-1].fence.Done()
+	}
+	count := 0
+	for _, h := range ln.queue {
+		var done bool
+		if done, err = finished(h.fence); !done {
+			break
+		}
+		e.cleanHeld(h.id)
+		count++
+	}
+	ln.queue = slices.Delete(ln.queue, 0, count)
+	return err
+}
+
+func (e *engine) collectHeld() (err error) {
+	e.held = slices.DeleteFunc(e.held, func(h heldBlock) bool {
+		done, failure := finished(h.fence)
+		if done {
+			e.cleanHeld(h.id)
+		} else if err == nil {
+			err = failure
+		}
+		return done
+	})
+	return err
+}
+
+func (e *engine) cleanHeld(id blocks.ID) {
+	e.stats.Pending -= e.table.At(id).Size
+	e.table.Put(id, e.clean.heap.Young())
+}
+
+// awaited returns the fences that stand between the pool and more clean memory, bar those that nothing can wait for.
+// Of each queue it takes the newest, or else the oldest.
+func (e *engine) awaited(newest bool) []mr.Fence {
+	var fences []mr.Fence
+	add := func(f mr.Fence) {
+		if !f.HeldByGraph() && !slices.Contains(fences, f) {
+			fences = append(fences, f)
+		}
+	}
+	for _, ln := range e.all {
+		switch {
+		case !e.holdsAny(ln) || ln.stream.Capturing():
+		case ln.sealed:
+			add(ln.seal)
+		case len(ln.queue) > 0 && newest:
+			add(ln.queue[len(ln.queue)-1].fence)
+		case len(ln.queue) > 0:
+			add(ln.queue[0].fence)
+		}
+	}
+	for _, h := range e.held {
+		add(h.fence)
+	}
+	if p, paged := e.backing.(*pages); paged && len(p.loose) > 0 {
+		for _, h := range p.stale {
+			if h.fence != (mr.Fence{}) {
+				add(h.fence)
+			}
+		}
+	}
+	return fences
+}

@@ -1,0 +1,11 @@
+package pool
+
+// Check returns an error if the pool's bookkeeping is damaged.
+func (p *Pool[P]) Check() error {
+	p.e.mu.Lock()
+	defer p.e.mu.Unlock()
+	return p.e.table.Check()
+}
+
+// Lanes returns how many lanes the pool has made.
+func (p *Pool[P]) Lanes() int { return len(p.e.all) }
