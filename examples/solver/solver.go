@@ -33,7 +33,7 @@ type solver struct {
 // newSolver puts the pulse in the first cells. Close the result even after an error.
 func newSolver(dev *mr.Device) (s *solver, err error) {
 	s = &solver{dev: dev}
-	if s.pool, err = pool.New(device.New(dev), pool.Options{}); err != nil {
+	if s.pool, err = pool.New(device.New(dev), pool.Options{InitialSize: 4 << 20}); err != nil {
 		return s, err
 	}
 	if s.compute, err = dev.NewStream(); err != nil {
