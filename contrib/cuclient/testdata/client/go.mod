@@ -1,0 +1,16 @@
+module github.com/gpumr/gpumr/contrib/cuclient/testdata/client
+
+go 1.26.0
+
+require (
+	github.com/gpumr/gpumr v0.0.0
+	gorgonia.org/cu v0.9.6
+)
+
+require (
+	github.com/ebitengine/purego v0.11.3 // indirect
+	github.com/google/uuid v1.1.1 // indirect
+	github.com/pkg/errors v0.9.1 // indirect
+)
+
+replace github.com/gpumr/gpumr => ../../../..
