@@ -174,7 +174,7 @@ func (a *Allocator[P]) resize(size int, b []byte) []byte {
 	case known && (need <= len(old.bytes) || a.grow(&old, need)):
 		return a.enter(old, size)
 	default:
-		if next, err = a.allocate(need); err != nil {
+		if next, err = a.allocate(need, len(old.bytes)); err != nil {
 			panic(fmt.Errorf("arrowmr: %w", err))
 		}
 	}
@@ -217,8 +217,10 @@ func (a *Allocator[P]) enter(b block, size int) []byte {
 func (a *Allocator[P]) find(b []byte) (block, bool) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	entry, ok := a.live.At(addressOf(b))
-	return entry.Value, ok && cap(b) > 0 && entry.Lo == addressOf(b)
+	if entry, ok := a.live.At(addressOf(b)); ok && cap(b) > 0 && entry.Lo == addressOf(b) {
+		return entry.Value, true
+	}
+	return block{}, false
 }
 
 // take removes the block that b starts from the books, or notes that there is none.

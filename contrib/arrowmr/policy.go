@@ -22,7 +22,8 @@ const (
 	// Panic waits for queued work if that would help, as [mr.Make] does, and then panics with the error.
 	Panic Policy = iota
 	// Wait also waits for other goroutines to free, in no set order, until the context ends. That holds a producer to
-	// its consumer's pace. Only a request that could never fit panics at once.
+	// its consumer's pace. A request over the cap panics at once. Give it a deadline: if nobody else frees, a builder
+	// can wait for memory that it holds itself.
 	Wait
 	// UseHeap never waits, and takes the bytes from Go's heap. They cannot be copied asynchronously.
 	UseHeap
@@ -31,8 +32,8 @@ const (
 // retryEvery is how soon a waiter notices room that was not made by this allocator's own frees.
 const retryEvery = 20 * time.Millisecond
 
-// allocate gets a block by the allocator's policy.
-func (a *Allocator[P]) allocate(size int) (block, error) {
+// allocate gets a block by the allocator's policy, for a caller who keeps held bytes until it has.
+func (a *Allocator[P]) allocate(size, held int) (block, error) {
 	switch {
 	case a.resource == nil:
 		return block{}, errNoResource
@@ -50,7 +51,7 @@ func (a *Allocator[P]) allocate(size int) (block, error) {
 		if err == nil {
 			return blockAt(p, size), nil
 		}
-		if a.opts.WhenFull != Wait || !mayFitLater(err) {
+		if a.opts.WhenFull != Wait || !mayFitLater(err, held) {
 			return block{}, err
 		}
 		// The first refusal only subscribes and tries again, so that no free can slip in between.
@@ -75,13 +76,13 @@ func (a *Allocator[P]) tryAllocate(size int) (block, error) {
 	return blockAt(p, size), nil
 }
 
-// mayFitLater reports whether err is a refusal that frees could cure.
-func mayFitLater(err error) bool {
-	if budget, ok := errors.AsType[*adapt.BudgetError](err); ok {
-		return !budget.TooLarge
+// mayFitLater reports whether err is a refusal that frees could cure, other than of the held bytes.
+func mayFitLater(err error, held int) bool {
+	if budget, ok := errors.AsType[*adapt.BudgetError](err); ok && budget.TooLarge {
+		return false
 	}
 	if full, ok := errors.AsType[*mr.OutOfMemoryError](err); ok {
-		return full.Limit == 0 || full.Requested <= full.Limit
+		return full.Limit == 0 || full.Requested+held <= full.Limit
 	}
 	return errors.Is(err, mr.ErrOutOfMemory)
 }

@@ -75,6 +75,10 @@ func TestWaitRefusesWhatCouldNeverFit(t *testing.T) {
 		a := newAllocator(t, r, arrowmr.Options{WhenFull: arrowmr.Wait})
 		assert.ErrorIs(t, panicOf(func() { a.Allocate(size) }), mr.ErrOutOfMemory)
 	}
+	a := newAllocator(t, adapt.Limit(p, 1024), arrowmr.Options{WhenFull: arrowmr.Wait})
+	b := a.Allocate(512)
+	defer a.Free(b)
+	assert.ErrorIs(t, panicOf(func() { a.Reallocate(1024, b) }), mr.ErrOutOfMemory, "a move needs both blocks at once")
 }
 
 func TestUseHeapSpillsAndComesBack(t *testing.T) {
