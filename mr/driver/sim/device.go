@@ -2,7 +2,6 @@ package sim
 
 import (
 	"runtime"
-	"strings"
 
 	"github.com/gpumr/gpumr/mr/driver"
 )
@@ -65,13 +64,6 @@ func (d *device) Do(f func() error) error {
 		}
 	}()
 	return f()
-}
-
-// goroutineID stands in for a thread's id, which Go does not offer: inside Do, the two go together.
-func goroutineID() string {
-	var header [32]byte // "goroutine 123 [running]:"
-	id, _, _ := strings.Cut(string(header[:runtime.Stack(header[:], false)]), "[")
-	return id
 }
 
 func (d *device) Close() error {
