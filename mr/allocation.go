@@ -11,11 +11,15 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
+
+	"github.com/gpumr/gpumr/internal/witness"
+	"github.com/gpumr/gpumr/mr/driver"
 )
 
 type allocation struct {
 	dev        *Device
 	kind       Kind
+	addr       driver.Addr
 	home       *Stream
 	born       *Graph // the capture that it was made in; the private pool then keeps it for that graph
 	deallocate func(s *Stream) error
@@ -29,7 +33,7 @@ type allocation struct {
 
 func newAllocation[P Pointer](r MemoryResource[P], p P, l Layout, s *Stream) *allocation {
 	a := &allocation{
-		dev: DeviceOf(r), kind: p.Kind(), home: s, born: s.capture(),
+		dev: DeviceOf(r), kind: p.Kind(), addr: driver.Addr(p), home: s, born: s.capture(),
 		deallocate: func(s *Stream) error { return r.Deallocate(p, l, s) },
 	}
 	a.watchForLeak(l.Size)
@@ -62,30 +66,33 @@ func (a *allocation) note(s *Stream) error {
 	// Finished users are dropped, or a long-lived buffer would collect a stream for every request.
 	if f != (Fence{}) && !slices.Contains(a.fences, f) {
 		a.fences = append(slices.DeleteFunc(a.fences, func(old Fence) bool {
-			return old.line != nil && old.line == f.line || finished(old)
+			return old.line != nil && old.line == f.line || a.finished(old)
 		}), f)
 	}
 	if s != a.home && !s.Volatile() && !slices.Contains(a.streams, s) {
 		if len(a.streams) == cap(a.streams) {
-			a.streams = slices.DeleteFunc(a.streams, closedAndFinished)
+			a.streams = slices.DeleteFunc(a.streams, a.closedAndFinished)
 		}
 		a.streams = append(a.streams, s)
 	}
 	return nil
 }
 
-// finished counts an error as "not yet": it comes up again at the free.
-func finished(f Fence) bool {
-	done, _ := f.Done()
+// finished reports whether a use can be forgotten. An error counts as "not yet": it comes up again at the free.
+func (a *allocation) finished(f Fence) bool {
+	done, _ := f.poll()
+	if done {
+		f.eachStamp(func(s witness.Stamp) { s.Covers(a.addr) })
+	}
 	return done
 }
 
-func closedAndFinished(s *Stream) bool {
+func (a *allocation) closedAndFinished(s *Stream) bool {
 	if !s.Closed() {
 		return false
 	}
 	f, err := s.Fence()
-	return err == nil && finished(f)
+	return err == nil && a.finished(f)
 }
 
 func (a *allocation) freeOn(s *Stream) error {
@@ -161,7 +168,7 @@ func (a *allocation) otherUses(s *Stream) ([]Fence, error) {
 	}
 	return slices.DeleteFunc(fences, func(f Fence) bool {
 		keptByPool := f.graph != nil && f.graph == a.born && (s.capture() == a.born || !a.born.is(graphRecording))
-		return keptByPool || s != nil && f.line == &s.line || finished(f)
+		return keptByPool || s != nil && f.line == &s.line || a.finished(f)
 	}), nil
 }
 

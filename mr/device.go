@@ -8,6 +8,7 @@ import (
 	"slices"
 	"sync"
 
+	"github.com/gpumr/gpumr/internal/witness"
 	"github.com/gpumr/gpumr/mr/driver"
 )
 
@@ -16,6 +17,7 @@ type Device struct {
 	backend driver.Driver
 	driver  driver.Device
 	info    driver.Info
+	witness witness.Device // the driver, if it is a simulator
 
 	mu       sync.Mutex // guards the fields below
 	open     bool
@@ -26,8 +28,9 @@ type Device struct {
 }
 
 func newDevice(backend driver.Driver, opened driver.Device) *Device {
+	w, _ := opened.(witness.Device)
 	return &Device{
-		backend: backend, driver: opened, info: opened.Info(),
+		backend: backend, driver: opened, witness: w, info: opened.Info(),
 		open: true, users: 1, streams: map[*Stream]struct{}{},
 	}
 }
@@ -139,7 +142,11 @@ func (d *Device) Synchronize(ctx context.Context) error {
 			fences = append(fences, f)
 		}
 	}
-	return waitAll(ctx, fences)
+	err := waitAll(ctx, fences)
+	if err == nil && d.witness != nil {
+		d.witness.Synchronized()
+	}
+	return err
 }
 
 // Retain keeps the device's context alive, even past Close, until release is called. A resource that calls the driver

@@ -5,6 +5,7 @@ import (
 	"runtime"
 	"time"
 
+	"github.com/gpumr/gpumr/internal/witness"
 	"github.com/gpumr/gpumr/mr/driver"
 )
 
@@ -13,11 +14,21 @@ import (
 type Fence struct {
 	line  *timeline
 	mark  uint64
-	graph *Graph // set in place of the other two for a capturing stream's fence
+	stamp witness.Stamp // nil unless the driver detects races
+	graph *Graph        // set in place of the others for a capturing stream's fence
 }
 
 // Done reports whether the work has completed, without waiting.
 func (f Fence) Done() (bool, error) {
+	done, err := f.poll()
+	if done {
+		f.eachStamp(witness.Stamp.Awaited)
+	}
+	return done, err
+}
+
+// poll is Done for our own housekeeping, which a race detector must not take for a wait.
+func (f Fence) poll() (bool, error) {
 	switch {
 	case f.graph != nil:
 		return f.graph.done()
@@ -25,6 +36,17 @@ func (f Fence) Done() (bool, error) {
 		return true, nil
 	}
 	return f.line.reached(f.mark)
+}
+
+// eachStamp visits the stamps of a fence that is done.
+func (f Fence) eachStamp(visit func(witness.Stamp)) {
+	if f.stamp != nil {
+		visit(f.stamp)
+	} else if f.graph != nil {
+		for _, part := range f.graph.fences {
+			part.eachStamp(visit)
+		}
+	}
 }
 
 // Wait waits until the work has completed, or ctx ends.

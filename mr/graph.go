@@ -178,7 +178,7 @@ func (g *Graph) Launch(s *Stream) error {
 			return fmt.Errorf("the graph was launched, but synchronize its stream before closing it: %w", err)
 		}
 		g.fences = append(slices.DeleteFunc(g.fences, func(f Fence) bool {
-			return f.line == launched.line || f.mark <= f.line.passed.Load()
+			return f.line == launched.line || f.stamp == nil && f.mark <= f.line.passed.Load()
 		}), launched)
 		return nil
 	})
@@ -242,7 +242,7 @@ func (g *Graph) done() (bool, error) {
 		return false, nil
 	}
 	for _, f := range g.fences {
-		if done, err := f.Done(); !done {
+		if done, err := f.poll(); !done {
 			return false, err
 		}
 	}

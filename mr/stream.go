@@ -239,7 +239,7 @@ func (s *Stream) WaitFor(f Fence) error {
 		if f.line == &s.line {
 			return nil
 		}
-		return f.line.holdBack(s, f.mark)
+		return f.line.holdBack(s, f)
 	})
 }
 

@@ -10,6 +10,7 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"github.com/gpumr/gpumr/internal/witness"
 	"github.com/gpumr/gpumr/mr/driver"
 )
 
@@ -27,6 +28,7 @@ type timeline struct {
 	mu      sync.Mutex     // guards the fields below
 	pending []driver.Event // those of marks passed+1 and up
 	spare   []driver.Event
+	stamp   witness.Stamp // of the latest mark
 	closed  bool
 	lost    error // why pending marks were given up
 }
@@ -52,6 +54,9 @@ func (t *timeline) mark(s driver.Stream) (Fence, error) {
 		return Fence{}, err
 	}
 	t.spare, t.pending = t.spare[:len(t.spare)-1], append(t.pending, e)
+	if w := t.dev.witness; w != nil {
+		t.stamp = w.Stamp(e)
+	}
 	return t.latestLocked(), nil
 }
 
@@ -62,7 +67,7 @@ func (t *timeline) latest() Fence {
 }
 
 func (t *timeline) latestLocked() Fence {
-	return Fence{line: t, mark: t.passed.Load() + uint64(len(t.pending))}
+	return Fence{line: t, mark: t.passed.Load() + uint64(len(t.pending)), stamp: t.stamp}
 }
 
 // event returns the event of a mark, unless that has passed. The caller holds mu.
@@ -115,15 +120,18 @@ func (t *timeline) shedSpares() {
 	t.spare = t.spare[:keep]
 }
 
-// holdBack makes s wait for a mark. The caller holds s's gate.
-func (t *timeline) holdBack(s *Stream, mark uint64) error {
+// holdBack makes s wait for one of the timeline's fences. The caller holds s's gate.
+func (t *timeline) holdBack(s *Stream, f Fence) error {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	e, waiting, err := t.event(mark)
-	if !waiting {
-		return err
+	e, waiting, err := t.event(f.mark)
+	if waiting {
+		return s.waitEvent(t.dev, e)
 	}
-	return s.waitEvent(t.dev, e)
+	if err == nil && f.stamp != nil {
+		f.stamp.Precedes(s.dev.driver, s.handle)
+	}
+	return err
 }
 
 func (t *timeline) notify(mark uint64) <-chan struct{} {
@@ -166,7 +174,7 @@ func (d *Device) retire(s *Stream) {
 
 	var drained [drainPolls]*timeline
 	for i, line := range oldest[:n] {
-		if done, _ := line.latest().Done(); done { // after an error it stays, and tearDown reports it
+		if done, _ := line.latest().poll(); done { // after an error it stays, and tearDown reports it
 			drained[i] = line
 		}
 	}

@@ -153,7 +153,7 @@ func (d *device) makeRoom(p *pool, size int, s *stream) error {
 				taken := min(f.size, short-leave)
 				p.freeing[i].size -= taken
 				short -= taken
-				d.gpu.await(s, f.marker)
+				d.gpu.await(s, f.marker, false)
 			}
 		}
 	}
@@ -175,7 +175,7 @@ func (d *device) FreeAsync(addr driver.Addr, on driver.Stream) error {
 		if err != nil {
 			return err
 		}
-		if u, ok := firstUnordered(r.uses, s); ok {
+		if u, ok := g.outlasting(r, s); ok {
 			return g.misuse(nil, "the free of %#x on %v is not ordered after the %v", addr, s, u)
 		}
 		g.dropRegion(r)

@@ -59,7 +59,7 @@ func (g *GPU) record(s *stream, works ...work) error {
 		if g.config.Races && len(c.after) > 1 {
 			g.checkBranches(s, w)
 		}
-		c.works, c.ticks = append(c.works, w), append(c.ticks, tick{s, c.after[s][s]})
+		c.works, c.ticks = append(c.works, w), append(c.ticks, tick{stream: s, n: c.after[s][s]})
 	}
 	return nil
 }

@@ -13,6 +13,7 @@ type event struct {
 	captured *capturePoint // or else
 	export   *export
 	foreign  bool // imported: its records are the exporter's
+	stamped  bool // mr says by itself when the program has waited for it
 }
 
 func (d *device) NewEvent(flags driver.EventFlags) (driver.Event, error) {
@@ -77,7 +78,7 @@ func (d *device) Done(h driver.Event) (bool, error) {
 		case e.last == nil:
 			return true, nil
 		case e.last.reached:
-			d.gpu.observe(e.last)
+			d.gpu.observe(e.last, !e.stamped)
 		}
 		return e.last.reached, nil
 	})
@@ -105,7 +106,7 @@ func (d *device) Notify(h driver.Event) <-chan struct{} {
 	case err == nil && e.foreign:
 		return e.export.lastRecord()
 	case err == nil && e.last != nil:
-		return g.notice(e.last)
+		return g.notice(e.last, !e.stamped)
 	}
 	return alreadyClosed
 }
@@ -126,7 +127,7 @@ func (d *device) Wait(on driver.Stream, h driver.Event) error {
 			record := e.export.lastRecord()
 			g.push(s, step{run: func() { <-record }})
 		default:
-			g.await(s, e.last)
+			g.await(s, e.last, g.programAsks())
 		}
 		return nil
 	})
@@ -143,7 +144,7 @@ func (d *device) Elapsed(start, end driver.Event) (time.Duration, error) {
 			if e.last == nil || !e.last.timed || !e.last.reached {
 				return 0, d.gpu.refuse(nil, "event %#x is not timed, not recorded or not complete", h)
 			}
-			d.gpu.observe(e.last)
+			d.gpu.observe(e.last, true)
 			times[i] = e.last.when
 		}
 		return times[1].Sub(times[0]), nil

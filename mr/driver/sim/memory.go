@@ -74,6 +74,7 @@ type region struct {
 	memory     *memory
 	queued     int   // pieces of work that use it and have not run
 	uses       []use // the last of each stream, if races are being detected
+	life       *life
 
 	readOnly  bool                 // a registered range
 	granted   deviceSet            // a mapping
@@ -122,6 +123,9 @@ func (d *device) ownRegion(from source, addr driver.Addr) (*region, error) {
 
 func (d *device) addRegion(from source, base, size int, m *memory) *region {
 	r := &region{origin: d.origin(), source: from, base: base, size: size, memory: m}
+	if from != fromMap { // a pool maps pages by itself
+		r.life = d.gpu.newLife(r.site)
+	}
 	d.gpu.regions.Put(base, base+size, r)
 	return r
 }
@@ -136,7 +140,7 @@ func (g *GPU) dropRegion(r *region) {
 
 // retire drops a region, unless work on it may still be running.
 func (g *GPU) retire(r *region) error {
-	if u, ok := firstUnordered(r.uses, nil); ok {
+	if u, ok := g.outlasting(r, nil); ok {
 		return g.misuse(nil, "the %s at %#x goes, though the host has not waited for the %v", r.source, r.base, u)
 	}
 	if r.queued > 0 {
@@ -235,6 +239,10 @@ func (d *device) Free(kind driver.Kind, addr driver.Addr) error {
 		}
 		if r.export.imported() {
 			return g.misuse(nil, "the allocation at %#x is still open in another process", addr)
+		}
+		if g.config.FreeWaits {
+			r.life.end() // the wait was this free's own
+			r.life = nil
 		}
 		if err := g.retire(r); err != nil {
 			return err

@@ -12,6 +12,7 @@ type use struct {
 	tick
 	verb string
 	site *site
+	life *life
 }
 
 const (
@@ -22,10 +23,10 @@ const (
 
 func (u use) String() string { return fmt.Sprintf("%s on %v%v", u.verb, u.stream, u.site) }
 
-// firstUnordered returns a use that may not be complete when s goes on. Nil is the host.
-func firstUnordered(uses []use, s *stream) (use, bool) {
-	for _, u := range uses {
-		if !u.before(s) {
+// outlasting returns a use of a region that its free on s is not ordered after. Nil is the host.
+func (g *GPU) outlasting(r *region, s *stream) (use, bool) {
+	for _, u := range r.uses {
+		if !g.precedesFree(u, s, r.life) {
 			return u, true
 		}
 	}
@@ -35,7 +36,7 @@ func firstUnordered(uses []use, s *stream) (use, bool) {
 // after returns u with those of the uses that it does not follow. A read hides no write, which later reads need.
 func (u use) after(uses []use) []use {
 	return append(slices.DeleteFunc(slices.Clone(uses), func(old use) bool {
-		return old.observed() || old.before(u.stream) && (u.verb != verbRead || old.verb == verbRead)
+		return old.spent() || old.precedes(u.stream, u.life) && (u.verb != verbRead || old.verb == verbRead)
 	}), u)
 }
 
@@ -45,11 +46,11 @@ type history struct {
 	grace int // additions until the next sweep
 }
 
-// conflict returns an earlier use that an access from s would race with.
-func (h *history) conflict(lo, hi int, writes bool, s *stream) (use, bool) {
+// conflict returns an earlier use that an access would race with, unless the two are ordered.
+func (h *history) conflict(lo, hi int, writes bool, ordered func(use) bool) (use, bool) {
 	for span := range h.uses.Within(lo, hi) {
 		for _, u := range span.Value {
-			if (writes || u.verb != verbRead) && !u.before(s) {
+			if (writes || u.verb != verbRead) && !ordered(u) {
 				return u, true
 			}
 		}
@@ -68,12 +69,12 @@ func (h *history) add(lo, hi int, u use) {
 	}
 }
 
-// sweep forgets what the host has observed. Its cost is spread over as many additions as it leaves spans.
+// sweep forgets the uses that are spent. Its cost is spread over as many additions as it leaves spans.
 func (h *history) sweep() {
 	const minGrace = 64
 	h.grace = minGrace
 	for _, span := range slices.Collect(h.uses.All()) {
-		if _, pending := firstUnordered(span.Value, nil); pending {
+		if slices.ContainsFunc(span.Value, func(u use) bool { return !u.spent() }) {
 			h.grace++
 		} else {
 			h.uses.Delete(span.Lo, span.Hi)
@@ -87,27 +88,33 @@ func (g *GPU) checkRaces(s *stream, w work) {
 		return
 	}
 	for i, o := range w.operands {
-		u := use{tick{stream: s}, verbRead, w.site}
+		if o.Size == 0 {
+			continue
+		}
+		u := use{tick{stream: s}, verbRead, w.site, g.lifeAt(w.views[i][0].region, int(o.Addr))}
 		if o.writes {
 			u.verb = verbWrite
 		}
-		if earlier, ok := w.views[i].conflict(o.writes, s); ok {
+		ordered := func(earlier use) bool { // a resource that clears or checks a block goes by what it has seen
+			return earlier.precedes(s, u.life) || earlier.before(s) && g.within(resource, w.site)
+		}
+		if earlier, ok := w.views[i].conflict(o.writes, ordered); ok {
 			g.report("race on %v:\n\t%v\n\tis not ordered after the %v", o.Range, u, earlier)
 		}
 		if s == nil {
 			continue // it is complete before anything else is queued
 		}
-		u.n = s.ticks
+		u.tick = s.tick()
 		for _, p := range w.views[i] {
 			p.memory.history.add(p.offset, p.offset+p.length, u)
-			p.uses = u.after(p.uses)
+			p.uses = use{u.tick, u.verb, u.site, p.life}.after(p.uses)
 		}
 	}
 }
 
-func (v view) conflict(writes bool, s *stream) (use, bool) {
+func (v view) conflict(writes bool, ordered func(use) bool) (use, bool) {
 	for _, p := range v {
-		if u, ok := p.memory.history.conflict(p.offset, p.offset+p.length, writes, s); ok {
+		if u, ok := p.memory.history.conflict(p.offset, p.offset+p.length, writes, ordered); ok {
 			return u, true
 		}
 	}
@@ -118,7 +125,7 @@ func (v view) conflict(writes bool, s *stream) (use, bool) {
 func (g *GPU) noteAllocation(r *region, s *stream) {
 	if g.config.Races {
 		s.ticks++
-		r.memory.history.add(0, r.size, use{tick{s, s.ticks}, verbAllocate, r.site})
+		r.memory.history.add(0, r.size, use{s.tick(), verbAllocate, r.site, r.life})
 	}
 }
 

@@ -117,8 +117,9 @@ func (s *site) frames() iter.Seq[runtime.Frame] {
 	}
 }
 
+const module = "github.com/gpumr/gpumr/"
+
 func inLibrary(f runtime.Frame) bool {
-	const module = "github.com/gpumr/gpumr/"
 	ours := strings.HasPrefix(f.Function, module+"mr") || strings.HasPrefix(f.Function, module+"internal/")
 	return ours && !strings.HasSuffix(f.File, "_test.go")
 }

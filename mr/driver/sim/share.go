@@ -85,7 +85,7 @@ func (e *export) lastRecord() <-chan struct{} {
 // publish shows an event's last record to its importers. They may tell the host, so it counts as observed once done.
 func (g *GPU) publish(e *event) {
 	if e.export != nil && e.last != nil {
-		record := g.notice(e.last)
+		record := g.notice(e.last, true)
 		exports.Lock()
 		defer exports.Unlock()
 		e.export.record = record

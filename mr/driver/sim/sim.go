@@ -11,10 +11,10 @@
 // # Races
 //
 // With [Config.Races], the simulator tracks what is ordered before what. Work is ordered by its stream, by waits on
-// events, and by the host having seen an event complete. Each use of memory is judged when it is queued, by that
-// order alone, so a missing wait is reported however the streams happen to run. The simulator cannot see the CPU
-// touch host-visible memory, and takes all goroutines for one host: a poll that finds an event complete counts as
-// a wait, whoever made it. Hold a stream to rule that out.
+// events, and by the program having waited for it or found it complete. Each use of memory is judged when it is
+// queued, by that order alone, so a missing wait is reported however the streams happen to run. What the library sees
+// or waits for in its own housekeeping orders only the reuse of memory, so a pool's blocks need a [Watcher].
+// The simulator cannot see the CPU touch host-visible memory, and takes all goroutines for one host.
 package sim
 
 import (
@@ -84,6 +84,8 @@ type GPU struct {
 	faults   []*armedFault
 	findings findings
 	current  map[string]*chip // by goroutine, inside Do
+	roles    map[uintptr]role // by program counter
+	epoch    int              // counts the program's waits for a whole device
 
 	regions                    spans.Map[*region] // all addresses that work can use
 	reservations               spans.Map[origin]
@@ -105,6 +107,7 @@ type GPU struct {
 // A chip is one device, with the state that all references to it share.
 type chip struct {
 	info          driver.Info
+	epoch         *int // the GPU's
 	references    int
 	used, peak    int
 	peers         deviceSet
@@ -127,7 +130,7 @@ func New(c Config) *GPU {
 	g := &GPU{
 		config: c, invalid: c.validate(),
 		current: map[string]*chip{}, busy: map[*stream]struct{}{},
-		holds: map[*marker]struct{}{}, notices: map[*marker]struct{}{},
+		holds: map[*marker]struct{}{}, notices: map[*marker]struct{}{}, roles: map[uintptr]role{},
 	}
 	if g.invalid != nil {
 		return g
@@ -136,7 +139,7 @@ func New(c Config) *GPU {
 	g.reserved.give(reservedStart, importStart)
 	g.importing.give(importStart, importEnd)
 	for ordinal := range c.Devices {
-		ch := &chip{info: driver.Info{
+		ch := &chip{epoch: &g.epoch, info: driver.Info{
 			Name: "Simulated GPU", Ordinal: ordinal, UUID: [16]byte{'s', 'i', 'm', 15: byte(ordinal)},
 			DriverVersion: "1.0", Memory: c.Capacity, Context: newContextHandle(),
 			FreeWaits: c.FreeWaits, PagesAlias: !c.NoPageAlias,

@@ -15,9 +15,9 @@ type stream struct {
 	queue   []step
 	capture *capture // the one that it is in
 
-	ticks    int   // pieces of work queued so far
-	observed int   // how many of them the host knows to be complete
-	after    clock // what its next work comes after, on other streams
+	ticks int // pieces of work queued so far
+	sighting
+	after clock // what its next work comes after, on other streams
 }
 
 // A step does one of three things.
@@ -34,6 +34,7 @@ type marker struct {
 	reached bool
 	when    time.Time // if it is timed
 	timed   bool
+	asked   bool // the program is waiting for its notice
 	waiters []*stream
 	notice  chan struct{} // closed when it is reached, or its device is lost
 }
@@ -107,7 +108,7 @@ func (g *GPU) reach(m *marker) {
 		m.when = time.Now()
 	}
 	if m.notice != nil {
-		g.observe(m)
+		g.observe(m, m.asked)
 		g.notify(m)
 	}
 	waiters := m.waiters
@@ -118,8 +119,12 @@ func (g *GPU) reach(m *marker) {
 }
 
 // await holds later work on s until m is reached.
-func (g *GPU) await(s *stream, m *marker) {
-	s.after = s.after.join(m.clock)
+func (g *GPU) await(s *stream, m *marker, asked bool) {
+	if asked {
+		s.after = s.after.join(m.clock)
+	} else {
+		s.after = s.after.join(m.clock.loose())
+	}
 	if !m.reached {
 		g.push(s, step{await: m})
 	}
@@ -132,11 +137,12 @@ var alreadyClosed = func() chan struct{} {
 }()
 
 // notice returns a channel that is closed when the host learns that m is reached.
-func (g *GPU) notice(m *marker) <-chan struct{} {
+func (g *GPU) notice(m *marker, asked bool) <-chan struct{} {
 	if m.reached {
-		g.observe(m)
+		g.observe(m, asked)
 		return alreadyClosed
 	}
+	m.asked = m.asked || asked
 	if m.notice == nil {
 		m.notice = make(chan struct{})
 		g.notices[m] = struct{}{}
@@ -150,9 +156,9 @@ func (g *GPU) notify(m *marker) {
 	delete(g.notices, m)
 }
 
-// observe notes that the host has seen m reached.
-func (g *GPU) observe(m *marker) {
-	m.clock.observe()
+// observe notes that the host has seen m reached, and whether the program asked.
+func (g *GPU) observe(m *marker, asked bool) {
+	m.clock.observe(asked)
 	for p := range g.pools.all() {
 		p.trim(p.keep)
 	}
@@ -168,7 +174,7 @@ func (g *GPU) drain(c *chip) {
 	var notices []<-chan struct{}
 	for s := range streams {
 		if s.chip == c {
-			notices = append(notices, g.notice(g.mark(s, false)))
+			notices = append(notices, g.notice(g.mark(s, false), false))
 		}
 	}
 	call, orphaned := g.call, c.orphaned
@@ -178,7 +184,7 @@ func (g *GPU) drain(c *chip) {
 	}
 	g.mu.Lock()
 	g.call = call
-	orphaned.observe()
+	orphaned.observe(false)
 }
 
 // Hold queues work on a stream that runs until release is called, which may be done more than once.

@@ -2,9 +2,7 @@ package sim
 
 import (
 	"iter"
-	"runtime"
 	"slices"
-	"strings"
 
 	"github.com/gpumr/gpumr/mr/driver"
 )
@@ -36,6 +34,7 @@ type watchedBlock struct {
 	Range
 	watcher   *Watcher
 	allocated *site
+	life      *life
 	freed     *blockFree // nil while it is live
 }
 
@@ -76,6 +75,7 @@ func (w *Watcher) Allocate(size int, o Order, allocate func() (driver.Addr, erro
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	b := &watchedBlock{Range: Range{addr, size}, watcher: w, allocated: g.site()}
+	b.life = g.newLife(b.allocated)
 	w.checkHandOut(b, o)
 	lo, hi := b.bounds()
 	if g.regionAt(addr) == nil {
@@ -109,7 +109,7 @@ func (w *Watcher) checkHandOut(b *watchedBlock, o Order) {
 			return
 		}
 	}
-	if u, ok := g.unfinished(b.Range, s); ok && known {
+	if u, ok := g.unfinished(b.Range, func(u use) bool { return u.before(s) }); ok && known {
 		g.report("early reuse: %v are handed to %s%v\n\twhich is not ordered after the %v", b.Range, to, b.allocated, u)
 	}
 }
@@ -148,22 +148,25 @@ func (w *Watcher) beginFree(addr driver.Addr, o Order) (conclude func(accepted b
 		free.after = g.now(s)
 	}
 	b.freed = free
-	u, racing := g.unfinished(b.Range, s)
+	judged := known && !w.options.TracksUses
+	u, racing := g.unfinished(b.Range, func(u use) bool { return !judged || g.precedesFree(u, s, b.life) })
 	return func(accepted bool) {
 		if !accepted {
 			b.freed = nil
-		} else if racing && known && !w.options.TracksUses {
+			return
+		}
+		if b.life.end(); racing {
 			g.report("free under queued work: %v are freed on %v%v\n\twhich is not ordered after the %v",
 				b.Range, s, free.site, u)
 		}
 	}
 }
 
-// unfinished returns a use of the bytes behind a range that is not ordered before s.
-func (g *GPU) unfinished(r Range, s *stream) (use, bool) {
+// unfinished returns a use of the bytes behind a range that is not ordered.
+func (g *GPU) unfinished(r Range, ordered func(use) bool) (use, bool) {
 	for span := range g.regions.Within(r.bounds()) {
 		in := span.Value
-		if u, ok := in.memory.history.conflict(span.Lo-in.base, span.Hi-in.base, true, s); ok {
+		if u, ok := in.memory.history.conflict(span.Lo-in.base, span.Hi-in.base, true, ordered); ok {
 			return u, true
 		}
 	}
@@ -192,7 +195,7 @@ func (g *GPU) checkBlocks(w work) {
 				continue
 			}
 			switch used := callers(); {
-			case inAllocator():
+			case g.within(watcher, nil): // an allocator may clear, poison or guard its own memory
 			case b.Addr > o.Addr && b.freed != nil:
 				g.report("out of bounds: %v, used%v\n\trun into a block freed%v", o.Range, used, b.freed.site)
 			case b.freed != nil:
@@ -205,16 +208,4 @@ func (g *GPU) checkBlocks(w work) {
 			return
 		}
 	}
-}
-
-// inAllocator reports whether a watched allocator is the caller. It may clear, poison or guard its own memory.
-// The watcher may be further up the stack than a site reaches.
-func inAllocator() bool {
-	var stack [256]uintptr
-	for _, pc := range stack[:runtime.Callers(2, stack[:])] {
-		if strings.Contains(runtime.FuncForPC(pc-1).Name(), "/sim.(*Watcher).") {
-			return true
-		}
-	}
-	return false
 }
