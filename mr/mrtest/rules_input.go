@@ -74,12 +74,22 @@ func (c *trial[P]) failOften() (freeAll func(), last error) {
 	}, last
 }
 
+// refusesTheImpossible spares a given device. Any resource may pass the request on to managed or pinned memory, which a
+// real driver may try to find in the host's RAM, and take the machine down.
+func refusesTheImpossible[P mr.Pointer](c *trial[P]) {
+	c.t.Helper()
+	if c.Device != nil {
+		return
+	}
+	_, err := c.r.Allocate(mr.Layout{Size: 1 << 60}, c.a)
+	if c.MaxSize == 0 || err == nil { // else it may say that the size is not its kind
+		c.wantError(err, mr.ErrOutOfMemory, "allocating 2^60 bytes")
+	}
+}
+
 func refusalsLoseNothing[P mr.Pointer](c *trial[P]) {
 	c.losesNothing(func() {
-		_, err := c.r.Allocate(mr.Layout{Size: 1 << 60}, c.a)
-		if c.MaxSize == 0 || err == nil { // else it may say that the size is not its kind
-			c.wantError(err, mr.ErrOutOfMemory, "allocating 2^60 bytes")
-		}
+		refusesTheImpossible(c)
 		if c.has(Arena) {
 			return // whose figures need not fall with a free
 		}

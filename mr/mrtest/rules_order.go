@@ -68,7 +68,13 @@ func reuseFollowsEarlierWork[P mr.Pointer](c *trial[P]) {
 	}
 	for _, s := range streams {
 		// A write that went ahead of the held one is overwritten by it.
-		c.contend(s, func(block[P], []block[P], bool) {})
+		c.contend(s, func(_ block[P], taken []block[P], held bool) {
+			if c.gpu == nil && held && s == c.b && len(taken) > 0 { // only the bytes can tell, so let it go ahead
+				ctx, cancel := context.WithTimeout(context.Background(), c.grace)
+				defer cancel()
+				_ = s.Synchronize(ctx) // it times out if the stream waits, as it should
+			}
+		})
 	}
 }
 
