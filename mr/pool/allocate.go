@@ -100,6 +100,9 @@ func (e *engine) climb(r *request) (blocks.ID, error) {
 		return 0, errFull
 	}
 	overSoftLimit := e.opts.SoftLimit > 0 && e.stats.Reserved.Current+r.size > e.opts.SoftLimit
+	if id := e.gatherFromSome(r); id != 0 {
+		return id, nil
+	}
 	if id := e.gather(r, overSoftLimit); id != 0 {
 		return id, nil
 	}
@@ -109,6 +112,7 @@ func (e *engine) climb(r *request) (blocks.ID, error) {
 			return 0, err
 		}
 	}
+	e.noteGrowth(r)
 	id, err := e.backing.grow(*r)
 	if !errors.Is(err, mr.ErrOutOfMemory) {
 		return e.shape(id, r), err

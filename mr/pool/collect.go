@@ -16,6 +16,8 @@ import (
 )
 
 const (
+	// manyLanes is the number above which visiting every lane is too dear to do often.
+	manyLanes = 32
 	// smallLane is what a lane may keep while the pool can grow. Less is not worth an event.
 	smallLane = 1 << 20
 	// loopBudget is what all lanes together may keep beyond that, to spare loops from passing blocks back and forth.

@@ -133,17 +133,20 @@ func TestARequestWaitsForTheChunkThatAnotherIsFetching(t *testing.T) {
 		}), pool.Options{MaxSize: chunk.Size})
 		require.NoError(t, err)
 		var users sync.WaitGroup
-		for range 4 {
-			users.Go(func() {
-				block, err := p.Allocate(l, nil)
-				assert.NoError(t, errors.Join(err, p.Deallocate(block, l, nil)))
-			})
+		use := func() {
+			block, err := p.Allocate(l, nil)
+			assert.NoError(t, errors.Join(err, p.Deallocate(block, l, nil)))
 		}
+		users.Go(use)
 		synctest.Wait()
 
 		_, err = p.Allocate(l, nil) // gives up in the end, as it might be the upstream's own callback
 		var refusal *mr.OutOfMemoryError
 		require.ErrorAs(t, err, &refusal)
+
+		users.Go(use)
+		users.Go(use)
+		synctest.Wait()
 		close(arrive)
 		require.NoError(t, refusal.Wait(t.Context()))
 		users.Wait()

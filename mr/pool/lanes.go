@@ -24,6 +24,7 @@ type lanes struct {
 	kept     int     // the sum of the lanes' allowances
 	lastMiss *lane   // the lane that last had to climb
 	rivalry  int     // how many more times it must, for it to count as alone
+	cursor   int     // the lane at which gatherFromSome stopped
 	quick    [quickLanes]*lane
 }
 
@@ -67,7 +68,7 @@ func (e *engine) laneOf(s *mr.Stream) *lane {
 		ln = e.newLane(s)
 	}
 	plain := e.private == nil && e.opts.Round == nil && e.opts.MaxSplitSize == 0
-	if plain && !e.closed && e.watch.requests == 0 && !ln.receives {
+	if plain && !e.closed && !ln.receives {
 		*slot = ln
 	}
 	return ln

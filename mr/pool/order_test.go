@@ -315,3 +315,13 @@ func TestAStreamThatAllocatesAgainStopsBeingSealedAtItsFrees(t *testing.T) {
 	use()
 	assert.Equal(t, calls, r.gpu.Calls())
 }
+
+func TestManyStreamsPassOneLargeBlockAround(t *testing.T) {
+	r := capped(t, paged, 0)
+	for range 100 {
+		s := r.stream(0)
+		p := r.take(200*mib, s)
+		r.free(p, s)
+	}
+	assert.Equal(t, 200*mib, r.reserved())
+}

@@ -81,6 +81,22 @@ func (e *engine) suits(b *blocks.Block, r *request) bool {
 	}
 }
 
+// gatherFromSome spares a pool with many lanes from visiting them all at each miss: it goes round until r fits.
+func (e *engine) gatherFromSome(r *request) blocks.ID {
+	if len(e.all) <= manyLanes {
+		return 0
+	}
+	for range e.all {
+		e.cursor = (e.cursor + 1) % len(e.all)
+		if ln := e.all[e.cursor]; e.holdsAny(ln) && e.collectLane(ln, false) == nil && !e.holdsAny(ln) {
+			if id := e.fit(r); id != 0 {
+				return id
+			}
+		}
+	}
+	return 0
+}
+
 // gather collects finished frees, and holds a place for r that needs no wait.
 func (e *engine) gather(r *request, thorough bool) blocks.ID {
 	ln := e.laneOf(r.stream)

@@ -153,7 +153,7 @@ func (p *Pool[P]) Allocate(l mr.Layout, s *mr.Stream) (P, error) {
 		goto slow
 	}
 	p.e.mu.Lock()
-	if ln := p.e.quick[id%quickLanes]; ln != nil && ln.stream == s {
+	if ln := p.e.quick[id%quickLanes]; ln != nil && ln.stream == s && p.e.watch.requests == 0 {
 		h := ln.heap
 		if !p.e.table.Common().Empty() {
 			h = p.e.table.Closer(h, l.Size)

@@ -1,7 +1,7 @@
 package pool
 
-// A pool that has nearly run out trades some speed for room. For a while it keeps requests off the fast path, and
-// watches for chances to pack better:
+// A pool that has nearly run out, or keeps growing though much of it is idle, trades some speed for room. For a while
+// it keeps requests off the fast path, and watches for chances to pack better:
 //
 //   - Frees on different streams do not merge until they are collected, and holes that look smaller than they are get
 //     filled badly. So if several streams compete, it collects often.
@@ -11,8 +11,9 @@ package pool
 import "github.com/gpumr/gpumr/internal/blocks"
 
 const (
-	watchedRequests = 1 << 16 // the length of a watch
-	collectEvery    = 32      // in requests; collecting more often gains little
+	watchedRequests = 1 << 16 // the length of a first watch
+	needlessGrowths = 8       // more than a simple loop makes while it settles
+	collectEvery    = 64      // in requests; collecting more often gains little
 	closeCall       = 5       // a move that leaves no more idle pages than this starts a watch
 	fewIslands      = 8       // fewer waste too little to be worth moving
 	smallIsland     = 256     // in pages; a larger one wastes too small a share of itself
@@ -21,18 +22,29 @@ const (
 type watch struct {
 	requests int // how many more to look at; 0 if there is no watch
 	cached   int // the most that has been cached during it
+	growths  int // how often the pool has grown beside much idle memory
+	relapses int // how many watches that has started
 }
 
 func (e *engine) startWatch() {
-	if e.watch.requests == 0 {
-		clear(e.quick[:])
+	e.watch.requests, e.watch.cached = max(e.watch.requests, watchedRequests), 0
+}
+
+// noteGrowth starts a watch if competing streams make the pool grow beside much idle memory. A workload that settles
+// needs only one. One that does not gets a far longer one each time, so that its growth ends too.
+func (e *engine) noteGrowth(r *request) {
+	w := &e.watch
+	if !e.lazy || e.rivalry == 0 || e.cached() <= max(r.size, e.stats.Reserved.Current/8) {
+		return
 	}
-	e.watch = watch{requests: watchedRequests}
+	if w.growths++; w.growths >= needlessGrowths && w.requests == 0 {
+		w.requests, w.relapses = watchedRequests<<min(8*w.relapses, 32), w.relapses+1
+	}
 }
 
 // look runs before each request during a watch. All that it does is optional, so it reports no failure.
 func (e *engine) look(r *request) {
-	if e.watch.requests--; e.rivalry > 0 && e.watch.requests%collectEvery == 0 {
+	if e.watch.requests--; e.rivalry > 0 && e.watch.requests%max(collectEvery, len(e.all)) == 0 {
 		_ = e.collect(nil, false)
 	}
 	if p, paged := e.backing.(*pages); paged && e.cached() > e.watch.cached {
@@ -51,7 +63,9 @@ func (p *pages) mend(r *request) {
 	if count == 0 {
 		return
 	}
-	p.watch = watch{}
+	if p.rivalry == 0 {
+		p.watch.requests = 0
+	}
 	q := blocks.Search{
 		Size: count * p.size, Align: p.size, Page: p.size,
 		Usable: func(o blocks.Owner) bool { return o == blocks.Gap },
