@@ -5,6 +5,7 @@ import (
 	"errors"
 	"io"
 	"path/filepath"
+	"slices"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -35,7 +36,7 @@ Resources:` + listResources(),
 	output := flags.StringP("output", "o", "", "the `file` to write, or - for standard output")
 	// The simulator is the default, since the program that the trace came from may still be using the GPU.
 	flags.StringVar(&r.spec, "device", "sim", "where to replay: a `spec` such as gpu, cuda:0, hip:1 or metal")
-	flags.Func("resource", "compare only these `names`, with commas between", r.choose)
+	flags.Func("resource", "compare these `names`, with commas between (default on sim: the pools)", r.choose)
 	flags.Func("capacity", "the simulator's `size` (default 80GiB), or a cap on a real GPU", r.setCapacity)
 	offer(cmd, "device", append(driver.Names(), "gpu")...)
 	offer(cmd, "resource", lineup.Names()...)
@@ -58,7 +59,10 @@ func (r *replayer) report(ctx context.Context, path, output string) (err error) 
 	}
 	defer func() { err = errors.Join(err, r.target.Close()) }()
 	if r.resources == nil {
-		r.resources = r.target.Resources()
+		// On the simulator the others would measure only the simulator, and slowly.
+		r.resources = slices.DeleteFunc(slices.Clone(r.target.Resources()), func(resource lineup.Resource) bool {
+			return !resource.Pooled && r.target.Simulated()
+		})
 	}
 	t, err := r.read(ctx, path)
 	if err != nil {

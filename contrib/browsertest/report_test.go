@@ -51,7 +51,7 @@ func TestFiguresAndHolders(t *testing.T) {
 	p.click("details:last-child summary")
 	assert.Equal(t, "attend src/model.py:7 main run.py", p.text("details:last-child .stack"))
 	weights, cache := p.colour(0.5, 0.2), p.colour(0.9, 0.7)
-	p.click("details:last-child button")
+	p.click("details:last-child > div > button")
 	assert.Contains(t, p.text("#legend"), "scratch: attend model.py:7 all others")
 	assert.NotEqual(t, weights, p.colour(0.5, 0.2))
 	assert.NotEqual(t, cache, p.colour(0.9, 0.7))
@@ -67,6 +67,17 @@ func TestHoverShowsSizeStreamAndStack(t *testing.T) {
 
 	p.click("#axis [value=time] + span")
 	assert.Empty(t, p.hover("#map", 0.4, 0.8), "the scratch block is gone after a tenth of the time")
+}
+
+func TestAStackStartsAtTheProgramsOwnCode(t *testing.T) {
+	tr := twoFloors()
+	tr.Frames = append(tr.Frames, trace.Frame{Function: "unwind()"}, trace.Frame{Function: "malloc()"})
+	tr.Stacks[1] = []int32{2, 3, 0}
+	p := open(t, tr)
+	p.do(chromedp.MouseClickXY(p.at("#map", 0.4, 0.8)))
+	assert.Equal(t, "1 inner frame malloc() attend src/model.py:7", p.text("#picked .stack"))
+	p.click("#picked button")
+	assert.Equal(t, "unwind() malloc() attend src/model.py:7", p.text("#picked .stack"))
 }
 
 func TestZoomByDragWheelAndButtons(t *testing.T) {
@@ -115,8 +126,8 @@ func TestResourcesAreComparedAndMapped(t *testing.T) {
 	p := open(t, twoFloors(),
 		trace.Comparison{Name: "flip", Result: flipped, MinCapacity: 200*mib + 1},
 		trace.Comparison{Name: "tiny", Err: errors.New("out of memory")})
-	assert.Equal(t, "recorded the traced program's own, with all that it did before 256 MiB 35% – – – "+
-		"flip 209 MiB 10% 201 MiB 25 ns – tiny out of memory – – –", p.text("tbody"))
+	assert.Equal(t, "recorded the traced program's own, with all that it did before 256 MiB 35% – – "+
+		"flip 209 MiB 10% 201 MiB 25 ns tiny out of memory – –", p.text("tbody"))
 	assert.Equal(t, "With “flip”, these blocks fit a device of 201 MiB.", p.text("#verdict"))
 
 	p.click("#allocator [value=flip] + span")

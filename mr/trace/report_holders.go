@@ -12,7 +12,7 @@ import (
 func (t *Trace) reportFrames() []report.Frame {
 	frames := make([]report.Frame, len(t.Frames))
 	for i, f := range t.Frames {
-		frames[i] = report.Frame{Function: f.Function, Library: f.distance() > 0}
+		frames[i] = report.Frame{Function: f.Function, Library: f.distance() >= framework}
 		if f.Line > 0 {
 			frames[i].Place = fmt.Sprintf("%s:%d", f.File, f.Line)
 		} else if f.File != "??" { // PyTorch's word for unknown
@@ -22,26 +22,39 @@ func (t *Trace) reportFrames() []report.Frame {
 	return frames
 }
 
-// distance guesses how far a frame is from the code that a reader can change. The program's own is at 0.
+// How far a frame is from the code that a reader can change.
+const (
+	program      = iota
+	backwardStep // all there is to go by in PyTorch's backward pass, which has no Python frames
+	framework
+	operator
+	plumbing
+)
+
+const autograd = "torch::autograd::generated::"
+
 func (f Frame) distance() int {
 	file := "/" + strings.ReplaceAll(f.File, `\`, "/")
 	switch python := strings.HasSuffix(file, ".py") || strings.Contains(file, "/<ipython-input"); {
 	case python && (strings.Contains(file, "/torch/") || strings.Contains(file, "/einops/")):
-		return 1
+		return framework
 	case python || strings.HasSuffix(file, ".go"):
-		return 0
-	case strings.HasPrefix(f.Function, "torch::autograd::generated::"): // the backward pass has no Python frames
-		return 2
-	case strings.HasPrefix(f.Function, "at::native::") && !strings.Contains(f.Function, "empty"):
-		return 3
+		return program
+	case strings.HasPrefix(f.Function, autograd) || strings.Contains(f.Function, "::AccumulateGrad::apply"):
+		return backwardStep
+	case strings.Contains(f.Function, "empty"): // what every operator allocates with
+	case strings.HasPrefix(f.Function, "at::native::") || strings.HasPrefix(f.Function, "at::_ops::"):
+		return operator
 	}
-	return 4
+	return plumbing
 }
 
-// withoutParameters cuts the parameters off a C++ function's name, and leaves any other as it is.
-func withoutParameters(function string) string {
+var namespaces = strings.NewReplacer("(anonymous namespace)::", "", autograd+"details::", "", autograd, "")
+
+// shortName cuts a C++ function's parameters and long namespaces, and leaves any other name as it is.
+func shortName(function string) string {
 	if strings.Contains(function, "::") {
-		function, _, _ = strings.Cut(strings.ReplaceAll(function, "(anonymous namespace)::", ""), "(")
+		function, _, _ = strings.Cut(namespaces.Replace(function), "(")
 	}
 	return function
 }
@@ -76,7 +89,7 @@ func (t *Trace) origins() func(*Event) origin {
 func (t *Trace) holderOf(o origin, frames []report.Frame) report.Holder {
 	var h report.Holder
 	if o.site >= 0 {
-		h.Name, h.Place = withoutParameters(frames[o.site].Function), frames[o.site].Place
+		h.Name, h.Place = shortName(frames[o.site].Function), frames[o.site].Place
 	}
 	switch {
 	case o.label != 0 && o.site >= 0:
@@ -122,7 +135,7 @@ func (t *Trace) listHolders(data *report.Data, lives []life) {
 	slices.SortStableFunc(tallies, func(a, b *tally) int {
 		return cmp.Or(cmp.Compare(b.Bytes, a.Bytes), cmp.Compare(b.area, a.area))
 	})
-	rest := report.Holder{Name: "all the rest"}
+	rest := report.Holder{Name: "other holders"}
 	for rank, sum := range tallies {
 		if sum.rank = min(rank, maxHolders); rank < maxHolders {
 			data.Holders = append(data.Holders, sum.Holder)

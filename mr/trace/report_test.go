@@ -8,6 +8,7 @@ import (
 	"encoding/json"
 	"errors"
 	"io"
+	"os"
 	"regexp"
 	"strings"
 	"testing"
@@ -16,6 +17,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/gpumr/gpumr/internal/report"
+	"github.com/gpumr/gpumr/internal/testtraces"
 	"github.com/gpumr/gpumr/mr/trace"
 )
 
@@ -132,11 +134,11 @@ func TestReportNamesAHolderForTheFrameNearestTheProgram(t *testing.T) {
 		{Function: "main.(*model).load", File: "main.go", Line: 5},
 	}
 	for want, stack := range map[string][]int32{
-		"l: torch::unwind::unwind ":                          {0},
-		"l: at::native::mm Blas.cpp":                         {0, 1},
-		"l: torch::autograd::generated::MmBackward0::apply ": {0, 1, 2},
-		"l: forward model.py:4":                              {0, 1, 2, 3, 4, 5},
-		"l: main.(*model).load main.go:5":                    {3, 5, 4},
+		"l: torch::unwind::unwind ":       {0},
+		"l: at::native::mm Blas.cpp":      {0, 1},
+		"l: MmBackward0::apply ":          {0, 1, 2},
+		"l: forward model.py:4":           {0, 1, 2, 3, 4, 5},
+		"l: main.(*model).load main.go:5": {3, 5, 4},
 	} {
 		tr.Stacks = [][]int32{nil, stack}
 		holder := reportOn(t, tr).Holders[0]
@@ -150,7 +152,7 @@ func TestReportMergesTheSmallestOfVeryManyHolders(t *testing.T) {
 		blocks[i].Size = int64(i + 1)
 	}
 	data := reportOn(t, allLive(blocks...))
-	assert.Equal(t, []report.Holder{{Name: "all the rest", Bytes: 1 + 2 + 3, Blocks: 3}}, data.Holders[1000:])
+	assert.Equal(t, []report.Holder{{Name: "other holders", Bytes: 1 + 2 + 3, Blocks: 3}}, data.Holders[1000:])
 	assert.Equal(t, column{1000, 1000, 1000, 999}, data.Blocks.Holder[:4])
 }
 
@@ -167,6 +169,30 @@ func TestReportCarriesComparisonsAndNotes(t *testing.T) {
 	assert.Nil(t, data.Allocators[2].Map)
 	assert.Equal(t, report.Allocator{Name: "failed", MinCapacity: 99, Error: "full"}, data.Allocators[3].Allocator)
 	assert.Regexp(t, "^cut off A further 3 MiB", strings.Join(data.Notes, " "))
+}
+
+func TestReportOnRealFilesHoldsThePeakAndMapsEveryBlock(t *testing.T) {
+	for _, name := range []string{
+		"snapshot-attention.pickle", "snapshot-lm-late-history.pickle", "snapshot-vllm-no-history.pickle",
+		"profiler-norm-hip.json.gz", "minimalloc-a.csv",
+	} {
+		content, err := os.ReadFile(testtraces.Path(t, "raw/"+name))
+		require.NoError(t, err)
+		tr := mustRead(t, string(content))
+		data := reportOn(t, tr)
+		var held, top int64
+		for _, holder := range data.Holders {
+			held += holder.Bytes
+			assert.NotContains(t, holder.Name, "unwind", name)
+		}
+		placed := data.Allocators[0].Map
+		for block, size := range data.Blocks.Size {
+			top = max(top, placed.Offsets[block]+size)
+		}
+		assert.Equal(t, tr.Summary().PeakLive, held, name)
+		assert.LessOrEqual(t, top, placed.Height, name)
+		assert.Less(t, placed.Height, 2*held, name)
+	}
 }
 
 func TestReportWritesNothingAfterAnError(t *testing.T) {

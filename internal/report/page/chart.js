@@ -99,6 +99,7 @@ class Chart {
   // hover redraws all that depends on the pointer.
   hover() {
     const { overlay, drag, pointer } = this;
+    if (!(this.width > 0)) return; // nothing is drawn yet
     this.begin(overlay);
     this.clip(overlay);
     this.paintOverlay(overlay);

@@ -102,6 +102,11 @@ function showComparison({ data }) {
       cell(5, a.nsPerOp && formatTime(Math.round(a.nsPerOp))),
       cell(6, counted && a.nsPerOp > 0 && a.callsPerOp.toFixed(2)));
   }));
+  // An error spans the first figures, so the last three columns are counted from the end.
+  for (const fromEnd of [1, 2, 3]) {
+    const [heading, ...cells] = section.querySelectorAll(`tr > :nth-last-child(${fromEnd})`);
+    if (cells.every((cell) => cell.matches(".unknown"))) for (const empty of [heading, ...cells]) empty.hidden = true;
+  }
 }
 
 // verdict names the best of the resources whose placement is known, by the smallest device if that was searched for.

@@ -47,17 +47,19 @@ function formatCapacity(bytes) {
   return formatBytes(Math.ceil(bytes / step - 1e-9) * step);
 }
 
-// formatPlace shortens a path to its last three parts.
-const formatPlace = (place = "") => place.split(/[\\/]/).slice(-3).join("/");
+// formatPlace shortens a path to its last two parts.
+const formatPlace = (place = "") => place.split(/[\\/]/).slice(-2).join("/");
 
-// stackList shows a whole stack or, given a limit, that many frames from where the program's own code begins.
+// stackList shows a stack from where the program's own code begins. Without a limit, a button shows the inner frames.
 function stackList(data, stack, limit) {
   const frames = (data.stacks?.[stack] ?? []).map((i) => data.frames[i]);
-  const first = limit ? Math.max(0, frames.findIndex((frame) => !frame.library) - 1) : 0;
-  const shown = frames.slice(first, first + (limit ?? 500)), hidden = frames.length - shown.length;
-  return frames.length > 0 && element("ol.stack",
-    ...shown.map((frame) => element(frame.library ? "li.library" : "li",
-      element("b", frame.function), " ", element("span", limit ? formatPlace(frame.place) : frame.place))),
+  const first = Math.max(0, frames.findIndex((frame) => !frame.library) - 1), most = limit ?? 500;
+  const row = (frame) => element(frame.library ? "li.library" : "li",
+    element("b", frame.function), " ", element("span", limit ? formatPlace(frame.place) : frame.place));
+  const inner = !limit && first > 0 && element("li", element("button", plural(first, "inner frame")));
+  if (inner) inner.onclick = () => inner.replaceWith(...frames.slice(0, first).slice(-most).map(row));
+  const shown = frames.slice(first, first + most), hidden = frames.length - shown.length - (inner ? first : 0);
+  return frames.length > 0 && element("ol.stack", inner, ...shown.map(row),
     hidden > 0 && element("li.library", `and ${plural(hidden, "more frame")}`));
 }
 

@@ -44,6 +44,7 @@ class Timeline extends Chart {
       let below = allocator.unlisted;
       sums.forEach((bytes, group) => {
         const bottom = snap(this.yOf(below)), top = snap(this.yOf((below += bytes)));
+        if (top === bottom) return;
         pen.fillStyle = colours[group];
         pen.fillRect(snap(x), top, snap(x + 1) - snap(x), bottom - top);
       });
