@@ -143,7 +143,9 @@ type heir struct {
 	limited mr.MemoryResource[pinned.Ptr]
 }
 
-func (h heir) Allocate(l mr.Layout, s *mr.Stream) (pinned.Ptr, error) { return h.limited.Allocate(l, s) }
+func (h heir) Allocate(l mr.Layout, s *mr.Stream) (pinned.Ptr, error) {
+	return h.limited.Allocate(l, s)
+}
 
 func TestGrowingDoesNotSlipPastALimit(t *testing.T) {
 	p := pinnedPool(t)

@@ -66,7 +66,7 @@ func budgetFigures(s adapt.BudgetStats) []figure {
 	return []figure{
 		{"limit_bytes", s.Limit, "The budget's limit."},
 		{"floor_bytes", s.Floor, "Bytes set aside for the budget in its parent."},
-		{"used_bytes", s.Used, "Bytes that count against the limit: live, pending, and unused reservations and floors."},
+		{"used_bytes", s.Used, "Bytes that count against the limit: live, pending, or set aside and unused."},
 		{"live_bytes", s.Live, "Bytes that callers hold."},
 		{"live_peak_bytes", s.Peak, "The most bytes that callers have held."},
 		{"pending_bytes", s.Pending, "Bytes freed behind unfinished work, if the budget counts them."},

@@ -32,7 +32,8 @@ func main() {
 	runtime.LockOSThread()
 	fake = must.Get(fakegpu.Attach(os.Args[2]))
 	map[string]func(){
-		"their-context": theirContext, "their-stream": theirStream, "stream-zero": streamZero, "our-context": ourContext,
+		"their-context": theirContext, "their-stream": theirStream,
+		"stream-zero": streamZero, "our-context": ourContext,
 	}[os.Args[1]]()
 	must.Do(fake.Check())
 }
