@@ -5,16 +5,13 @@ import (
 	"errors"
 )
 
-// A Buffer owns a run of elements from a resource. It has every method of [View].
+// A Buffer owns a run of elements from a resource. It has every method of [View], and a nil one is empty.
 // Its methods that change its length or capacity must not run at the same time as any other.
 type Buffer[T any, P Pointer] struct {
-	view[T, P]
+	view     View[T, P]
 	capacity int
 	resource MemoryResource[P]
 }
-
-// view lets Buffer embed a View without exporting the field.
-type view[T any, P Pointer] = View[T, P]
 
 func (b *Buffer[T, P]) asView() View[T, P] {
 	if b == nil {
@@ -43,56 +40,105 @@ func MakeContext[T any, P Pointer](ctx context.Context, r MemoryResource[P], n i
 	return &Buffer[T, P]{view: View[T, P]{ptr: p, len: n, dev: owner.dev, owner: owner}, capacity: n, resource: r}, nil
 }
 
+// Ptr is [View.Ptr].
+func (b *Buffer[T, P]) Ptr() P { return b.asView().Ptr() }
+
+// Len is [View.Len].
+func (b *Buffer[T, P]) Len() int { return b.asView().Len() }
+
+// Size is [View.Size].
+func (b *Buffer[T, P]) Size() int { return b.asView().Size() }
+
+// Slice is [View.Slice].
+func (b *Buffer[T, P]) Slice(low, high int) (View[T, P], error) { return b.asView().Slice(low, high) }
+
+// UseOn is [View.UseOn].
+func (b *Buffer[T, P]) UseOn(s *Stream) error { return b.asView().UseOn(s) }
+
+// Fill is [View.Fill].
+func (b *Buffer[T, P]) Fill(value T, s *Stream) error { return b.asView().Fill(value, s) }
+
+// Upload is [View.Upload].
+func (b *Buffer[T, P]) Upload(ctx context.Context, src []T, s *Stream) error {
+	return b.asView().Upload(ctx, src, s)
+}
+
+// Download is [View.Download].
+func (b *Buffer[T, P]) Download(ctx context.Context, dst []T, s *Stream) error {
+	return b.asView().Download(ctx, dst, s)
+}
+
+// At is [View.At].
+func (b *Buffer[T, P]) At(ctx context.Context, i int, s *Stream) (T, error) {
+	return b.asView().At(ctx, i, s)
+}
+
 // Cap returns the number of elements that the buffer can hold without moving.
-func (b *Buffer[T, P]) Cap() int { return b.capacity }
+func (b *Buffer[T, P]) Cap() int {
+	if b == nil {
+		return 0
+	}
+	return b.capacity
+}
+
+var errNilBuffer = errors.New("the buffer is nil")
+
+// check refuses a buffer that cannot be resized or cloned.
+func (b *Buffer[T, P]) check() error {
+	if b == nil {
+		return errNilBuffer
+	}
+	return b.view.owner.check()
+}
 
 // Free frees the buffer on the stream that it was made on, behind the work of every other stream that its copies and
 // fills used or that [View.UseOn] declared. None of those streams is made to wait. If an open graph uses the buffer,
 // closing the graph carries out the free. Free is repeatable; if it fails, the buffer is still live.
 func (b *Buffer[T, P]) Free() error {
-	if b == nil || b.owner == nil {
+	if b == nil || b.view.owner == nil {
 		return nil
 	}
-	return b.owner.freeOn(b.owner.home)
+	return b.view.owner.freeOn(b.view.owner.home)
 }
 
 // FreeOn is [Buffer.Free] on another stream, for which the memory is then cached.
 func (b *Buffer[T, P]) FreeOn(s *Stream) error {
-	if b == nil || b.owner == nil {
+	if b == nil || b.view.owner == nil {
 		return nil
 	}
-	return b.owner.freeOn(s)
+	return b.view.owner.freeOn(s)
 }
 
 // Resize sets the length. Past the capacity it moves the elements, on s, to a block of exactly that size.
-// New elements are not cleared.
+// New elements are not cleared. The old block goes as in [Buffer.FreeOn], which on a base resource waits for s whether
+// or not ctx has ended.
 func (b *Buffer[T, P]) Resize(ctx context.Context, n int, s *Stream) error {
 	if err := b.Reserve(ctx, n, s); err != nil {
 		return err
 	}
-	b.len = n
+	b.view.len = n
 	return nil
 }
 
 // Reserve makes room for n elements, moving the buffer on s if need be.
 func (b *Buffer[T, P]) Reserve(ctx context.Context, n int, s *Stream) error {
-	if n >= 0 && n <= b.capacity {
-		return b.owner.check()
+	if n >= 0 && n <= b.Cap() {
+		return b.check()
 	}
 	return b.move(ctx, n, s)
 }
 
 // ShrinkToFit moves the buffer, on s, to a block that holds just its length.
 func (b *Buffer[T, P]) ShrinkToFit(ctx context.Context, s *Stream) error {
-	if b.len == b.capacity {
-		return b.owner.check()
+	if b.Len() == b.Cap() {
+		return b.check()
 	}
-	return b.move(ctx, b.len, s)
+	return b.move(ctx, b.Len(), s)
 }
 
 // Clone returns a new buffer from the same resource, filled on s with a copy.
 func (b *Buffer[T, P]) Clone(ctx context.Context, s *Stream) (*Buffer[T, P], error) {
-	return b.copyWithCapacity(ctx, b.len, s)
+	return b.copyWithCapacity(ctx, b.Len(), s)
 }
 
 func (b *Buffer[T, P]) move(ctx context.Context, capacity int, s *Stream) error {
@@ -108,14 +154,20 @@ func (b *Buffer[T, P]) move(ctx context.Context, capacity int, s *Stream) error 
 }
 
 func (b *Buffer[T, P]) copyWithCapacity(ctx context.Context, capacity int, s *Stream) (*Buffer[T, P], error) {
-	if err := b.owner.check(); err != nil {
+	if err := b.check(); err != nil {
 		return nil, err
+	}
+	// Such a copy would wait for s with no context.
+	if b.Len() > 0 && b.view.region().onlyOnHost() {
+		if err := s.Synchronize(ctx); err != nil {
+			return nil, err
+		}
 	}
 	made, err := MakeContext[T](ctx, b.resource, capacity, s)
 	if err != nil {
 		return nil, err
 	}
-	made.len = b.len
+	made.view.len = b.Len()
 	if err := Copy(made, b, s); err != nil {
 		return nil, errors.Join(err, made.Free())
 	}

@@ -342,3 +342,31 @@ func TestADroppedBufferIsReportedAndNotFreed(t *testing.T) {
 	runtime.GC()
 	assert.Empty(t, leaks)
 }
+
+func TestANilBufferIsEmpty(t *testing.T) {
+	var b *mr.Buffer[byte, device.Ptr]
+	ctx := t.Context()
+	assert.Zero(t, b.Ptr())
+	assert.Zero(t, b.Len()+b.Size()+b.Cap())
+	assert.NoError(t, errors.Join(b.Fill(1, nil), b.UseOn(nil), b.Upload(ctx, nil, nil), b.Download(ctx, nil, nil)))
+	_, at := b.At(ctx, 0, nil)
+	_, slice := b.Slice(0, 1)
+	_, clone := b.Clone(ctx, nil)
+	for _, err := range []error{at, slice, clone, b.Resize(ctx, 0, nil), b.Reserve(ctx, 1, nil), b.ShrinkToFit(ctx, nil)} {
+		assert.Error(t, err)
+	}
+}
+
+func TestCloningHostMemoryWaitsOnlyUntilItsContextEnds(t *testing.T) {
+	dev, gpu := mrtest.Device(t)
+	s, b := mrtest.Stream(t, dev), buffer[byte](t, host.New(), 64, nil)
+	defer gpu.Hold(s.Handle())()
+	ctx, cancel := context.WithCancel(t.Context())
+	calls := gpu.Calls()
+	go func() {
+		until(func() bool { return gpu.Calls() > calls })
+		cancel()
+	}()
+	_, err := b.Clone(ctx, s)
+	assert.ErrorIs(t, err, context.Canceled)
+}

@@ -19,7 +19,7 @@ type Device struct {
 	info    driver.Info
 	witness witness.Device // the driver, if it is a simulator
 
-	mu       sync.Mutex // guards the fields below
+	mu       sync.Mutex // guards the fields below; no other lock is taken under it
 	open     bool
 	users    int // the opener, and everything that needs the context
 	streams  map[*Stream]struct{}
@@ -35,7 +35,10 @@ func newDevice(backend driver.Driver, opened driver.Device) *Device {
 	}
 }
 
-var errNilDevice = fmt.Errorf("%w: the device is nil", ErrNoDevice)
+var (
+	errNilDevice   = fmt.Errorf("%w: the device is nil", ErrNoDevice)
+	errNilFunction = errors.New("the function is nil")
+)
 
 // Info describes the device.
 func (d *Device) Info() driver.Info {
@@ -46,10 +49,20 @@ func (d *Device) Info() driver.Info {
 }
 
 // Backend returns the back end that the device belongs to.
-func (d *Device) Backend() driver.Driver { return d.backend }
+func (d *Device) Backend() driver.Driver {
+	if d == nil {
+		return nil
+	}
+	return d.backend
+}
 
 // Driver returns the back end's side of the device, for resources that call it directly. See [Device.Retain].
-func (d *Device) Driver() driver.Device { return d.driver }
+func (d *Device) Driver() driver.Device {
+	if d == nil {
+		return nil
+	}
+	return d.driver
+}
 
 // String returns the device's spec, such as "cuda:0".
 func (d *Device) String() string {
@@ -105,7 +118,7 @@ func (d *Device) Refusal(size int, cause error) *OutOfMemoryError {
 // Do runs f on a locked thread with the device's context current, for the user's own driver calls and kernel launches.
 func (d *Device) Do(f func() error) error {
 	if f == nil {
-		return errors.New("the function to run is nil")
+		return errNilFunction
 	}
 	return d.use(func() error { return d.driver.Do(f) })
 }
@@ -118,18 +131,16 @@ func (d *Device) do(f func() error) error {
 	return d.driver.Do(f)
 }
 
-// Synchronize waits for the work queued so far on the device's streams, bar volatile ones and those being captured.
+// Synchronize waits for the work queued so far on the device's streams, bar volatile ones.
+// Of a stream in [Stream.Capture], that is the work from before the capture.
 func (d *Device) Synchronize(ctx context.Context) error {
 	if d == nil {
 		return errNilDevice
 	}
 	d.mu.Lock()
 	streams := slices.Collect(maps.Keys(d.streams))
-	var fences []Fence
-	for _, line := range d.draining {
-		fences = append(fences, line.latest())
-	}
 	d.mu.Unlock()
+	var fences []Fence
 	for _, s := range streams {
 		if s.volatile {
 			continue
@@ -142,111 +153,18 @@ func (d *Device) Synchronize(ctx context.Context) error {
 			fences = append(fences, f)
 		}
 	}
+	// These come last, as a stream that has just begun a capture has left its earlier work among them.
+	d.mu.Lock()
+	draining := slices.Clone(d.draining)
+	d.mu.Unlock()
+	for _, line := range draining {
+		fences = append(fences, line.latest())
+	}
 	err := waitAll(ctx, fences)
 	if err == nil && d.witness != nil {
 		d.witness.Synchronized()
 	}
 	return err
-}
-
-// Retain keeps the device's context alive, even past Close, until release is called. A resource that calls the driver
-// directly holds it while it has memory. Release is repeatable; the last one may wait for queued work.
-func (d *Device) Retain() (release func() error, err error) {
-	if d == nil {
-		return nil, errNilDevice
-	}
-	if err := d.retain(); err != nil {
-		return nil, err
-	}
-	return sync.OnceValue(d.release), nil
-}
-
-// use runs f with the context retained.
-func (d *Device) use(f func() error) error {
-	if d == nil {
-		return errNilDevice
-	}
-	if err := d.retain(); err != nil {
-		return err
-	}
-	defer d.releaseQuietly()
-	return f()
-}
-
-func (d *Device) retain() error {
-	if d == nil {
-		return nil
-	}
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	if !d.open {
-		return fmt.Errorf("device %v is %w", d, ErrClosed)
-	}
-	d.users++
-	return nil
-}
-
-// releaseQuietly is for calls that have done their job: an error from a free would say that the block is still live.
-func (d *Device) releaseQuietly() { _ = d.release() }
-
-func (d *Device) release() error {
-	if d == nil {
-		return nil
-	}
-	d.mu.Lock()
-	d.users--
-	last := d.users == 0
-	d.mu.Unlock()
-	if !last {
-		return nil
-	}
-	return d.tearDown()
-}
-
-// tearDown settles every fence first, since pools on other devices may still hold some.
-func (d *Device) tearDown() error {
-	d.mu.Lock()
-	draining := d.draining
-	d.draining = nil
-	d.mu.Unlock()
-	var err error
-	for _, line := range draining {
-		err = errors.Join(err, line.settle())
-	}
-	for _, cleanUp := range d.litter {
-		err = errors.Join(err, cleanUp())
-	}
-	return errors.Join(err, d.driver.Close())
-}
-
-// discard runs a clean-up whose failure the caller can do nothing about.
-func (d *Device) discard(cleanUp func() error) {
-	if cleanUp() != nil {
-		d.mu.Lock()
-		defer d.mu.Unlock()
-		d.litter = append(d.litter, cleanUp)
-	}
-}
-
-// Close closes the device and its streams. Live blocks stay valid and can still be freed. It is repeatable, and may
-// wait for queued work.
-func (d *Device) Close() error {
-	if d == nil {
-		return nil
-	}
-	d.mu.Lock()
-	wasOpen := d.open
-	d.open = false
-	streams := slices.Collect(maps.Keys(d.streams))
-	d.mu.Unlock()
-	if !wasOpen {
-		return nil
-	}
-	var err error
-	for _, s := range streams {
-		err = errors.Join(err, s.close(true))
-	}
-	return errors.Join(err, d.release())
 }
 
 // reach lets d use owner's plain allocations.

@@ -185,6 +185,8 @@ func TestNilAndZeroValuesGiveErrors(t *testing.T) {
 		}
 		assert.Equal(t, "no device", dev.String())
 		assert.Zero(t, dev.Info())
+		assert.Nil(t, dev.Backend())
+		assert.Nil(t, dev.Driver())
 		assert.NoError(t, dev.Close())
 	}
 	s, e, g := new(mr.Stream), new(mr.Event), new(mr.Graph)

@@ -21,7 +21,7 @@ type Graph struct {
 	members []*Stream      // the streams in the capture
 	links   []driver.Event // recorded in the capture, to join them
 	fences  []Fence        // on the members' work before the capture, and on the launches; the latest of each stream
-	held    []func() error // frees that wait for Close
+	held    []func() error // frees, and the ends of streams, that wait for Close
 }
 
 type graphState uint8
@@ -40,7 +40,7 @@ func (s *Stream) Capture(record func() error) (g *Graph, err error) {
 		return nil, errNilStream
 	}
 	if record == nil {
-		return nil, errors.New("the function to capture is nil")
+		return nil, errNilFunction
 	}
 	graph, err := s.beginCapture()
 	if err != nil {
@@ -80,6 +80,9 @@ func (s *Stream) beginCapture() (*Graph, error) {
 // admit brings s into the capture by calling enter. The caller holds s's gate.
 func (g *Graph) admit(s *Stream, enter func() error) error {
 	before, err := s.mark()
+	if err == nil && !s.volatile {
+		err = s.dev.relay(before)
+	}
 	if err != nil {
 		return err
 	}
@@ -94,6 +97,16 @@ func (g *Graph) admit(s *Stream, enter func() error) error {
 	g.members, g.fences = append(g.members, s), append(g.fences, before)
 	s.graph.Store(g)
 	return nil
+}
+
+// relay leaves a closed stream that waits for f, where [Device.Synchronize] finds it. A fence of the capturing stream
+// itself would not do: some drivers will not say that it is done until the capture ends.
+func (d *Device) relay(f Fence) error {
+	side, err := d.NewStream()
+	if err != nil {
+		return err
+	}
+	return errors.Join(side.WaitFor(f), side.close(true))
 }
 
 // link makes s wait for member, a stream in the capture.
@@ -132,12 +145,12 @@ func (g *Graph) link(s, member *Stream) error {
 func (g *Graph) endCapture(origin *Stream) error {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	err := origin.errClosed()
-	if !origin.Closed() {
-		g.handle, err = g.capturer.EndCapture(origin.handle)
+	handle, err := g.capturer.EndCapture(origin.handle)
+	if err == nil {
+		g.handle = handle
 	}
-	if err != nil {
-		g.handle = 0
+	if origin.Closed() {
+		err = errors.Join(origin.errClosed(), err)
 	}
 	for _, s := range g.members {
 		s.graph.Store(nil)

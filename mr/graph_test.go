@@ -1,12 +1,14 @@
 package mr_test
 
 import (
+	"context"
 	"errors"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/gpumr/gpumr/internal/testgpu"
 	"github.com/gpumr/gpumr/mr"
 	"github.com/gpumr/gpumr/mr/device"
 	"github.com/gpumr/gpumr/mr/driver"
@@ -177,4 +179,28 @@ func TestABufferMadeInACaptureGoesStraightBackToItsPool(t *testing.T) {
 	require.NoError(t, output.Free())
 	assert.Len(t, r.streams, 3, "while the graph is open")
 	require.NoError(t, g.Close())
+}
+
+func TestADevicesSynchronizeCoversTheWorkBeforeACapture(t *testing.T) {
+	testgpu.Each(t, func(t *testing.T, g testgpu.GPU) {
+		dev, s := g.Device(0), g.Stream(0)
+		release := g.Hold(s.Handle())
+		capture(t, s, func() error {
+			assert.ErrorIs(t, dev.Synchronize(cancelled()), context.Canceled)
+			release()
+			return dev.Synchronize(t.Context())
+		})
+	})
+}
+
+func TestABufferUsedByTwoGraphsIsFreedWithTheSecond(t *testing.T) {
+	dev, gpu := mrtest.Device(t)
+	s := mrtest.Stream(t, dev)
+	b := buffer[byte](t, device.New(dev), mib, s)
+	fill := func() error { return b.Fill(1, s) }
+	first, second := capture(t, s, fill), capture(t, s, fill)
+	require.NoError(t, errors.Join(b.Free(), first.Close(), second.Launch(s)))
+	assert.Equal(t, mib, gpu.Used(0))
+	require.NoError(t, second.Close())
+	assert.Zero(t, gpu.Used(0))
 }

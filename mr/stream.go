@@ -52,7 +52,8 @@ type WrapOptions struct {
 // WrapStream returns a stream for another library's handle, which may be 0. Closing it leaves that stream alone.
 //
 // Unless it is promised to be stable, the wrapper is volatile: the handle is used only during calls that are given the
-// wrapper, so its owner may destroy it between them. Nothing can be freed on a volatile wrapper once that is closed.
+// wrapper, or that free a buffer made on it, so its owner may destroy it between them. Once a volatile wrapper is
+// closed nothing uses the handle, and nothing can be freed on it.
 func (d *Device) WrapStream(handle driver.Stream, opts WrapOptions) (*Stream, error) {
 	return d.addStream(&Stream{handle: handle, foreign: true, volatile: !opts.Stable}, func() error {
 		if checker, ok := d.driver.(driver.StreamChecker); ok {
@@ -137,6 +138,28 @@ func (s *Stream) Ready() error {
 
 func (s *Stream) errClosed() error { return fmt.Errorf("stream %d is %w", s.id, ErrClosed) }
 
+// Enqueue gives f the handle, for a resource that queues work through the driver itself. Until f returns, the stream
+// can neither close nor begin a capture, so f must be brief and not use s. It fails as [Stream.Ready] does, or if
+// someone else is capturing a volatile stream.
+func (s *Stream) Enqueue(f func(driver.Stream) error) error {
+	if s == nil {
+		return errNilStream
+	}
+	if f == nil {
+		return errNilFunction
+	}
+	return s.enqueue(func() error {
+		err := s.Ready()
+		if err == nil && s.volatile {
+			err = s.checkNotCaptured()
+		}
+		if err != nil {
+			return err
+		}
+		return f(s.handle)
+	})
+}
+
 // enqueue runs f, which names the handle to the driver, unless the stream is closed.
 func (s *Stream) enqueue(f func() error) error {
 	s.gate.RLock()
@@ -202,63 +225,6 @@ func (s *Stream) Synchronize(ctx context.Context) error {
 
 var errNilStream = errors.New("the nil stream cannot queue work: use a stream, or wait on the host")
 
-// WaitStream holds later work on s until the work queued so far on other has completed. The caller does not wait.
-// If other is capturing, s joins that capture.
-func (s *Stream) WaitStream(other *Stream) error {
-	if s == other || other == nil {
-		return nil
-	}
-	if s == nil {
-		return errNilStream
-	}
-	f, err := other.Fence()
-	if err != nil {
-		return err
-	}
-	if f.graph != nil {
-		return f.graph.link(s, other)
-	}
-	return s.WaitFor(f)
-}
-
-// WaitFor holds later work on s until f completes. The caller does not wait. The error matches [ErrCapturing] if f is
-// that of a graph that is still open, or if s is capturing and f is not done.
-func (s *Stream) WaitFor(f Fence) error {
-	switch {
-	case f == Fence{}:
-		return nil
-	case s == nil:
-		return errNilStream
-	case f.graph != nil:
-		return f.graph.eachFence(s.WaitFor)
-	}
-	return s.enqueue(func() error {
-		if s.Capturing() {
-			return outsideCapture(f.Done())
-		}
-		if f.line == &s.line {
-			return nil
-		}
-		return f.line.holdBack(s, f)
-	})
-}
-
-// outsideCapture turns a query's answer into that of a wait, which would spoil a capture.
-func outsideCapture(done bool, err error) error {
-	if err == nil && !done {
-		return fmt.Errorf("%w: it cannot wait for unfinished work outside the capture", ErrCapturing)
-	}
-	return err
-}
-
-// waitEvent queues a wait for an event of dev. The caller holds the gate.
-func (s *Stream) waitEvent(dev *Device, e driver.Event) error {
-	if dev.backend != s.dev.backend {
-		return fmt.Errorf("%w: a stream of %v cannot wait for %v", ErrWrongDevice, s.dev, dev)
-	}
-	return s.dev.driver.Wait(s.handle, e)
-}
-
 // Close closes the stream without waiting: its queued work goes on, and blocks can still be freed on it.
 // It is repeatable. If it fails, the stream stays open, unless the device is lost.
 func (s *Stream) Close() error {
@@ -274,20 +240,41 @@ func (s *Stream) close(force bool) error {
 	if s.Closed() {
 		return nil
 	}
+	g := s.graph.Load()
+	if g != nil && !force {
+		return fmt.Errorf("%w: stream %d cannot close meanwhile", ErrCapturing, s.id)
+	}
 	var err error
-	if s.volatile {
+	switch {
+	case s.volatile:
 		s.unfenced = fmt.Errorf("%w: its owner may have destroyed it, so synchronize there and free on nil", s.errClosed())
-	} else if _, err = s.mark(); err != nil {
-		if !force && !errors.Is(err, ErrDeviceLost) {
+	case g == nil: // else the fence from before the capture covers all its work
+		if _, err = s.mark(); err != nil && !force && !errors.Is(err, ErrDeviceLost) {
 			return err
+		}
+		if err != nil {
+			_, err = s.mark() // with no final fence, nothing can ever be freed on it
 		}
 		s.unfenced = err
 	}
 	s.open.Store(false)
+	if g == nil {
+		s.destroy()
+		return err
+	}
+	// The capture must be ended on a live handle.
+	s.dev.keep()
+	if finish := func() error { s.destroy(); return s.dev.release() }; !g.hold(finish) {
+		return finish()
+	}
+	return nil
+}
+
+// destroy gives up the handle of a closed stream.
+func (s *Stream) destroy() {
 	if !s.foreign {
 		s.dev.discard(func() error { return s.dev.driver.DestroyStream(s.handle) })
 	}
 	s.line.close()
 	s.dev.retire(s)
-	return err
 }

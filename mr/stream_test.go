@@ -10,6 +10,7 @@ import (
 
 	"github.com/gpumr/gpumr/mr"
 	"github.com/gpumr/gpumr/mr/device"
+	"github.com/gpumr/gpumr/mr/driver"
 	"github.com/gpumr/gpumr/mr/driver/sim"
 	"github.com/gpumr/gpumr/mr/mrtest"
 )
@@ -242,4 +243,24 @@ func TestEventsOrderAndTimeWork(t *testing.T) {
 		_, err = end.Since(other)
 		assert.ErrorIs(t, err, mr.ErrClosed)
 	}
+}
+
+func TestEnqueueLendsTheHandleOnlyWhileWorkCanRun(t *testing.T) {
+	dev, _ := mrtest.Device(t)
+	s := mrtest.Stream(t, dev)
+	wrapper, err := dev.WrapStream(s.Handle(), mr.WrapOptions{})
+	require.NoError(t, err)
+	var lent []driver.Stream
+	borrow := func(handle driver.Stream) error { lent = append(lent, handle); return nil }
+	require.NoError(t, s.Enqueue(borrow))
+	capture(t, s, func() error {
+		assert.ErrorIs(t, s.Enqueue(borrow), mr.ErrCapturing)
+		assert.ErrorIs(t, wrapper.Enqueue(borrow), mr.ErrCapturing)
+		return nil
+	})
+	assert.Error(t, s.Enqueue(nil))
+	assert.Error(t, (*mr.Stream)(nil).Enqueue(borrow))
+	require.NoError(t, s.Close())
+	assert.ErrorIs(t, s.Enqueue(borrow), mr.ErrClosed)
+	assert.Equal(t, []driver.Stream{s.Handle()}, lent)
 }
