@@ -36,6 +36,7 @@ type Async struct {
 	open   bool
 	live   map[Ptr]asyncBlock
 	held   []heldBlock // freed during a capture
+	unseen []mr.Fence  // behind frees on volatile streams, which the device does not wait for
 	busy   int         // calls that use the pool outside the lock
 	queued bool        // frees have been queued since the last wait
 	stats  mr.Stats
@@ -50,6 +51,9 @@ type heldBlock struct {
 	base  driver.Addr
 	fence mr.Fence
 }
+
+// released reports whether the block's graph is closed, so that only its launches stand in the way.
+func (b heldBlock) released() bool { return !b.fence.HeldByGraph() }
 
 // NewAsync returns a resource over the driver's pool. Where there is none, it warns once and acts as [New] does.
 // HIP's pool has known faults, which is why nothing uses it unasked.
@@ -71,6 +75,7 @@ var errAsyncClosed = fmt.Errorf("the async resource is %w", mr.ErrClosed)
 
 // Allocate implements [mr.MemoryResource].
 func (a *Async) Allocate(l mr.Layout, s *mr.Stream) (Ptr, error) {
+	a = a.orClosed()
 	if err := l.Check(); err != nil || l.Size == 0 {
 		return 0, err
 	}
@@ -82,13 +87,14 @@ func (a *Async) Allocate(l mr.Layout, s *mr.Stream) (Ptr, error) {
 		p, err := a.plain.Allocate(l, s)
 		return p, a.explain(err)
 	}
-	if err := errors.Join(a.pool.dev.Accepts(mr.DeviceMemory, s), s.Ready(), a.freeHeld()); err != nil {
+	if err := errors.Join(a.pool.dev.Accepts(mr.DeviceMemory, s), a.freeHeld()); err != nil {
 		return 0, err
 	}
-	if err := checkForeignCapture(s); err != nil {
-		return 0, err
-	}
-	base, err := a.pool.AllocAsync(a.pool.handle, l.Size+max(0, l.Alignment()-mr.DefaultAlign), s.Handle())
+	var base driver.Addr
+	err := s.Enqueue(func(on driver.Stream) (err error) {
+		base, err = a.pool.AllocAsync(a.pool.handle, l.Size+max(0, l.Alignment()-mr.DefaultAlign), on)
+		return err
+	})
 	if errors.Is(err, mr.ErrOutOfMemory) {
 		a.update(func() { a.stats.Failures++ })
 		return 0, a.explain(a.pool.dev.Refusal(l.Size, err))
@@ -103,15 +109,6 @@ func (a *Async) Allocate(l mr.Layout, s *mr.Stream) (Ptr, error) {
 	return p, nil
 }
 
-// checkForeignCapture keeps a block from ending up in someone else's graph.
-func checkForeignCapture(s *mr.Stream) error {
-	if !s.Volatile() {
-		return nil
-	}
-	_, err := s.Fence()
-	return err
-}
-
 // explain adds to a refusal the wait for queued frees, after which the driver can give their memory back.
 func (a *Async) explain(err error) error {
 	refusal, ok := errors.AsType[*mr.OutOfMemoryError](err)
@@ -120,7 +117,7 @@ func (a *Async) explain(err error) error {
 	}
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	if !a.queued {
+	if !a.queued && !slices.ContainsFunc(a.held, heldBlock.released) {
 		return err
 	}
 	amended := *refusal
@@ -130,6 +127,7 @@ func (a *Async) explain(err error) error {
 
 // Deallocate implements [mr.MemoryResource]. It does not wait, except for a block that is a plain allocation.
 func (a *Async) Deallocate(p Ptr, l mr.Layout, s *mr.Stream) error {
+	a = a.orClosed()
 	if a.plain == nil {
 		return errAsyncClosed
 	}
@@ -163,65 +161,10 @@ func (a *Async) Deallocate(p Ptr, l mr.Layout, s *mr.Stream) error {
 	return err
 }
 
-func (a *Async) free(base driver.Addr, s *mr.Stream) error {
-	if s == nil {
-		return a.pool.FreeAsync(base, a.pool.idle)
-	}
-	if s.Ready() == nil {
-		if err := checkForeignCapture(s); err != nil {
-			return err
-		}
-		return a.pool.FreeAsync(base, s.Handle())
-	}
-	f, err := s.Fence()
-	if err != nil {
-		return err
-	}
-	if f.HeldByGraph() {
-		a.update(func() { a.held = append(a.held, heldBlock{base, f}) })
-		return nil
-	}
-	return a.pool.freeAfter(base, f)
-}
-
-// freeHeld frees the held blocks whose work is done.
-func (a *Async) freeHeld() (err error) {
-	var held []heldBlock
-	a.update(func() { held, a.held = a.held, nil })
-	held = slices.DeleteFunc(held, func(b heldBlock) bool {
-		done, failed := b.fence.Done()
-		if done {
-			failed = a.pool.FreeAsync(b.base, a.pool.idle)
-		}
-		err = cmp.Or(err, failed)
-		return done && failed == nil
-	})
-	if len(held) > 0 {
-		a.update(func() { a.held = append(a.held, held...) })
-	}
-	return err
-}
-
-// Trim waits for the device's queued work, and has the driver give back idle memory down to keep bytes.
-func (a *Async) Trim(ctx context.Context, keep int) error {
-	if a.pool == nil || !a.enter(false) {
-		return nil
-	}
-	defer a.leave()
-	a.update(func() { a.queued = false })
-	err := a.pool.dev.Synchronize(ctx)
-	if err == nil {
-		err = errors.Join(a.freeHeld(), a.pool.flush(), a.pool.TrimPool(a.pool.handle, keep))
-	}
-	if err != nil {
-		a.update(func() { a.queued = true })
-	}
-	return err
-}
-
 // Close waits for queued work and gives the pool back. Live blocks are reported, and can still be freed.
 // If an open graph holds a block, call Close again after closing the graph.
 func (a *Async) Close() error {
+	a = a.orClosed()
 	var wasOpen bool
 	a.update(func() { wasOpen, a.open = a.open, false })
 	err := a.Trim(context.Background(), 0)
@@ -230,6 +173,14 @@ func (a *Async) Close() error {
 			stats.Blocks.Current, units.Format(stats.Live.Current)))
 	}
 	return err
+}
+
+// orClosed lets a nil resource act as the zero one does.
+func (a *Async) orClosed() *Async {
+	if a == nil {
+		return new(Async)
+	}
+	return a
 }
 
 // enter keeps the driver's pool alive until leave. It fails if that is gone, or if the caller needs the resource open.
@@ -266,47 +217,4 @@ func (a *Async) count(l mr.Layout, change func(*mr.Gauge, int)) {
 	change(&a.stats.Blocks, 1)
 	change(&a.stats.Live, l.Size)
 	change(&a.stats.Allocated, units.RoundUp(l.Size, mr.DefaultAlign))
-}
-
-// Device implements [mr.DeviceBinder].
-func (a *Async) Device() *mr.Device { return mr.DeviceOf(a.plain) }
-
-// Lookup implements [mr.Finder].
-func (a *Async) Lookup(p Ptr) (mr.Block[Ptr], bool) {
-	if found, ok := mr.Lookup(a.plain, p); ok {
-		return found, true
-	}
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	if block, ok := a.live[p]; ok {
-		return mr.Block[Ptr]{Ptr: p, Layout: block.layout}, true
-	}
-	for start, block := range a.live {
-		if p-start < Ptr(block.layout.Size) {
-			return mr.Block[Ptr]{Ptr: start, Layout: block.layout}, true
-		}
-	}
-	return mr.Block[Ptr]{}, false
-}
-
-// Stats implements [mr.StatsReporter]. Reserved is asked of the driver now, so its peak is the most that Stats has seen.
-func (a *Async) Stats() mr.Stats {
-	reserved := 0
-	if a.pool != nil && a.enter(false) {
-		reserved, _ = a.pool.PoolReserved(a.pool.handle) // 0 stands for unknown
-		defer a.leave()
-	}
-	plain, _ := mr.StatsOf(a.plain)
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	a.stats.Reserved.Add(max(0, reserved-a.stats.Reserved.Current))
-	a.stats.Reserved.Remove(a.stats.Reserved.Current - reserved)
-	a.stats.Cached = max(0, reserved-a.stats.Allocated.Current)
-	return a.stats.Plus(plain)
-}
-
-// ResetStats implements [mr.StatsResetter].
-func (a *Async) ResetStats(which mr.Reset) {
-	mr.ResetStats(a.plain, which)
-	a.update(func() { a.stats.Reset(which) })
 }

@@ -2,9 +2,12 @@ package device_test
 
 import (
 	"bytes"
+	"context"
 	"errors"
 	"log/slog"
+	"runtime"
 	"strings"
+	"sync"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -13,6 +16,7 @@ import (
 	"github.com/gpumr/gpumr/internal/testgpu"
 	"github.com/gpumr/gpumr/mr"
 	"github.com/gpumr/gpumr/mr/device"
+	"github.com/gpumr/gpumr/mr/driver"
 	"github.com/gpumr/gpumr/mr/driver/sim"
 	"github.com/gpumr/gpumr/mr/mrtest"
 )
@@ -127,4 +131,110 @@ func TestNewAsyncLeavesNothingBehindWhenItFails(t *testing.T) {
 	assert.ErrorIs(t, err, mr.ErrNoDevice)
 	_, err = new(device.Async).Allocate(mr.Layout{Size: 1}, nil)
 	assert.ErrorIs(t, err, mr.ErrClosed)
+}
+
+func TestANilAsyncIsClosed(t *testing.T) {
+	var a *device.Async
+	_, err := a.Allocate(mr.Layout{Size: 1}, nil)
+	assert.ErrorIs(t, err, mr.ErrClosed)
+	assert.ErrorIs(t, a.Deallocate(256, mr.Layout{Size: 1}, nil), mr.ErrClosed)
+	a.ResetStats(mr.Peaks)
+	_, found := a.Lookup(256)
+	assert.False(t, found)
+	assert.Zero(t, a.Stats())
+	assert.Nil(t, a.Device())
+	assert.NoError(t, errors.Join(a.Trim(t.Context(), 0), a.GrantPeer(nil), a.Close()))
+}
+
+func TestAsyncDoesNotPretendToGrantAPeer(t *testing.T) {
+	devs, _ := mrtest.Devices(t, sim.Config{Devices: 2})
+	assert.ErrorIs(t, mr.GrantPeer(newAsync(t, devs[0], device.AsyncOptions{}), devs[1]), mr.ErrUnsupported)
+}
+
+func TestAsyncWaitsForFreesThatTheDevicesStreamsDoNotCover(t *testing.T) {
+	l := mr.Layout{Size: 4 * mib}
+	for name, free := range map[string]func(*device.Async, device.Ptr, *mr.Stream) error{
+		"on a volatile stream": func(a *device.Async, p device.Ptr, s *mr.Stream) error { return a.Deallocate(p, l, s) },
+		"held by a graph that is now closed": func(a *device.Async, p device.Ptr, s *mr.Stream) error {
+			g, err := s.Capture(func() error { return a.Deallocate(p, l, s) })
+			return errors.Join(err, a.Trim(context.Background(), 0), g.Launch(s), g.Close())
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			devs, gpu := mrtest.Devices(t, sim.Config{Capacity: l.Size})
+			handle, err := devs[0].Driver().NewStream(0)
+			require.NoError(t, err)
+			defer devs[0].Driver().DestroyStream(handle)
+			s, err := devs[0].WrapStream(handle, mr.WrapOptions{})
+			require.NoError(t, err)
+			a := newAsync(t, devs[0], device.AsyncOptions{})
+			p, err := a.Allocate(l, s)
+			require.NoError(t, err)
+			release := gpu.Hold(handle)
+			defer release()
+			require.NoError(t, free(a, p, s))
+
+			_, err = a.Allocate(l, nil)
+			refusal, _ := errors.AsType[*mr.OutOfMemoryError](err)
+			require.NotNil(t, refusal.Wait)
+			ended, cancel := context.WithCancel(t.Context())
+			cancel()
+			assert.ErrorIs(t, refusal.Wait(ended), context.Canceled)
+			release()
+			p, err = mr.AllocateContext(t.Context(), a, l, nil)
+			require.NoError(t, err)
+			assert.NoError(t, a.Deallocate(p, l, nil))
+		})
+	}
+}
+
+// interrupting is a back end that calls a hook just before it is given a stream to allocate or free on.
+type interrupting struct {
+	driver.Driver
+	hook func()
+}
+
+type interruptingDevice struct {
+	driver.Device
+	driver.AsyncAllocator
+	*interrupting
+}
+
+func (b *interrupting) Open(ordinal int) (driver.Device, error) {
+	d, err := b.Driver.Open(ordinal)
+	return interruptingDevice{d, d.(driver.AsyncAllocator), b}, err
+}
+
+func (d interruptingDevice) AllocAsync(p driver.Pool, size int, s driver.Stream) (driver.Addr, error) {
+	d.hook()
+	return d.AsyncAllocator.AllocAsync(p, size, s)
+}
+
+func (d interruptingDevice) FreeAsync(addr driver.Addr, s driver.Stream) error {
+	d.hook()
+	return d.AsyncAllocator.FreeAsync(addr, s)
+}
+
+func TestAsyncNeverNamesAStreamThatClosesMeanwhile(t *testing.T) {
+	_, gpu := mrtest.Device(t)
+	backend, l := &interrupting{Driver: gpu}, mr.Layout{Size: mib}
+	dev, err := mr.OpenDriver(backend, 0)
+	require.NoError(t, err)
+	defer dev.Close()
+	var closing sync.WaitGroup
+	defer closing.Wait()
+	doomed := func() *mr.Stream {
+		s := mrtest.Stream(t, dev)
+		backend.hook = func() {
+			closing.Go(func() { assert.NoError(t, s.Close()) })
+			for range 1000 {
+				runtime.Gosched()
+			}
+		}
+		return s
+	}
+	a, first := newAsync(t, dev, device.AsyncOptions{}), doomed()
+	p, err := a.Allocate(l, first)
+	require.NoError(t, errors.Join(err, first.Synchronize(t.Context())))
+	assert.NoError(t, a.Deallocate(p, l, doomed()))
 }

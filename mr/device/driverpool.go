@@ -56,25 +56,29 @@ func newDriverPool(dev *mr.Device, opts AsyncOptions) (_ *driverPool, err error)
 	if err != nil {
 		return nil, err
 	}
-	return p, errors.Join(p.FreeAsync(primer, p.idle), p.flush())
+	if err := errors.Join(p.FreeAsync(primer, p.idle), p.flush()); err != nil {
+		return nil, err
+	}
+	return p, nil
 }
 
 // freeAfter frees behind a fence whose stream is closed, on a stream made for the purpose.
 func (p *driverPool) freeAfter(base driver.Addr, f mr.Fence) error {
 	side, err := p.dev.NewStream()
-	if errors.Is(err, mr.ErrClosed) {
-		if err = f.Wait(context.Background()); err == nil {
-			return p.FreeAsync(base, p.idle)
+	if err == nil {
+		defer side.Close()
+		if err = side.WaitFor(f); err == nil {
+			err = side.Enqueue(func(on driver.Stream) error { return p.FreeAsync(base, on) })
 		}
 	}
-	if err != nil {
+	if !errors.Is(err, mr.ErrClosed) {
 		return err
 	}
-	defer side.Close()
-	if err := side.WaitFor(f); err != nil {
+	// The device is closed, so no stream can do the waiting.
+	if err := f.Wait(context.Background()); err != nil {
 		return err
 	}
-	return p.FreeAsync(base, side.Handle())
+	return p.FreeAsync(base, p.idle)
 }
 
 // flush waits for the frees on the idle stream, which wait for nothing.

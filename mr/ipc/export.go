@@ -119,7 +119,7 @@ func (e *Exported) recordEvent(d driver.Device, sharer driver.Sharer, s *mr.Stre
 		return err
 	}
 	e.undo.add(func() error { return d.DestroyEvent(event) })
-	if err := d.Record(event, s.Handle()); err != nil {
+	if err := s.Enqueue(func(on driver.Stream) error { return d.Record(event, on) }); err != nil {
 		return err
 	}
 	e.handle.wire.Flags |= hasEvent

@@ -91,7 +91,7 @@ func (i *Imported) follow(
 	}
 	i.undo.add(func() error { return dev.Driver().DestroyEvent(event) })
 	if s != nil {
-		return dev.Driver().Wait(s.Handle(), event)
+		return s.Enqueue(func(on driver.Stream) error { return dev.Driver().Wait(on, event) })
 	}
 	// A stream that waited in the caller's place could not be called off, so poll.
 	for pause := 10 * time.Microsecond; ; pause = min(2*pause, time.Millisecond) {

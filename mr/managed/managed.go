@@ -70,7 +70,7 @@ func Prefetch(p Ptr, size int, to Location, s *mr.Stream) error {
 		return err
 	}
 	return steer(s.Device(), size, to, func(advisor driver.Advisor, ordinal int) error {
-		return advisor.Prefetch(driver.Addr(p), size, ordinal, s.Handle())
+		return s.Enqueue(func(on driver.Stream) error { return advisor.Prefetch(driver.Addr(p), size, ordinal, on) })
 	})
 }
 
