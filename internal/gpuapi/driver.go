@@ -20,6 +20,8 @@ type Driver struct {
 	mu       sync.Mutex
 	contexts map[driver.Context]*context // those that are open
 
+	modest atomic.Bool
+
 	ledger  ledger
 	anchors anchors
 }
@@ -58,6 +60,10 @@ func (d *Driver) library() (*library, error) {
 	d.lib.Store(lib)
 	return lib, err
 }
+
+// RefuseOversubscription makes a request for more managed memory than the device has free fail, for tests. A real
+// driver grants far more, and its bookkeeping alone can then exhaust the host.
+func (d *Driver) RefuseOversubscription() { d.modest.Store(true) }
 
 // Name implements [driver.Driver].
 func (d *Driver) Name() string { return d.vendor.name }

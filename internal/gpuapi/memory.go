@@ -32,6 +32,13 @@ func (d *Device) Alloc(kind driver.Kind, size int, flags driver.AllocFlags) (dri
 	if err := d.checkSize(a.alloc, size, 1); err != nil {
 		return 0, err
 	}
+	if kind == driver.ManagedMemory && d.driver.modest.Load() {
+		if free, err := d.FreeMemory(); err != nil {
+			return 0, err
+		} else if size > free {
+			return 0, d.lib.refuse(d.lib.symbol(a.alloc), driver.ErrOutOfMemory, "%d bytes are more than is free", size)
+		}
+	}
 	return ask(d, func(t *thread) (driver.Addr, error) {
 		addr, e, err := takeAligned(size, alignment,
 			func(size uintptr) (uintptr, error) {

@@ -6,11 +6,9 @@ import (
 	"bytes"
 	"errors"
 	"math"
-	"runtime"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
-	"github.com/stretchr/testify/require"
 
 	"github.com/gpumr/gpumr/internal/hostmem"
 	"github.com/gpumr/gpumr/internal/raw"
@@ -130,6 +128,29 @@ func TestDriverEventsMarkTheWorkBeforeThem(t *testing.T) {
 	})
 }
 
+// This holds no stream, so it also runs on Metal, where the order and the times are of our own making.
+func TestDriverKeepsWorkInOrderAndTimesIt(t *testing.T) {
+	each(t, func(r rig) {
+		const size, rounds = 4 * mib, 100 // enough for several of Metal's command buffers
+		a, b := r.Stream(0), r.Stream(0)
+		src, dst := r.alloc(driver.DeviceMemory, size), r.alloc(driver.DeviceMemory, size)
+		start := r.mark(a.Handle(), driver.Timed)
+		r.must(r.api.Fill(src, stale, size, a.Handle()))
+		for round := range byte(rounds) {
+			r.must(r.api.Fill(src+size-4, round, 4, a.Handle()))
+		}
+		r.must(b.WaitStream(a))
+		r.must(r.api.Copy(dst, src, size, b.Handle()))
+		end := r.mark(b.Handle(), driver.Timed)
+		r.await(end)
+		assert.Equal(r.t, fourOf(rounds-1), r.word(dst+size-4))
+		r.await(start)
+		elapsed, err := r.api.Elapsed(start, end)
+		r.must(err)
+		assert.Positive(r.t, elapsed)
+	})
+}
+
 func TestDriverFinishesTheWorkOfAClosedStream(t *testing.T) {
 	each(t, func(r rig) {
 		s, addr, late := r.Stream(0), r.alloc(driver.DeviceMemory, 4), newStraggler(r)
@@ -213,45 +234,5 @@ func TestDriverPoolTrimsFreesSeenByPolling(t *testing.T) {
 		r.sync(s)
 		r.must(async.TrimPool(p, 0))
 		assert.Zero(r.t, reserved())
-	})
-}
-
-func TestDriverCaptureLeavesEveryThreadFree(t *testing.T) {
-	each(t, func(r rig) {
-		capturer, s, other := ability[driver.Capturer](r), r.Stream(0), r.Stream(0)
-		addr, unrelated := r.alloc(driver.DeviceMemory, 4), r.mark(other.Handle(), 0)
-		r.must(r.api.Write(addr, make([]byte, 4)))
-		late := newStraggler(r)
-		runtime.LockOSThread() // so that the goroutine below is on another thread
-		defer runtime.UnlockOSThread()
-
-		r.must(capturer.BeginCapture(s.Handle()))
-		r.must(r.api.Fill(addr, fresh, 4, s.Handle()))
-		carryOn := func() error {
-			block, err := r.api.Alloc(driver.DeviceMemory, mib, 0)
-			if err != nil {
-				return err
-			}
-			_, err = r.api.Done(unrelated)
-			return errors.Join(err, r.api.Write(block, []byte{1}), r.api.Free(driver.DeviceMemory, block))
-		}
-		assert.NoError(r.t, carryOn())
-		var graph driver.Graph
-		ended := make(chan error)
-		go func() {
-			earlier := carryOn()
-			var err error
-			graph, err = capturer.EndCapture(s.Handle())
-			ended <- errors.Join(earlier, err)
-		}()
-		require.NoError(r.t, <-ended)
-		assert.Zero(r.t, r.word(addr), "captured work does not run")
-
-		late.store(addr, stale, s)
-		r.must(capturer.Launch(graph, s.Handle()))
-		destroy := func() error { return capturer.DestroyGraph(graph) }
-		assert.True(r.t, r.finishesWithin(patience, late.release, destroy), "destroying a graph waited for its launch")
-		r.sync(s)
-		assert.Equal(r.t, fourOf(fresh), r.word(addr))
 	})
 }

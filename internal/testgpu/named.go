@@ -27,6 +27,9 @@ func named(t testing.TB, spec string) GPU {
 	if _, simulated := g.Driver.(*sim.GPU); simulated {
 		return Sim(t, sim.Config{Devices: 2})
 	}
+	if backend, ok := g.Driver.(*gpuapi.Driver); ok { // Metal's memory fraction does the same
+		backend.RefuseOversubscription()
+	}
 	if count, _ := g.Driver.Count(); count > 1 {
 		g.add(mr.OpenDriver(g.Driver, (first.Info().Ordinal+1)%count))
 	}

@@ -19,7 +19,7 @@ import (
 // A GPU is a back end with its devices open, which belongs to one test. When that ends, held streams are released, the
 // devices are closed with their streams, and any misuse or leak fails it.
 //
-// A method that a real device cannot serve skips the test there.
+// A method that a real device cannot serve skips the test there. Nor is it asked for more managed memory than is free.
 type GPU struct {
 	Driver driver.Driver
 	Sim    *sim.GPU     // nil unless it is a private simulator

@@ -1,6 +1,7 @@
 package testgpu_test
 
 import (
+	"errors"
 	"os"
 	"path"
 	"testing"
@@ -12,6 +13,7 @@ import (
 	"github.com/gpumr/gpumr/internal/testgpu"
 	"github.com/gpumr/gpumr/mr"
 	"github.com/gpumr/gpumr/mr/device"
+	"github.com/gpumr/gpumr/mr/managed"
 )
 
 func exercise(t *testing.T, g testgpu.GPU) {
@@ -39,6 +41,16 @@ func exercise(t *testing.T, g testgpu.GPU) {
 
 func TestEveryGPUCanBeHeldAndMeasured(t *testing.T) { testgpu.Each(t, exercise) }
 
+func refusesOversubscription(t *testing.T, dev *mr.Device) {
+	free, err := dev.FreeMemory()
+	require.NoError(t, err)
+	_, err = mr.Make[byte](managed.New(dev), free+1, nil)
+	assert.ErrorIs(t, err, mr.ErrOutOfMemory)
+	assert.ErrorContains(t, err, "more than is free", "the driver must not be asked")
+	small, err := mr.Make[byte](managed.New(dev), 64, nil)
+	assert.NoError(t, errors.Join(err, small.Free()))
+}
+
 // registeredFake outlasts a test, as does the library that a registered back end has loaded.
 var registeredFake string
 
@@ -59,6 +71,9 @@ func TestTheEnvironmentNamesTheOnlyGPU(t *testing.T) {
 		testgpu.Each(t, func(t *testing.T, g testgpu.GPU) {
 			ran = append(ran, g.Driver.Name())
 			exercise(t, g)
+			if g.Sim == nil {
+				refusesOversubscription(t, g.Device(0))
+			}
 		})
 		assert.Equal(t, []string{backend}, ran)
 	}

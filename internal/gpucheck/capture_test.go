@@ -1,0 +1,73 @@
+package gpucheck
+
+import (
+	"context"
+	"errors"
+	"runtime"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/gpumr/gpumr/mr/driver"
+)
+
+func TestDriverCaptureLeavesEveryThreadFree(t *testing.T) {
+	each(t, func(r rig) {
+		capturer, s, other := ability[driver.Capturer](r), r.Stream(0), r.Stream(0)
+		addr, unrelated := r.alloc(driver.DeviceMemory, 4), r.mark(other.Handle(), 0)
+		r.must(r.api.Write(addr, make([]byte, 4)))
+		late := newStraggler(r)
+		runtime.LockOSThread() // so that the goroutine below is on another thread
+		defer runtime.UnlockOSThread()
+
+		r.must(capturer.BeginCapture(s.Handle()))
+		r.must(r.api.Fill(addr, fresh, 4, s.Handle()))
+		carryOn := func() error {
+			block, err := r.api.Alloc(driver.DeviceMemory, mib, 0)
+			if err != nil {
+				return err
+			}
+			_, err = r.api.Done(unrelated)
+			return errors.Join(err, r.api.Write(block, []byte{1}), r.api.Free(driver.DeviceMemory, block))
+		}
+		assert.NoError(r.t, carryOn())
+		var graph driver.Graph
+		ended := make(chan error)
+		go func() {
+			earlier := carryOn()
+			var err error
+			graph, err = capturer.EndCapture(s.Handle())
+			ended <- errors.Join(earlier, err)
+		}()
+		require.NoError(r.t, <-ended)
+		assert.Zero(r.t, r.word(addr), "captured work does not run")
+
+		late.store(addr, stale, s)
+		r.must(capturer.Launch(graph, s.Handle()))
+		destroy := func() error { return capturer.DestroyGraph(graph) }
+		assert.True(r.t, r.finishesWithin(patience, late.release, destroy), "destroying a graph waited for its launch")
+		r.sync(s)
+		assert.Equal(r.t, fourOf(fresh), r.word(addr))
+	})
+}
+
+func TestDriverFinishesEarlierWorkDuringACapture(t *testing.T) {
+	each(t, func(r rig) {
+		ability[driver.Capturer](r)
+		s, addr, late := r.Stream(0), r.alloc(driver.DeviceMemory, 4), newStraggler(r)
+		ctx, cancel := context.WithTimeout(r.t.Context(), patience)
+		defer cancel()
+		late.store(addr, stale, s)
+		before, err := s.Fence()
+		r.must(err)
+		graph, err := s.Capture(func() error {
+			_, err := before.Done() // which must not spoil the capture
+			late.release()
+			r.must(errors.Join(err, r.dev.Synchronize(ctx)))
+			assert.Equal(r.t, fourOf(stale), r.word(addr))
+			return r.api.Fill(addr, fresh, 4, s.Handle())
+		})
+		r.must(errors.Join(err, graph.Close()))
+	})
+}
