@@ -55,7 +55,7 @@ const maxSpareBlocks = 256
 
 // StreamOrdered makes the free of any resource non-blocking, at the price of an event for each.
 //
-// On a device whose own free waits for every stream (Info.FreeWaits: HIP), memory goes back to the upstream only
+// On a device whose own free may wait for every stream (Info.FreeWaits: CUDA, HIP), memory goes back to the upstream only
 // in Trim, in Close, and when [mr.AllocateContext] waits after a refusal. Until then it counts as pending, so put a
 // [Limit] below to bound it.
 func StreamOrdered[P mr.Pointer](r mr.MemoryResource[P]) *Ordered[P] {

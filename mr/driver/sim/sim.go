@@ -35,14 +35,14 @@ const (
 
 func init() { driver.Register(New(Config{})) }
 
-// Config describes a simulator. The zero value is one device of 80 GiB that behaves as CUDA does.
+// Config describes a simulator. The zero value is one device of 80 GiB with every feature.
 type Config struct {
 	Devices     int  // how many, at most 64; 0 means 1
 	Capacity    int  // bytes of each device; 0 means 80 GiB
 	Granularity int  // size of the smallest page, a power of two; 0 means 2 MiB
 	Races       bool // detect races, and name call sites in reports of leaks
 
-	FreeWaits    bool // Free waits for every stream of the device, as on HIP
+	FreeWaits    bool // Free waits for every stream of the device, as on CUDA and HIP
 	NoPageAlias  bool // a page cannot be mapped at two addresses, as on HIP
 	OptIn        bool // paging and async pools are [driver.OptIn], as on HIP
 	NoPaging     bool // there is no virtual memory
