@@ -1,6 +1,8 @@
 package adapt
 
 import (
+	"cmp"
+	"slices"
 	"sync"
 
 	"github.com/gpumr/gpumr/mr"
@@ -9,20 +11,23 @@ import (
 // A Counter is a resource that keeps statistics of the blocks that pass through it: one user's share of a pool, or the
 // figures of a resource that has none.
 type Counter[P mr.Pointer] struct {
-	decorator[P]
+	upstream mr.MemoryResource[P]
 
 	mu           sync.Mutex // guards the fields below
 	whole        tally
-	measurements []*tally
+	measurements []*tally // replaced, never changed
 }
 
 // A tally is the part of [mr.Stats] that can be seen from above.
 type tally struct{ mr.Stats }
 
 // Count returns a counter of the calls to r.
-func Count[P mr.Pointer](r mr.MemoryResource[P]) *Counter[P] {
-	return &Counter[P]{decorator: decorator[P]{r}}
-}
+func Count[P mr.Pointer](r mr.MemoryResource[P]) *Counter[P] { return &Counter[P]{upstream: r} }
+
+func (c *Counter[P]) orZero() *Counter[P] { return cmp.Or(c, &Counter[P]{}) }
+
+// Upstream returns the resource below.
+func (c *Counter[P]) Upstream() mr.MemoryResource[P] { return c.orZero().upstream }
 
 // Allocate implements [mr.MemoryResource].
 func (c *Counter[P]) Allocate(l mr.Layout, s *mr.Stream) (P, error) {
@@ -45,18 +50,32 @@ func (c *Counter[P]) Deallocate(p P, l mr.Layout, s *mr.Stream) error {
 	if c == nil || c.upstream == nil {
 		return errNoUpstream
 	}
+	if l.Size <= 0 {
+		return c.upstream.Deallocate(p, l, s)
+	}
+	// The count comes first: another goroutine may be given the memory before the upstream returns.
+	measurements := c.count((*tally).freed, l.Size)
 	err := c.upstream.Deallocate(p, l, s)
-	if err == nil && l.Size > 0 {
-		c.count((*tally).freed, l.Size)
+	if err != nil {
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		c.apply(measurements, (*tally).kept, l.Size)
 	}
 	return err
 }
 
-func (c *Counter[P]) count(event func(*tally, int), size int) {
+// count returns the measurements that saw the event.
+func (c *Counter[P]) count(event func(*tally, int), size int) []*tally {
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	c.apply(c.measurements, event, size)
+	return c.measurements
+}
+
+// apply needs mu.
+func (c *Counter[P]) apply(measurements []*tally, event func(*tally, int), size int) {
 	event(&c.whole, size)
-	for _, t := range c.measurements {
+	for _, t := range measurements {
 		event(t, size)
 	}
 }
@@ -73,8 +92,19 @@ func (t *tally) freed(size int) {
 	t.Live.Remove(size)
 }
 
+// kept takes back a free that failed. The totals may have been reset since it was counted.
+func (t *tally) kept(size int) {
+	restore := func(g *mr.Gauge, n int) {
+		g.Current += n
+		g.Peak, g.Removed = max(g.Peak, g.Current), max(g.Removed-n, 0)
+	}
+	restore(&t.Blocks, 1)
+	restore(&t.Live, size)
+}
+
 // Stats returns the upstream's figures, if it has any, with this layer's own Blocks, Live and Failures.
 func (c *Counter[P]) Stats() mr.Stats {
+	c = c.orZero()
 	stats, _ := mr.StatsOf(c.upstream)
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -84,6 +114,7 @@ func (c *Counter[P]) Stats() mr.Stats {
 
 // ResetStats implements [mr.StatsResetter]. It leaves measurements alone.
 func (c *Counter[P]) ResetStats(which mr.Reset) {
+	c = c.orZero()
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.whole.Reset(which)
@@ -93,14 +124,14 @@ func (c *Counter[P]) ResetStats(which mr.Reset) {
 // So Live.Peak is the most that the code in between needed, and Live.Current what it kept, or if negative, gave up.
 // Measurements can nest and overlap.
 func (c *Counter[P]) Measure() (stop func() mr.Stats) {
-	t := &tally{}
+	c, t := c.orZero(), &tally{}
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.measurements = append(c.measurements, t)
+	c.measurements = append(slices.Clip(c.measurements), t)
 	return func() mr.Stats {
 		c.mu.Lock()
 		defer c.mu.Unlock()
-		c.measurements = without(c.measurements, t)
+		c.measurements = without(slices.Clone(c.measurements), t)
 		return t.Stats
 	}
 }

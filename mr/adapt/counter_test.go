@@ -1,6 +1,7 @@
 package adapt_test
 
 import (
+	"sync"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -8,6 +9,7 @@ import (
 
 	"github.com/gpumr/gpumr/mr"
 	"github.com/gpumr/gpumr/mr/adapt"
+	"github.com/gpumr/gpumr/mr/device"
 )
 
 func TestCounterCountsItsOwnShare(t *testing.T) {
@@ -46,4 +48,26 @@ func TestMeasurementsNest(t *testing.T) {
 	assert.Equal(t, mr.Gauge{Current: -900, Peak: 130, Added: 130, Removed: 1030}, outer().Live)
 	assert.Equal(t, 30, inner().Live.Removed, "it has stopped")
 	assert.Equal(t, 1130, c.Stats().Live.Peak)
+}
+
+func TestCounterDoesNotCountAReusedBlockTwice(t *testing.T) {
+	unblock := make(chan struct{})
+	upstream := obsOneAddress{make(chan device.Ptr, 1), func() { <-unblock }}
+	upstream.available <- 0x1000
+	c := adapt.Count(upstream)
+	_, freeFirst := obsTake(t, c, 100, nil)
+	var group sync.WaitGroup
+	group.Go(freeFirst)
+	obsTake(t, c, 100, nil)
+	close(unblock)
+	group.Wait()
+	assert.Equal(t, 100, c.Stats().Live.Peak)
+}
+
+func TestNilCountersAndObserversHaveNothingToTell(t *testing.T) {
+	var c *adapt.Counter[device.Ptr]
+	mr.ResetStats(c, mr.Peaks)
+	assert.Zero(t, c.Stats())
+	assert.Zero(t, c.Measure()())
+	assert.Nil(t, mr.DeviceOf((*adapt.Observer[device.Ptr])(nil)))
 }

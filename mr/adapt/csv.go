@@ -50,15 +50,20 @@ func (c *CSV) Wants(a mr.Action, _ driver.Addr, _ int) Detail {
 func (c *CSV) Record(r mr.Record) (undo func()) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	switch size, live := c.sizes[r.Addr]; {
+	size, live := c.sizes[r.Addr]
+	known := r // the block that the log has at this address
+	known.Action, known.Layout.Size = mr.Allocated, size
+	switch {
 	case r.Action == mr.Allocated:
+		if live { // it was freed while the log was detached
+			c.write(rmmcsv.Free, known)
+		}
 		c.sizes[r.Addr] = r.Layout.Size
 		c.write(rmmcsv.Allocate, r)
 	case r.Action == mr.Freed && live:
 		delete(c.sizes, r.Addr)
-		again := r
-		again.Action, again.Layout.Size = mr.Allocated, size
-		c.write(rmmcsv.Free, again)
+		c.write(rmmcsv.Free, known)
+		again := known // only this copy goes to the heap
 		return func() { c.Record(again) }
 	case r.Action == mr.AllocateFailed && errors.Is(r.Err, mr.ErrOutOfMemory):
 		c.write(rmmcsv.Failure, r)

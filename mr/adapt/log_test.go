@@ -144,3 +144,16 @@ func TestABrokenCSVFileFailsFlushAndNoAllocation(t *testing.T) {
 	assert.ErrorIs(t, csv.Flush(), full)
 	assert.ErrorContains(t, homeless.Flush(), "no writer")
 }
+
+func TestCSVMakesUpForAFreeMissedWhileDetached(t *testing.T) {
+	var file bytes.Buffer
+	csv, o := adapt.NewCSV(&file), adapt.Observe(obsInstant{})
+	for _, size := range []int{100, 50} {
+		detach := o.Attach(csv)
+		_, free := obsTake(t, o, size, nil)
+		detach()
+		free()
+	}
+	require.NoError(t, csv.Flush())
+	assert.Regexp(t, `,allocate,0x100,100,.*\n.*,free,0x100,100,.*\n.*,allocate,0x100,50,`, file.String())
+}
