@@ -19,7 +19,7 @@ type Settings struct {
 	PinnedInitialSize                        int
 	CollectionThreshold                      float64
 	MemoryFraction                           *float64
-	Paging                                   *bool
+	Paging, Async                            *bool
 	Round                                    func(size int) int
 
 	// Unneeded says, for each key that is valid and has no effect, why it needs none.

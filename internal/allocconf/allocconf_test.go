@@ -43,11 +43,13 @@ func TestHonouredKeys(t *testing.T) {
 		pinned_reserve_segment_size_mb:8, garbage_collection_threshold:0.6, per_process_memory_fraction:0,
 		expandable_segments:False`))
 	assert.Equal(t, 32*mib, mustParse(t, "large_segment_size_mb:32").MaxUnsplitWaste)
+	for name, async := range map[string]bool{"native": false, "cudaMallocAsync": true, "hipMallocAsync": true} {
+		assert.Equal(t, &async, mustParse(t, "backend:"+name).Async, name)
+	}
 }
 
 func TestEveryOtherKeyOfPyTorchSaysWhyItIsNotNeeded(t *testing.T) {
 	for _, pair := range []string{
-		"backend:cudaMallocAsync", "backend:hipMallocAsync",
 		"expandable_segments_reserve:40G", "expandable_segments_reserve:0.5",
 		"expandable_segments_reserve_by_class:[compute:1.5,copy:2G]",
 		"release_lock_on_cudamalloc:True", "release_lock_on_hipmalloc:False",

@@ -47,6 +47,7 @@ var keys = map[string]key{
 
 	"roundup_power2_divisions": honoured(parseDivisions, func(s *Settings, d divisions) { s.Round = d.round }),
 	"expandable_segments":      honoured(boolean, func(s *Settings, on bool) { s.Paging = &on }),
+	"backend":                  honoured(isAsync, func(s *Settings, async bool) { s.Async = &async }),
 
 	"pinned_reserve_segment_size_mb": honoured(mebibytes, func(s *Settings, n int) { s.PinnedInitialSize = n }),
 
@@ -58,8 +59,6 @@ var keys = map[string]key{
 	"pinned_use_hip_host_register":         unneeded(boolean, pinnedChunks),
 	"pinned_num_register_threads":          unneeded(threads, pinnedChunks),
 
-	"backend": unneeded(backend,
-		"this allocator is stream-ordered already; device.NewAsync gives the driver's own pool"),
 	"graph_capture_record_stream_reuse": unneeded(boolean,
 		"a private pool reuses at once what a capturing stream frees"),
 	"throw_on_cudamalloc_oom": unneeded(boolean,
@@ -81,11 +80,11 @@ func boolean(text string) (bool, error) {
 	return text == "True", nil
 }
 
-func backend(text string) (string, error) {
+func isAsync(text string) (bool, error) {
 	if names := []string{"native", "cudaMallocAsync", "hipMallocAsync"}; !slices.Contains(names, text) {
-		return "", fmt.Errorf("want one of %s", strings.Join(names, ", "))
+		return false, fmt.Errorf("want one of %s", strings.Join(names, ", "))
 	}
-	return text, nil
+	return text != "native", nil
 }
 
 // mebibytes reads a size whose unit, if it has none, is MiB.

@@ -25,34 +25,37 @@ type Sampler struct {
 	marks     [1 << markBits / 64]atomic.Uint64 // a bit for the address of each live sample
 
 	mu      sync.Mutex // guards the fields below, and orders changes to marks
-	primed  bool       // the countdown has been drawn
 	marked  map[uint64]int
 	debt    time.Duration
 	charged time.Duration        // when the debt was last brought up to date
 	clock   func() time.Duration // nil for the real one
 }
 
-// Due counts an allocation, and reports whether it may be picked. If so, the caller asks [Sampler.Picks].
-func (s *Sampler) Due(size int) bool {
-	left := s.countdown.Add(^(int64(size) << countBits)) // less size above the count, and less 1 in it
-	return left <= 0 || left&countMask == 0
-}
+// A Tick is the countdown as one allocation left it.
+type Tick int64
+
+// Count counts an allocation. If its tick is due, the caller asks [Sampler.Picks].
+func (s *Sampler) Count(size int) Tick { return Tick(s.countdown.Add(step(size))) }
+
+// step takes size from the bytes, and 1 from the count.
+func step(size int) int64 { return ^(int64(size) << countBits) }
+
+// Due reports whether the allocation may be picked.
+func (t Tick) Due() bool { return t <= 0 || t&countMask == 0 }
 
 // Picks decides on an allocation that is due. If it is picked, the caller calls [Sampler.Take].
-func (s *Sampler) Picks(size int) bool {
+// The verdict rests on the tick, since other goroutines may have moved the countdown since.
+func (s *Sampler) Picks(t Tick, size int) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if !s.primed {
-		s.primed = true
-		s.countdown.Store(s.draw())
-		s.Due(size)
+	if before := int64(t) - step(size); before <= 0 { // it was spent, or never drawn: this allocation gets its own
+		t = Tick(s.draw() + step(size))
 	}
-	picked := s.Rate == 1 || s.countdown.Load() <= 0
-	if !picked {
+	if t > 0 {
 		s.charge(0)
 	}
 	s.countdown.Store(s.draw())
-	return picked
+	return t <= 0
 }
 
 func markOf(addr uintptr) uint64 { return uint64(addr) * 0x9E3779B97F4A7C15 >> (64 - markBits) }

@@ -12,7 +12,8 @@ import (
 func run(s *Sampler, now *time.Duration, count, size int, gap time.Duration) (picked, estimate int64) {
 	s.clock = func() time.Duration { return *now }
 	for range count {
-		if *now += gap; s.Due(size) && s.Picks(size) {
+		*now += gap
+		if tick := s.Count(size); tick.Due() && s.Picks(tick, size) {
 			picked, estimate = picked+1, estimate+s.Take(size)
 		}
 	}
@@ -36,6 +37,16 @@ func TestRateOnePicksEverything(t *testing.T) {
 func TestTheFirstAllocationIsNoLikelierThanAnother(t *testing.T) {
 	picked, _ := run(&Sampler{Rate: 1 << 45}, new(time.Duration), 1000, 1, 0)
 	assert.Zero(t, picked)
+}
+
+func TestOverlappingCallsKeepTheirOwnVerdicts(t *testing.T) {
+	const large = 1 << 50
+	s := &Sampler{Rate: 1 << 42}
+	run(s, new(time.Duration), 1, 1, 0)
+	first, small, second := s.Count(large), s.Count(1), s.Count(large)
+	assert.False(t, s.Picks(small, 1))
+	assert.True(t, s.Picks(second, large))
+	assert.True(t, s.Picks(first, large))
 }
 
 func TestTheRateFollowsTheLoad(t *testing.T) {

@@ -15,7 +15,8 @@ type HistoryOptions struct {
 	Records int
 	// Stacks says which call stacks are kept.
 	Stacks StackMode
-	// Skip lists actions to leave out of the records. Live blocks are still known.
+	// Skip lists actions to leave out of the records. Live blocks are still known. A free and its failure are kept or
+	// left out together, as mr.Freed.
 	Skip []mr.Action
 }
 
@@ -32,8 +33,9 @@ const (
 
 const defaultHistoryRecords = 100_000
 
-// A History is a [Sink] that keeps the latest records, and who allocated each live block. Like a [Tracker], it has
-// out-of-memory errors name the largest holders. The zero History has the default options.
+// A History is a [Sink] that keeps the latest records, and who allocated each live block. [SnapshotOf] joins that with
+// a pool's layout. Like a [Tracker], it has out-of-memory errors name the largest holders.
+// The zero History has the default options.
 type History struct {
 	opts   HistoryOptions
 	blocks Tracker
@@ -46,9 +48,6 @@ type History struct {
 // NewHistory returns an empty history. It records while it is attached to an [Observer].
 func NewHistory(opts HistoryOptions) *History {
 	opts.Skip = slices.Clone(opts.Skip)
-	if slices.Contains(opts.Skip, mr.Freed) {
-		opts.Skip = append(opts.Skip, mr.FreeFailed) // there would be nothing for it to take back
-	}
 	return &History{opts: opts}
 }
 
@@ -60,7 +59,12 @@ func (h *History) Wants(a mr.Action, _ driver.Addr, _ int) Detail {
 	return plainIf(h != nil)
 }
 
-func (h *History) keeps(a mr.Action) bool { return !slices.Contains(h.opts.Skip, a) }
+func (h *History) keeps(a mr.Action) bool {
+	if a == mr.FreeFailed {
+		a = mr.Freed // which it takes back
+	}
+	return !slices.Contains(h.opts.Skip, a)
+}
 
 func (h *History) keepsStack(a mr.Action) bool {
 	return h.opts.Stacks == AllStacks || h.opts.Stacks == AllocationStacks && a != mr.Freed
@@ -103,42 +107,22 @@ func (h *History) Holders() []mr.Holder {
 	return h.blocks.Holders()
 }
 
-// Snapshot returns the records, with a copy of segments, as from [mr.SegmentsOf], whose live spans say who allocated
-// them. If there are no segments, as for a resource that is no pool, each live block is one.
-// A nil history adds nothing.
-func (h *History) Snapshot(segments []mr.Segment) mr.Snapshot {
-	snapshot := mr.Snapshot{Segments: slices.Clone(segments)}
+// Records returns the records that are kept, oldest first.
+func (h *History) Records() []mr.Record {
 	if h == nil {
-		return snapshot
+		return nil
 	}
 	h.mu.Lock()
-	snapshot.Records = slices.Concat(h.ring[h.oldest:], h.ring[:h.oldest])
-	live := h.blocks.Live()
-	h.mu.Unlock()
-	if len(segments) == 0 {
-		for _, r := range live {
-			span := mr.Span{Addr: r.Addr, Size: r.Layout.Size, Requested: r.Layout.Size, State: mr.SpanLive}
-			snapshot.Segments = append(snapshot.Segments,
-				mr.Segment{Kind: r.Kind, Device: r.Device, Addr: r.Addr, Size: span.Size, Spans: []mr.Span{span}})
-		}
-	}
-	for i := range snapshot.Segments {
-		snapshot.Segments[i].Spans = attribute(snapshot.Segments[i].Spans, live)
-	}
-	return snapshot
+	defer h.mu.Unlock()
+	return h.inOrder()
 }
 
-// attribute returns a copy of spans that says who allocated them. A layer in between may have moved a block's start.
-func attribute(spans []mr.Span, live []mr.Record) []mr.Span {
-	spans = slices.Clone(spans)
-	for i := range spans {
-		span := &spans[i]
-		at, _ := slices.BinarySearchFunc(live, span.Addr, func(r mr.Record, start driver.Addr) int {
-			return cmp.Compare(r.Addr, start)
-		})
-		if span.State == mr.SpanLive && at < len(live) && int(live[at].Addr-span.Addr) < span.Size {
-			span.Label, span.Stack, span.Stream = live[at].Label, live[at].Stack, live[at].Stream
-		}
-	}
-	return spans
+// recordsAndLive returns the records, and the blocks that were live after the last of them.
+func (h *History) recordsAndLive() (records, live []mr.Record) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	return h.inOrder(), h.blocks.Live()
 }
+
+// inOrder needs mu.
+func (h *History) inOrder() []mr.Record { return slices.Concat(h.ring[h.oldest:], h.ring[:h.oldest]) }

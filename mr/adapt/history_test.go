@@ -9,7 +9,10 @@ import (
 
 	"github.com/gpumr/gpumr/mr"
 	"github.com/gpumr/gpumr/mr/adapt"
+	"github.com/gpumr/gpumr/mr/device"
 	"github.com/gpumr/gpumr/mr/driver"
+	"github.com/gpumr/gpumr/mr/managed"
+	"github.com/gpumr/gpumr/mr/mrtest"
 )
 
 func TestHistoryKeepsTheLatestRecordsAndEveryLiveBlock(t *testing.T) {
@@ -21,12 +24,12 @@ func TestHistoryKeepsTheLatestRecordsAndEveryLiveBlock(t *testing.T) {
 		o.Annotate(strconv.Itoa(i))
 	}
 
-	snapshot := history.Snapshot(nil)
+	snapshot := adapt.SnapshotOf(o)
 	var notes string
 	for _, r := range snapshot.Records {
 		notes += r.Label
 	}
-	assert.Equal(t, "456", notes)
+	assert.Equal(t, "56snapshot", notes)
 	require.Len(t, snapshot.Segments, 1)
 	span := snapshot.Segments[0].Spans[0]
 	assert.Contains(t, span.Stack.String(), "obsTake")
@@ -36,7 +39,8 @@ func TestHistoryKeepsTheLatestRecordsAndEveryLiveBlock(t *testing.T) {
 	}, span)
 
 	history.Clear()
-	assert.Equal(t, mr.Snapshot{Segments: snapshot.Segments}, history.Snapshot(nil))
+	assert.Empty(t, history.Records())
+	assert.Equal(t, snapshot.Segments, adapt.SnapshotOf(o).Segments)
 }
 
 func TestHistoryStackModes(t *testing.T) {
@@ -47,11 +51,12 @@ func TestHistoryStackModes(t *testing.T) {
 		adapt.NoStacks:         {false, false, false},
 	} {
 		history := adapt.NewHistory(adapt.HistoryOptions{Stacks: mode, Records: -1})
-		_, free := obsTake(t, adapt.Observe(obsInstant{}, history), 1, nil)
-		live := history.Snapshot(nil).Segments[0].Spans[0]
+		o := adapt.Observe(obsInstant{}, history)
+		_, free := obsTake(t, o, 1, nil)
+		live := adapt.SnapshotOf(o).Segments[0].Spans[0]
 		free()
-		records := history.Snapshot(nil).Records
-		assert.Equal(t, want, [3]bool{live.Stack != nil, records[0].Stack != nil, records[1].Stack != nil}, mode)
+		records := history.Records()
+		assert.Equal(t, want, [3]bool{live.Stack != nil, records[0].Stack != nil, records[2].Stack != nil}, mode)
 	}
 }
 
@@ -64,22 +69,54 @@ func TestHistorySkipsActionsThatOtherSinksStillGet(t *testing.T) {
 	assert.Len(t, history.Holders(), 1)
 	free()
 	assert.Empty(t, history.Holders())
-	assert.Equal(t, []mr.Action{mr.Allocated}, obsActions(history.Snapshot(nil).Records))
+	assert.Equal(t, []mr.Action{mr.Allocated}, obsActions(history.Records()))
 	assert.Len(t, tape.records, 4)
 }
 
+// obsLaidOut is a resource that claims to have some segments.
+type obsLaidOut struct {
+	obsInstant
+	segments []mr.Segment
+}
+
+func (r obsLaidOut) Segments() []mr.Segment { return r.segments }
+
 func TestSnapshotAttributesOnlyTheLiveSpanThatHoldsABlock(t *testing.T) {
-	history := &adapt.History{}
-	obsTake(t, adapt.Observe(obsInstant{}, history).Label("padded"), 8, nil) // at 256
 	segments := []mr.Segment{{Addr: 64, Size: 1024, Spans: []mr.Span{
 		{Addr: 64, Size: 64, State: mr.SpanLive},
 		{Addr: 128, Size: 512, State: mr.SpanLive},
 		{Addr: 640, Size: 448, State: mr.SpanLive},
 	}}}
-	spans := history.Snapshot(segments).Segments[0].Spans
+	o := adapt.Observe(obsLaidOut{segments: segments}, &adapt.History{})
+	obsTake(t, o.Label("padded"), 8, nil) // at 256
+	spans := adapt.SnapshotOf(o).Segments[0].Spans
 	assert.Equal(t, []string{"", "padded", ""}, []string{spans[0].Label, spans[1].Label, spans[2].Label})
-	assert.Empty(t, segments[0].Spans[1].Label, "the argument is not changed")
+	assert.Empty(t, segments[0].Spans[1].Label, "the resource's list is not changed")
 
 	var off *adapt.History
-	assert.Equal(t, mr.Snapshot{Segments: segments}, off.Snapshot(segments))
+	assert.Equal(t, mr.Snapshot{Segments: segments}, adapt.SnapshotOf(adapt.Observe(o.Upstream(), off)))
+	assert.Empty(t, off.Records())
+}
+
+func TestSnapshotLeavesOutTheOtherResourcesOfASharedHistory(t *testing.T) {
+	dev, _ := mrtest.Device(t)
+	history := &adapt.History{}
+	ours := adapt.Observe(device.New(dev), history)
+	p, _ := obsTake(t, ours, 100, nil)
+	obsTake(t, adapt.Observe(device.New(dev), history), 200, nil)
+	obsTake(t, adapt.Observe(managed.New(dev), history), 300, nil)
+
+	snapshot := adapt.SnapshotOf(ours)
+	require.Len(t, snapshot.Segments, 1)
+	assert.Equal(t, driver.Addr(p), snapshot.Segments[0].Addr)
+	assert.Equal(t, []mr.Action{mr.Allocated, mr.Allocated, mr.Annotated}, obsActions(snapshot.Records))
+}
+
+func TestHistoryNeverKeepsAFreeWithoutItsFailure(t *testing.T) {
+	r, s := obsDevice(t)
+	history := adapt.NewHistory(adapt.HistoryOptions{Skip: []mr.Action{mr.FreeFailed}})
+	o := adapt.Observe(r, history)
+	p, _ := obsTake(t, o, 1000, s)
+	require.Error(t, o.Deallocate(p, mr.Layout{Size: 1}, s))
+	assert.Equal(t, []mr.Action{mr.Allocated, mr.Freed, mr.FreeFailed}, obsActions(history.Records()))
 }

@@ -8,7 +8,7 @@ func (o *Observer[P]) Label(label string) *Observer[P] {
 	if !o.valid() {
 		return o
 	}
-	return &Observer[P]{decorator: o.decorator, label: joinLabels(o.label, label), audience: o.audience}
+	return &Observer[P]{upstream: o.upstream, label: joinLabels(o.label, label), audience: o.audience}
 }
 
 // LabelStream labels the records of calls on s until end is called, for a phase of work such as "prefill". Since every

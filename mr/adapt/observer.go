@@ -15,8 +15,8 @@ import (
 // An Observer is the adaptor that reports what happens to a resource. With no sink attached it costs one atomic load
 // a call, so it can stay in a stack until it is needed. Empty blocks are not reported.
 type Observer[P mr.Pointer] struct {
-	decorator[P]
-	label string
+	upstream mr.MemoryResource[P]
+	label    string
 	*audience
 }
 
@@ -40,7 +40,7 @@ type attachment struct{ Sink }
 
 // Observe returns an observer of r, with sinks attached for good.
 func Observe[P mr.Pointer](r mr.MemoryResource[P], sinks ...Sink) *Observer[P] {
-	o := &Observer[P]{decorator: decorator[P]{r}, audience: &audience{kind: P(0).Kind(), device: -1}}
+	o := &Observer[P]{upstream: r, audience: &audience{kind: P(0).Kind(), device: -1}}
 	if dev := mr.DeviceOf(r); dev != nil {
 		o.device = dev.Info().Ordinal
 	}
@@ -64,23 +64,22 @@ func (o *Observer[P]) Attach(sink Sink) (detach func()) {
 
 // SinkOf returns the first sink of type T, such as *History, that is attached to an observer from r downwards.
 func SinkOf[T Sink, P mr.Pointer](r mr.MemoryResource[P]) (sink T, ok bool) {
-	o, _ := mr.As[observing[P]](r)
-	if o == nil || !o.valid() {
-		return sink, false
-	}
-	for _, attached := range o.sinks() {
-		if sink, ok = attached.Sink.(T); ok {
-			return sink, true
-		}
-	}
-	return SinkOf[T](o.Upstream())
+	sink, o := findSink[T](r)
+	return sink, o != nil
 }
 
-// observing is an [Observer], or a type that embeds one.
-type observing[P mr.Pointer] interface {
-	mr.Adaptor[P]
-	valid() bool
-	sinks() []*attachment
+// findSink returns a sink with its observer, which is nil if there is none.
+func findSink[T Sink, P mr.Pointer](r mr.MemoryResource[P]) (none T, _ *Observer[P]) {
+	o, _ := mr.As[*Observer[P]](r)
+	if !o.valid() {
+		return none, nil
+	}
+	for _, attached := range o.sinks() {
+		if sink, ok := attached.Sink.(T); ok {
+			return sink, o
+		}
+	}
+	return findSink[T](o.upstream)
 }
 
 func without[T comparable](list []T, unwanted T) []T {
@@ -109,6 +108,14 @@ func (a *audience) sinks() []*attachment {
 
 func (o *Observer[P]) valid() bool { return o != nil && o.upstream != nil }
 
+// Upstream returns the resource below.
+func (o *Observer[P]) Upstream() mr.MemoryResource[P] {
+	if o == nil {
+		return nil
+	}
+	return o.upstream
+}
+
 // Allocate implements [mr.MemoryResource].
 func (o *Observer[P]) Allocate(l mr.Layout, s *mr.Stream) (P, error) {
 	if !o.valid() {
@@ -121,16 +128,19 @@ func (o *Observer[P]) Allocate(l mr.Layout, s *mr.Stream) (P, error) {
 		err = nameHolders(err, to.sinks)
 		o.report(to, mr.AllocateFailed, 0, l, s, err)
 	case p == 0:
-	case to.sampler == nil || to.sampler.Due(l.Size):
-		o.allocated(to, p, l, s)
+	case to.sampler == nil:
+		o.report(to, mr.Allocated, p, l, s, nil)
+	default:
+		if tick := to.sampler.Count(l.Size); tick.Due() {
+			o.offer(to, tick, p, l, s)
+		}
 	}
 	return p, err
 }
 
-func (o *Observer[P]) allocated(to *listeners, p P, l mr.Layout, s *mr.Stream) {
-	if to.sampler == nil {
-		o.report(to, mr.Allocated, p, l, s, nil)
-	} else if to.sampler.Picks(l.Size) {
+// offer gives the only sink an allocation, if its sampler picks it.
+func (o *Observer[P]) offer(to *listeners, tick sample.Tick, p P, l mr.Layout, s *mr.Stream) {
+	if to.sampler.Picks(tick, l.Size) {
 		r := o.record(mr.Allocated, p, l, s, nil)
 		r.Stack = callsite.Capture()
 		to.sinks[0].Record(r)

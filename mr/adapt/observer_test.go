@@ -1,6 +1,7 @@
 package adapt_test
 
 import (
+	"context"
 	"errors"
 	"io"
 	"log/slog"
@@ -219,7 +220,8 @@ func TestOutOfMemoryObserverRunsBeforeTheErrorWithNoLockHeld(t *testing.T) {
 	var seen []*mr.OutOfMemoryError
 	detach := o.Attach(adapt.OnOutOfMemory(func(refusal *mr.OutOfMemoryError) {
 		seen = append(seen, refusal)
-		assert.Equal(t, []mr.Action{mr.AllocateFailed}, obsActions(history.Snapshot(mr.SegmentsOf(o)).Records))
+		assert.Equal(t, []mr.Action{mr.AllocateFailed}, obsActions(history.Records()))
+		assert.Len(t, adapt.SnapshotOf(o).Records, 2)
 	}))
 	_, err := o.Allocate(mr.Layout{Size: 8192}, s)
 	require.ErrorIs(t, err, mr.ErrOutOfMemory)
@@ -277,4 +279,18 @@ func BenchmarkObserver(b *testing.B) {
 			}
 		})
 	}
+}
+
+func TestOutOfMemoryObserverIgnoresARefusalThatWaitingCures(t *testing.T) {
+	wait, calls := func(context.Context) error { return nil }, 0
+	o := adapt.Observe(adapt.Inject(obsInstant{}, adapt.Faults{Allocate: func(call int, _ mr.Layout) error {
+		curable := &mr.OutOfMemoryError{Wait: wait}
+		return map[int]error{1: curable, 3: curable, 4: curable, 5: mr.ErrOutOfMemory}[call]
+	}}), adapt.OnOutOfMemory(func(*mr.OutOfMemoryError) { calls++ }))
+	_, err := mr.AllocateContext(t.Context(), o, mr.Layout{Size: 1}, nil)
+	require.NoError(t, err)
+	assert.Zero(t, calls)
+	_, err = mr.AllocateContext(t.Context(), o, mr.Layout{Size: 1}, nil)
+	require.ErrorIs(t, err, mr.ErrOutOfMemory)
+	assert.Equal(t, 1, calls)
 }

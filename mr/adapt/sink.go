@@ -40,8 +40,9 @@ func (f SinkFunc) Record(r mr.Record) (undo func()) {
 	return nil
 }
 
-// OnOutOfMemory returns a sink that calls f with each refusal before the caller sees it, which is the moment to save a
-// snapshot. It cannot cause a retry; [Retry] can. If the refusal's Wait is set, the caller may yet wait and succeed.
+// OnOutOfMemory returns a sink that calls f with each refusal that waiting cannot cure, so at most once for a call of
+// [mr.AllocateContext]. It comes before the caller sees the error, which is the moment to save a snapshot. It cannot
+// cause a retry; [Retry] can.
 func OnOutOfMemory(f func(*mr.OutOfMemoryError)) Sink { return refusalSink(f) }
 
 type refusalSink func(*mr.OutOfMemoryError)
@@ -51,7 +52,7 @@ func (f refusalSink) Wants(a mr.Action, _ driver.Addr, _ int) Detail {
 }
 
 func (f refusalSink) Record(r mr.Record) (undo func()) {
-	if refusal, ok := refusalIn(r.Err, r.Layout); ok {
+	if refusal, ok := refusalIn(r.Err, r.Layout); ok && refusal.Wait == nil {
 		f(refusal)
 	}
 	return nil

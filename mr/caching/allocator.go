@@ -5,11 +5,10 @@
 //
 //	adapt.Observe → adapt.MultiStream → a switch for the cache → pool.NewPaged, or pool.New over device.New
 //
-// So the functions of package mr work on it, and adaptors and private pools can be built on it.
+// So the functions of package mr and [adapt.SnapshotOf] work on it, and adaptors and private pools can be built on it.
 package caching
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -19,20 +18,16 @@ import (
 	"github.com/gpumr/gpumr/mr"
 	"github.com/gpumr/gpumr/mr/adapt"
 	"github.com/gpumr/gpumr/mr/device"
-	"github.com/gpumr/gpumr/mr/driver"
 	"github.com/gpumr/gpumr/mr/pool"
 )
 
-// An Allocator is a caching resource. Its Allocate and Deallocate are those of the observer, which also takes a history
-// and other sinks, labels and annotations.
+// An Allocator is a caching resource with an [adapt.Observer] built in.
 type Allocator[P mr.Pointer] struct {
-	adapt.Observer[P]
-	streams *adapt.Ordered[P]
-	cache   cacheSwitch[P]
-	opts    pool.Options
-	paged   bool
+	observer *adapt.Observer[P]
+	streams  *adapt.Ordered[P]
+	cache    cacheSwitch[P]
 
-	mu       sync.Mutex // guards fraction, and keeps the pool's cap in step with it
+	mu       sync.Mutex // guards fraction, and keeps the cache's cap in step with it
 	fraction float64
 }
 
@@ -49,67 +44,70 @@ func (c *config) forDevice(dev *mr.Device) (*Allocator[device.Ptr], error) {
 	if dev == nil {
 		return nil, fmt.Errorf("%w: the device is nil", mr.ErrNoDevice)
 	}
-	opts, err := c.Device, error(nil)
-	if opts.MaxSize, err = capOf(dev, c.fraction, c.Device.MaxSize); err != nil {
-		return nil, err
-	}
-	if c.threshold > 0 {
-		opts.SoftLimit = int(c.threshold * float64(cmp.Or(opts.MaxSize, dev.Info().Memory)))
-	}
-	p, paged, err := c.newPool(dev, opts)
+	cache, err := c.newStore(dev)
 	if err != nil {
 		return nil, err
 	}
-	a := compose(p, c.Device, device.New(dev), c.neverOn)
-	a.paged, a.fraction = paged, c.fraction
+	a := compose(cache, c.Device, device.New(dev), c.neverOn)
+	a.fraction = c.fraction
 	return a, nil
 }
 
-func (c *config) newPool(dev *mr.Device, opts pool.Options) (p *pool.Pool[device.Ptr], paged bool, err error) {
-	if c.Backing == Pages || c.Backing == Automatic && dev.Info().Paging == driver.Supported {
-		p, err = pool.NewPaged(dev, opts)
-		if err == nil && opts.MaxSplitSize+opts.MaxUnsplitWaste+opts.ChunkSize > 0 {
-			c.notice("the sizes of chunks", "pages move, so splitting strands nothing; see expandable_segments")
-		}
-		if !errors.Is(err, mr.ErrUnsupported) {
-			return p, true, err
-		}
-		c.notice("paging", err.Error())
-	}
-	p, err = pool.New(device.New(dev), opts)
-	return p, false, err
-}
-
-func compose[P mr.Pointer](
-	p *pool.Pool[P], opts pool.Options, direct mr.MemoryResource[P], neverOn bool,
-) *Allocator[P] {
-	a := &Allocator[P]{cache: cacheSwitch[P]{pool: p, direct: direct, neverOn: neverOn}, opts: opts, fraction: 1}
+func compose[P mr.Pointer](cache store[P], opts pool.Options, direct mr.MemoryResource[P], neverOn bool) *Allocator[P] {
+	a := &Allocator[P]{cache: cacheSwitch[P]{store: cache, opts: opts, direct: direct, neverOn: neverOn}, fraction: 1}
 	a.cache.off.Store(neverOn)
 	a.streams = adapt.MultiStream[P](&a.cache)
-	a.Observer = *adapt.Observe[P](a.streams)
+	a.observer = adapt.Observe[P](a.streams)
 	return a
 }
 
-// Name says what is under the cache: "pages" or "chunks".
-func (a *Allocator[P]) Name() string {
-	if a.paged {
-		return "pages"
+func (a *Allocator[P]) orZero() *Allocator[P] {
+	if a == nil {
+		return &Allocator[P]{}
 	}
-	return "chunks"
+	return a
 }
 
+var errNil = errors.New("the caching allocator is nil")
+
+// Allocate returns a block for work queued on s from now on. It never waits for queued work.
+func (a *Allocator[P]) Allocate(l mr.Layout, s *mr.Stream) (P, error) {
+	if a == nil {
+		return 0, errNil
+	}
+	return a.observer.Allocate(l, s)
+}
+
+// Deallocate frees a block behind the work queued on s, and on the streams given to [Allocator.UseOn].
+func (a *Allocator[P]) Deallocate(p P, l mr.Layout, s *mr.Stream) error {
+	if a == nil {
+		return errNil
+	}
+	return a.observer.Deallocate(p, l, s)
+}
+
+// Upstream returns the top of the stack that the allocator is made of.
+func (a *Allocator[P]) Upstream() mr.MemoryResource[P] { return a.Observer() }
+
+// Observer returns the built-in observer, which takes a history and other sinks, labels and annotations.
+func (a *Allocator[P]) Observer() *adapt.Observer[P] { return a.orZero().observer }
+
+// Name says what is under the cache: "pages", "chunks" or "async".
+func (a *Allocator[P]) Name() string { return a.orZero().cache.name }
+
 // Device returns the device of the memory.
-func (a *Allocator[P]) Device() *mr.Device { return a.cache.pool.Device() }
+func (a *Allocator[P]) Device() *mr.Device { return mr.DeviceOf(a.orZero().cache.direct) }
 
 // Free is Deallocate for callers that do not know the block's layout.
 func (a *Allocator[P]) Free(p P, s *mr.Stream) error { return mr.Free(a, p, s) }
 
 // UseOn declares that work on s uses the block that p points into. See [adapt.Ordered.UseOn].
-func (a *Allocator[P]) UseOn(p P, s *mr.Stream) error { return a.streams.UseOn(p, s) }
+func (a *Allocator[P]) UseOn(p P, s *mr.Stream) error { return a.orZero().streams.UseOn(p, s) }
 
 // OnPressure adds a callback that may free memory before a request is refused. See [pool.Pool.OnPressure].
+// The driver's own pool calls none; put [adapt.Retry] on top of it.
 func (a *Allocator[P]) OnPressure(callback func(size int) (freed bool)) (remove func()) {
-	return a.cache.pool.OnPressure(callback)
+	return a.orZero().cache.pool.OnPressure(callback)
 }
 
 // EmptyCache gives all idle memory back to the driver, that of private pools too. It may wait for queued work.
@@ -117,10 +115,13 @@ func (a *Allocator[P]) EmptyCache(ctx context.Context) error { return mr.Trim(ct
 
 // SetCaching switches the cache. While it is off, each new block comes straight from the driver, so that a memory
 // checker sees its bounds, and its free waits for the stream. Blocks from before stay valid, and are freed as usual.
-func (a *Allocator[P]) SetCaching(on bool) { a.cache.off.Store(!on || a.cache.neverOn) }
+func (a *Allocator[P]) SetCaching(on bool) {
+	cache := &a.orZero().cache
+	cache.off.Store(!on || cache.neverOn)
+}
 
 // Caching reports whether the cache is on.
-func (a *Allocator[P]) Caching() bool { return !a.cache.off.Load() }
+func (a *Allocator[P]) Caching() bool { return !a.orZero().cache.off.Load() }
 
 // SetMemoryFraction caps the bytes reserved at a share of the device's memory: 1 is no cap, and 0 allows nothing.
 // Lowering it stops growth, and frees nothing. The pool's MaxSize option, if it is lower, still holds.
@@ -128,13 +129,13 @@ func (a *Allocator[P]) SetMemoryFraction(fraction float64) error {
 	if P(0).Kind() != mr.DeviceMemory || a.Device() == nil {
 		return fmt.Errorf("%w: a memory fraction needs an allocator of device memory", mr.ErrUnsupported)
 	}
-	size, err := capOf(a.Device(), fraction, a.opts.MaxSize)
+	size, err := capOf(a.Device(), fraction, a.cache.opts.MaxSize)
 	if err != nil {
 		return err
 	}
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	if err = a.cache.pool.SetMaxSize(size); err == nil {
+	if err = a.cache.setCap(size); err == nil {
 		a.fraction = fraction
 	}
 	return err
@@ -142,6 +143,7 @@ func (a *Allocator[P]) SetMemoryFraction(fraction float64) error {
 
 // MemoryFraction returns the share of the device's memory that may be reserved.
 func (a *Allocator[P]) MemoryFraction() float64 {
+	a = a.orZero()
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	return a.fraction
@@ -161,31 +163,25 @@ func capOf(dev *mr.Device, fraction float64, maxSize int) (int, error) {
 
 // BaseAllocation returns the chunk, or the run of mapped pages, that holds the live block that p points into.
 func (a *Allocator[P]) BaseAllocation(p P) (mr.Block[P], error) {
-	block, live := a.streams.Lookup(p)
+	block, live := mr.Lookup(a, p)
 	if !live {
 		return block, fmt.Errorf("%w: %#x is in no live block", mr.ErrInvalidPointer, uintptr(p))
 	}
-	segments := a.cache.pool.Segments()
+	segments := mr.SegmentsOf(a)
 	if i := slices.IndexFunc(segments, func(s mr.Segment) bool { return p-P(s.Addr) < P(s.Size) }); i >= 0 {
 		block = mr.Block[P]{Ptr: P(segments[i].Addr), Layout: mr.Layout{Size: segments[i].Size}}
 	}
-	return block, nil // one that is not cached is its own base
+	return block, nil // one from the driver is its own base
 }
 
 // MappedSizes returns the size of each run of mapped pages, in address order. With chunks there are none.
 func (a *Allocator[P]) MappedSizes() (sizes []int) {
-	for _, segment := range a.cache.pool.Segments() {
+	for _, segment := range mr.SegmentsOf(a) {
 		if segment.Paged {
 			sizes = append(sizes, segment.Size)
 		}
 	}
 	return sizes
-}
-
-// Snapshot returns the segments and their blocks, with what an attached [adapt.History] knows.
-func (a *Allocator[P]) Snapshot() mr.Snapshot {
-	history, _ := adapt.SinkOf[*adapt.History](a)
-	return history.Snapshot(a.cache.pool.Segments())
 }
 
 // Close gives back the memory. It reports live blocks, which can still be freed. See [pool.Pool.Close].

@@ -97,6 +97,10 @@ func TestAllocatorKeepsTheContract(t *testing.T) {
 		t.Setenv("GPUMR_NO_MEMORY_CACHING", "1")
 		mrtest.Check(t, device.New, build, mrtest.Options{Traits: mrtest.TracksUses})
 	})
+	t.Run("async", func(t *testing.T) {
+		t.Setenv("GPUMR_ALLOC_CONF", "backend:cudaMallocAsync")
+		mrtest.Check(t, device.New, build, mrtest.Options{Traits: mrtest.TracksUses})
+	})
 	testgpu.Each(t, func(t *testing.T, g testgpu.GPU) {
 		mrtest.Check(t, device.New, build, mrtest.Options{
 			Device: g.Device(0), Hold: func(s *mr.Stream) func() { return g.Hold(s.Handle()) },
@@ -116,6 +120,11 @@ func TestPagesWhereSafeAndChunksElsewhere(t *testing.T) {
 		"unsupported": {device: sim.Config{NoPaging: true}, want: "chunks"},
 		"opted in":    {device: likeHIP, opts: caching.Options{Settings: "expandable_segments:True"}, want: "pages"},
 		"opted out":   {opts: caching.Options{Settings: "expandable_segments:False"}, want: "chunks"},
+		"the driver's": {
+			opts: caching.Options{Settings: "backend:cudaMallocAsync,expandable_segments:True,roundup_power2_divisions:4"},
+			want: "async", notice: "the driver's own pool",
+		},
+		"native again": {opts: caching.Options{Backing: caching.Async, Settings: "backend:native"}, want: "pages"},
 		"asked for in vain": {
 			device: sim.Config{NoPaging: true}, opts: caching.Options{Backing: caching.Pages},
 			want: "chunks", notice: "no virtual memory",
@@ -168,7 +177,10 @@ func TestABlockUsedOnAnotherStreamStaysActiveUntilThatIsDone(t *testing.T) {
 	free()
 
 	stats := r.TorchStats()
-	assert.Equal(t, [2]int{0, mib}, [2]int{stats["allocated_bytes.all.current"], stats["active_bytes.all.current"]})
+	assert.Subset(t, stats, map[string]int{
+		"allocation.all.current": 0, "allocated_bytes.all.current": 0,
+		"active.all.current": 1, "active_bytes.all.current": mib, "requested_bytes.all.current": mib,
+	})
 	next, freeNext := take(t, r.allocator, mib, r.s)
 	assert.NotEqual(t, p, next)
 	freeNext()
@@ -217,7 +229,8 @@ func TestBlocksOutliveASwitchOfTheCache(t *testing.T) {
 
 	freeCached()
 	r.SetCaching(true)
-	assert.ErrorContains(t, r.Close(), "1 live blocks outside the cache")
+	assert.ErrorContains(t, r.Close(), "1 live block(s) outside the cache")
+	assert.NoError(t, r.Close(), "it says so once, as a pool does")
 	freeDirect()
 	assert.Zero(t, r.gpu.Used(0))
 }
@@ -261,6 +274,7 @@ func TestStatisticsUnderPyTorchsNames(t *testing.T) {
 		"requested_bytes.all.current": 1000, "allocated_bytes.all.current": 1024, "active_bytes.all.peak": 8*mib + 1024,
 		"reserved_bytes.all.current": r.gpu.Used(0), "reserved_bytes.all.peak": r.gpu.Peak(0), "segment.all.current": 1,
 		"num_ooms": 1, "num_device_alloc": 2, "num_device_free": 1, "max_split_size": -1,
+		"active.all.peak": 2, "inactive_split.all.current": 1, "num_oom_rejections": 0,
 	})
 
 	mr.ResetStats(r.allocator, mr.Totals)
@@ -271,14 +285,15 @@ func TestStatisticsUnderPyTorchsNames(t *testing.T) {
 
 func TestSnapshotsGainAHistoryWhileOneIsAttached(t *testing.T) {
 	r := newRig(t, sim.Config{}, caching.Options{})
-	detach := r.Attach(adapt.NewHistory(adapt.HistoryOptions{}))
-	r.Annotate("step 1")
-	end := r.LabelStream(r.s, "forward")
+	detach := r.Observer().Attach(adapt.NewHistory(adapt.HistoryOptions{}))
+	r.Observer().Annotate("step 1")
+	end := r.Observer().LabelStream(r.s, "forward")
 	p, _ := take(t, r.allocator, 1000, r.s)
 	end()
 
-	snapshot := r.Snapshot()
-	require.Len(t, snapshot.Records, 2)
+	snapshot := adapt.SnapshotOf(r.allocator)
+	require.Len(t, snapshot.Records, 3)
+	assert.Equal(t, "snapshot", snapshot.Records[2].Label)
 	spans := snapshot.Segments[0].Spans
 	span := spans[slices.IndexFunc(spans, func(s mr.Span) bool { return s.Addr == driver.Addr(p) })]
 	assert.Equal(t, "forward", span.Label)
@@ -286,7 +301,7 @@ func TestSnapshotsGainAHistoryWhileOneIsAttached(t *testing.T) {
 	assert.Contains(t, span.Stack.String(), "caching_test.take")
 
 	detach()
-	assert.Equal(t, mr.Snapshot{Segments: mr.SegmentsOf(r.allocator)}, r.Snapshot())
+	assert.Equal(t, mr.Snapshot{Segments: mr.SegmentsOf(r.allocator)}, adapt.SnapshotOf(r.allocator))
 }
 
 func TestEmptyCacheSparesAPrivatePoolUntilItsGraphIsClosed(t *testing.T) {
@@ -340,7 +355,7 @@ func TestPressureCallbacksMayCallBackLieOrPanic(t *testing.T) {
 	eachBacking(t, func(t *testing.T, backing caching.Backing) {
 		r := newRig(t, sim.Config{}, caching.Options{Backing: backing, Device: pool.Options{MaxSize: 4 * mib}})
 		var logged []int
-		detach := r.Attach(adapt.LogSink(slog.New(statsReader{
+		detach := r.Observer().Attach(adapt.LogSink(slog.New(statsReader{
 			read: func() { logged = append(logged, r.Stats().Live.Current/mib) },
 		})))
 		take(t, r.allocator, 2*mib, r.s)
@@ -368,14 +383,24 @@ func TestPressureCallbacksMayCallBackLieOrPanic(t *testing.T) {
 	})
 }
 
-func TestTheZeroAllocatorRefusesAndClosesQuietly(t *testing.T) {
-	var a allocator
-	_, err := a.Allocate(mr.Layout{Size: 1}, nil)
-	assert.Error(t, err)
-	assert.ErrorIs(t, a.SetMemoryFraction(1), mr.ErrUnsupported)
-	assert.ErrorIs(t, a.Free(256, nil), mr.ErrInvalidPointer)
-	assert.Zero(t, a.Snapshot())
-	assert.NoError(t, errors.Join(a.EmptyCache(t.Context()), a.Close()))
-	_, err = caching.New(nil, caching.Options{})
+func TestNilAndZeroAllocatorsRefuseAndCloseQuietly(t *testing.T) {
+	for _, a := range []*allocator{nil, {}} {
+		_, err := a.Allocate(mr.Layout{Size: 1}, nil)
+		assert.Error(t, err)
+		assert.Error(t, a.Deallocate(256, mr.Layout{Size: 1}, nil))
+		assert.Error(t, a.UseOn(256, nil))
+		assert.ErrorIs(t, a.SetMemoryFraction(1), mr.ErrUnsupported)
+		assert.ErrorIs(t, a.Free(256, nil), mr.ErrInvalidPointer)
+		_, err = a.BaseAllocation(256)
+		assert.ErrorIs(t, err, mr.ErrInvalidPointer)
+		a.SetCaching(a.Caching())
+		a.OnPressure(func(int) bool { return false })()
+		a.Observer().Attach(&adapt.Tracker{})()
+		assert.Zero(t, adapt.SnapshotOf(a))
+		assert.Zero(t, a.TorchStats()["active.all.peak"]+len(a.MappedSizes())+len(a.Name()))
+		assert.Zero(t, a.MemoryFraction())
+		assert.NoError(t, errors.Join(a.EmptyCache(t.Context()), a.Close()))
+	}
+	_, err := caching.New(nil, caching.Options{})
 	assert.ErrorIs(t, err, mr.ErrNoDevice)
 }

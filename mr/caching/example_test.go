@@ -35,7 +35,7 @@ func Example() {
 	// Output: pages 4194304
 }
 
-func ExampleAllocator_Snapshot() {
+func ExampleAllocator_Observer() {
 	dev, err := mr.Open("sim")
 	if err != nil {
 		log.Fatal(err)
@@ -47,15 +47,15 @@ func ExampleAllocator_Snapshot() {
 	}
 	defer gpu.Close()
 
-	stop := gpu.Attach(adapt.NewHistory(adapt.HistoryOptions{Records: 10_000}))
+	stop := gpu.Observer().Attach(adapt.NewHistory(adapt.HistoryOptions{Records: 10_000}))
 	defer stop()
-	buf, err := mr.Make[byte](gpu.Label("weights"), 8<<20, nil)
+	buf, err := mr.Make[byte](gpu.Observer().Label("weights"), 8<<20, nil)
 	if err != nil {
 		log.Fatal(err)
 	}
 	defer buf.Free()
 
-	span := gpu.Snapshot().Segments[0].Spans[0]
+	span := adapt.SnapshotOf(gpu).Segments[0].Spans[0]
 	fmt.Println(span.Label, span.Size)
 	// Output: weights 8388608
 }

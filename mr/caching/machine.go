@@ -62,7 +62,7 @@ func (m *Machine) start() (err error) {
 	if err != nil {
 		return fmt.Errorf("the pinned pool: %w", err)
 	}
-	m.pinned = compose(p, m.config.Pinned, pinned.New(m.home), m.config.neverOn)
+	m.pinned = compose(poolStore(p, "chunks"), m.config.Pinned, pinned.New(m.home), m.config.neverOn)
 	_, err = m.Allocator(m.home.Info().Ordinal)     // so that bad options show now
 	m.config.Logger = slog.New(slog.DiscardHandler) // the other devices' notices would be the same
 	return err

@@ -65,7 +65,7 @@ func TestAMachineOpensDevicesOnDemandAndReservesNothing(t *testing.T) {
 
 	p, err := last.Allocate(mr.Layout{Size: 100}, nil)
 	require.NoError(t, err)
-	assert.ErrorContains(t, m.Close(), "1 live blocks")
+	assert.ErrorContains(t, m.Close(), "1 live block")
 	assert.NoError(t, errors.Join(m.Free(p, nil), m.Free(0, nil)))
 	assert.ErrorIs(t, m.Free(p, nil), mr.ErrInvalidPointer)
 	_, err = m.Allocator(1)

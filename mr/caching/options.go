@@ -21,7 +21,7 @@ import (
 type Options struct {
 	// Device configures each device's pool, and Pinned the pinned one.
 	Device, Pinned pool.Options
-	// Backing chooses between pages and chunks for device memory.
+	// Backing chooses what is under the cache of device memory.
 	Backing Backing
 	// MemoryFraction is given to [Allocator.SetMemoryFraction] on each device, unless it is 0.
 	MemoryFraction float64
@@ -32,14 +32,15 @@ type Options struct {
 	Logger *slog.Logger
 }
 
-// A Backing is where a device's pool gets its memory.
+// A Backing is where a device's cache gets its memory.
 type Backing uint8
 
 // The backings. Where pages cannot be had, chunks are used.
 const (
 	Automatic Backing = iota // pages where they are known to be safe
 	Pages                    // pages even where they are opt-in, as on HIP
-	Chunks
+	Chunks                   // plain allocations
+	Async                    // the driver's own pool, from device.NewAsync; of the pool's options, only the initial and maximum sizes apply
 )
 
 // config is Options with the settings and the environment applied.
@@ -53,7 +54,7 @@ type config struct {
 func configure(opts Options) (config, error) {
 	c := config{Options: opts, fraction: cmp.Or(opts.MemoryFraction, 1)}
 	c.Logger = cmp.Or(c.Logger, slog.Default())
-	if c.Backing > Chunks {
+	if c.Backing > Async {
 		return c, fmt.Errorf("unknown backing %d", c.Backing)
 	}
 	const confVariable, offVariable = "GPUMR_ALLOC_CONF", "GPUMR_NO_MEMORY_CACHING"
@@ -82,7 +83,14 @@ func (c *config) apply(source, text string) error {
 	if s.Round != nil {
 		c.Device.Round = s.Round
 	}
-	if s.Paging != nil {
+	if s.Async != nil && *s.Async {
+		c.Backing = Async
+	} else if s.Async != nil && c.Backing == Async {
+		c.Backing = Automatic
+	}
+	if s.Paging != nil && c.Backing == Async {
+		c.notice("expandable_segments", "the driver's own pool is in use; see backend")
+	} else if s.Paging != nil {
 		c.Backing = map[bool]Backing{true: Pages, false: Chunks}[*s.Paging]
 	}
 	return nil

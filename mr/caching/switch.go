@@ -5,37 +5,80 @@ import (
 	"fmt"
 	"sync/atomic"
 
+	"github.com/gpumr/gpumr/internal/fanout"
 	"github.com/gpumr/gpumr/mr"
 	"github.com/gpumr/gpumr/mr/pool"
 )
 
-// A cacheSwitch sends new requests to the pool or straight to the driver, and each free to where its block came from.
+// A cacheSwitch sends new requests to the store or straight to the driver, and each free to where its block came from.
 type cacheSwitch[P mr.Pointer] struct {
-	pool    *pool.Pool[P]
+	store[P]
+	opts    pool.Options // as the user gave them
 	direct  mr.MemoryResource[P]
 	neverOn bool
 
-	off      atomic.Bool
-	uncached atomic.Int64 // live blocks of direct
+	off, closed atomic.Bool
+	uncached    atomic.Int64 // live blocks of direct
+	rejections  atomic.Int64 // refusals by the memory fraction
 }
 
-func (c *cacheSwitch[P]) Allocate(l mr.Layout, s *mr.Stream) (P, error) {
-	if !c.off.Load() {
-		return c.pool.Allocate(l, s)
+func (c *cacheSwitch[P]) Allocate(l mr.Layout, s *mr.Stream) (p P, err error) {
+	switch {
+	case c.off.Load():
+		if p, err = c.direct.Allocate(l, s); p != 0 {
+			c.uncached.Add(1)
+		}
+	case c.pool != nil: // saves a call through an interface
+		p, err = c.pool.Allocate(l, s)
+	default:
+		p, err = c.resource.Allocate(l, s)
 	}
-	p, err := c.direct.Allocate(l, s)
-	if p != 0 {
-		c.uncached.Add(1)
+	if err != nil {
+		return 0, c.explain(err)
 	}
-	return p, err
+	return p, nil
+}
+
+// explain adds to a refusal what the layer that made it cannot know.
+func (c *cacheSwitch[P]) explain(err error) error {
+	refusal, ok := errors.AsType[*mr.OutOfMemoryError](err)
+	if !ok {
+		return err
+	}
+	amended, dev := *refusal, mr.DeviceOf(c.direct)
+	if refusal.Layer == "device" {
+		if free, err := dev.FreeMemory(); err == nil {
+			amended.Free = free // a paged pool tells what was left before it gave back the pages that it did get
+		}
+	} else if c.byFraction(refusal) {
+		amended.Layer = "memory fraction"
+		c.rejections.Add(1)
+	}
+	if c.off.Load() {
+		now := c.Stats()
+		amended.Live, amended.Pending = now.Live.Current, now.Pending
+		amended.Cached, amended.LargestFree = now.Cached, now.LargestFree
+		idle := now.Cached + now.Pending - now.Fragmented
+		amended.TrimmingHelps = idle > 0 && (amended.Limit == 0 || amended.Free+idle >= amended.Requested)
+	}
+	return &amended
+}
+
+// byFraction tells a refusal by the memory fraction from one by the pool's MaxSize or Headroom.
+func (c *cacheSwitch[P]) byFraction(refusal *mr.OutOfMemoryError) bool {
+	if refusal.Limit == 0 || refusal.Limit == c.opts.MaxSize {
+		return false
+	}
+	return c.opts.Headroom == 0 || c.Stats().Reserved.Current+refusal.Requested > refusal.Limit
 }
 
 func (c *cacheSwitch[P]) Deallocate(p P, l mr.Layout, s *mr.Stream) error {
-	if c.uncached.Load() == 0 || c.owner(p) != c.direct {
+	if c.uncached.Load() == 0 && c.pool != nil {
 		return c.pool.Deallocate(p, l, s)
 	}
-	err := c.direct.Deallocate(p, l, s)
-	if err == nil {
+	owner := c.owner(p)
+	err := owner.Deallocate(p, l, s)
+	if err == nil && owner == c.direct {
 		c.uncached.Add(-1)
 	}
 	return err
@@ -47,26 +90,28 @@ func (c *cacheSwitch[P]) owner(p P) mr.MemoryResource[P] {
 			return c.direct
 		}
 	}
-	return c.pool
+	return c.resource
 }
 
-func (c *cacheSwitch[P]) Upstream() mr.MemoryResource[P] { return c.pool }
+func (c *cacheSwitch[P]) Upstream() mr.MemoryResource[P] { return c.resource }
 
 func (c *cacheSwitch[P]) Lookup(p P) (mr.Block[P], bool) { return mr.Lookup(c.owner(p), p) }
 
-func (c *cacheSwitch[P]) Lend(p P) (mr.Loan, error) { return c.owner(p).(mr.Lender[P]).Lend(p) }
+func (c *cacheSwitch[P]) Lend(p P) (mr.Loan, error) { return fanout.Lend(c.owner(p), p) }
 
-func (c *cacheSwitch[P]) Stats() mr.Stats {
-	direct, _ := mr.StatsOf(c.direct)
-	return c.pool.Stats().Plus(direct)
+func (c *cacheSwitch[P]) Stats() mr.Stats { return fanout.Set[P]{c.resource, c.direct}.Stats() }
+
+func (c *cacheSwitch[P]) ResetStats(which mr.Reset) {
+	mr.ResetStats(c.direct, which)
+	if which&mr.Totals != 0 {
+		c.rejections.Store(0)
+	}
 }
 
-func (c *cacheSwitch[P]) ResetStats(which mr.Reset) { mr.ResetStats(c.direct, which) }
-
 func (c *cacheSwitch[P]) close() error {
-	err := c.pool.Close()
-	if live := c.uncached.Load(); live > 0 {
-		err = errors.Join(err, fmt.Errorf("the allocator was closed with %d live blocks outside the cache", live))
+	err := c.release()
+	if live := c.uncached.Load(); !c.closed.Swap(true) && live > 0 {
+		err = errors.Join(err, fmt.Errorf("the allocator was closed with %d live block(s) outside the cache", live))
 	}
 	return err
 }

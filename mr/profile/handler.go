@@ -22,11 +22,11 @@ import (
 //
 //	pprof            the [Profile] attached to an observer in r, for go tool pprof
 //	stats            the figures of [mr.StatsOf], as JSON
-//	snapshot.pickle  r's segments, with what an attached [adapt.History] knows, in PyTorch's format
+//	snapshot.pickle  [adapt.SnapshotOf] r, in PyTorch's format
 //	report.html      the same, as a page of charts
 //
-// It looks for the sinks at each request, so they can come and go. It changes nothing, but it shows addresses, labels
-// and source paths, and checks no credentials: serve it as privately as net/http/pprof.
+// It looks for the sinks at each request, so they can come and go. It shows addresses, labels and source paths, and
+// checks no credentials: serve it as privately as net/http/pprof.
 func Handler[P mr.Pointer](r mr.MemoryResource[P]) http.Handler {
 	return handler{
 		"pprof": {"application/octet-stream", func(_ context.Context, w io.Writer) error {
@@ -63,17 +63,12 @@ func Handler[P mr.Pointer](r mr.MemoryResource[P]) http.Handler {
 const htmlType = "text/html; charset=utf-8"
 
 func traceOf[P mr.Pointer](r mr.MemoryResource[P]) (*trace.Trace, error) {
-	history, attached := adapt.SinkOf[*adapt.History](r)
+	_, attached := adapt.SinkOf[*adapt.History](r)
 	if _, pooled := mr.As[mr.SegmentLister](r); !attached && !pooled {
 		return nil, absentError("this resource is no pool, and no history is attached to an observer of it")
 	}
-	all := history.Snapshot(mr.SegmentsOf(r))
-	// A history may serve other resources too.
-	kind, dev := P(0).Kind(), mr.DeviceOf(r)
-	other := func(k mr.Kind, device int) bool { return k != kind || dev != nil && device != dev.Info().Ordinal }
-	all.Records = slices.DeleteFunc(all.Records, func(r mr.Record) bool { return other(r.Kind, r.Device) })
-	all.Segments = slices.DeleteFunc(all.Segments, func(s mr.Segment) bool { return other(s.Kind, s.Device) })
-	return trace.FromSnapshot(all, trace.ReadOptions{Name: fmt.Sprintf("%v memory of %v", kind, dev)})
+	name := fmt.Sprintf("%v memory of %v", P(0).Kind(), mr.DeviceOf(r))
+	return trace.FromSnapshot(adapt.SnapshotOf(r), trace.ReadOptions{Name: name})
 }
 
 // A handler has pages by name.

@@ -77,8 +77,10 @@ func New(opts Options) *Profile { return &Profile{sampler: sample.Sampler{Rate: 
 func (p *Profile) Wants(a mr.Action, addr driver.Addr, size int) adapt.Detail {
 	switch {
 	case p == nil:
-	case a == mr.Allocated && p.sampler.Due(size) && p.sampler.Picks(size):
-		return adapt.RecordWithStack
+	case a == mr.Allocated:
+		if tick := p.sampler.Count(size); tick.Due() && p.sampler.Picks(tick, size) {
+			return adapt.RecordWithStack
+		}
 	case a == mr.Freed && p.sampler.Marked(uintptr(addr)) && p.holds(addr):
 		return adapt.PlainRecord
 	}

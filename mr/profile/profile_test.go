@@ -7,6 +7,8 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"sync"
+	"sync/atomic"
 	"testing"
 
 	pprof "github.com/google/pprof/profile"
@@ -150,4 +152,24 @@ func TestAProfiledResourceKeepsTheContract(t *testing.T) {
 	mrtest.Check(t, device.New, func(_ testing.TB, upstream resource) resource {
 		return adapt.Observe(upstream, profile.New(profile.Options{Rate: 4096}))
 	}, mrtest.Options{})
+}
+
+func TestConcurrentCallersDoNotTakeEachOthersSamples(t *testing.T) {
+	const callers, rounds, large = 4, 50_000, 1 << 40
+	p := profile.New(profile.Options{Rate: 1 << 30})
+	var (
+		group  sync.WaitGroup
+		missed atomic.Int64
+	)
+	for range callers {
+		group.Go(func() {
+			for range rounds {
+				if p.Wants(mr.Allocated, 256, large) == adapt.NoRecord {
+					missed.Add(1)
+				}
+			}
+		})
+	}
+	group.Wait()
+	assert.Zero(t, missed.Load(), "a block of a thousand times the rate is always sampled")
 }
