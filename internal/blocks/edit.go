@@ -61,7 +61,7 @@ func (t *Table) Hold(id ID) {
 			link = &t.At(*link).next
 		}
 		*link = b.next
-		t.Counts.subtract(b.Size, b.Want)
+		t.subtract(b.Size, b.Want)
 	default:
 		if h := t.heapOf(b.Owner); h.open == id {
 			h.open = 0

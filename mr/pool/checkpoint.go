@@ -6,7 +6,6 @@ package pool
 import (
 	"errors"
 	"fmt"
-	"slices"
 
 	"github.com/gpumr/gpumr/internal/blocks"
 	"github.com/gpumr/gpumr/mr"
@@ -114,12 +113,15 @@ func (p *Private[P]) Restore(c Checkpoint, s *mr.Stream) (freed, created []mr.Bl
 }
 
 // orderAfterAll makes every free block safe for s's lane to own.
-func (e *engine) orderAfterAll(s *mr.Stream) (err error) {
+func (e *engine) orderAfterAll(s *mr.Stream) error {
 	own := e.laneOf(s)
 	if err := e.collect(own, true); err != nil {
 		return err
 	}
-	for _, ln := range slices.DeleteFunc(slices.Clone(e.all), func(ln *lane) bool { return ln == own || !e.holdsAny(ln) }) {
+	for _, ln := range e.all {
+		if ln == own || !e.holdsAny(ln) {
+			continue
+		}
 		if !e.canWaitFor(ln.heap.Young(), s) {
 			return fmt.Errorf("the pool is still in use on stream %d, which the given stream cannot wait for",
 				ln.stream.ID())

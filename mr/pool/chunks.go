@@ -113,8 +113,8 @@ func (c *chunks) take(size int, r *request) (id blocks.ID, err error) {
 	if r.align > mr.DefaultAlign {
 		ch.layout.Align = r.align
 	}
-	// The upstream may order the chunk behind work on the stream, which the lane's next fence then covers. These streams
-	// have no such fence, so they ask for memory that anyone can use.
+	// The upstream may order the chunk behind work on the stream, which the lane's next fence then covers.
+	// These streams have no such fence, so they ask for memory that anyone can use.
 	s := r.stream
 	if s.Capturing() || s.Volatile() {
 		s = nil

@@ -72,7 +72,8 @@ func TestPoolsKeepTheContract(t *testing.T) {
 
 func TestPoolsKeepTheContractOnEachGPU(t *testing.T) {
 	testgpu.Each(t, func(t *testing.T, g testgpu.GPU) {
-		checkPools(t, mrtest.Options{Device: g.Device(0), Hold: func(s *mr.Stream) func() { return g.Hold(s.Handle()) }})
+		hold := func(s *mr.Stream) func() { return g.Hold(s.Handle()) }
+		checkPools(t, mrtest.Options{Device: g.Device(0), Hold: hold})
 	})
 }
 

@@ -112,14 +112,14 @@ func TestPressureCallbacksRunUnlockedAndAreBounded(t *testing.T) {
 
 		lies := 0
 		remove = r.pool.OnPressure(func(int) bool { lies++; return true })
-		r.refused(2*mib, r.a)
+		assert.Nil(t, r.refused(2*mib, r.a).Wait)
 		assert.Equal(t, 15, lies)
 		remove()
 
 		remove = r.pool.OnPressure(func(int) bool { panic("callback") })
 		assert.PanicsWithValue(t, "callback", func() { _, _ = r.pool.Allocate(mr.Layout{Size: mib}, r.a) })
 		remove()
-		r.refused(mib, r.a)
+		assert.Nil(t, r.refused(mib, r.a).Wait)
 	})
 }
 

@@ -86,7 +86,7 @@ func statisticsAddUp[P mr.Pointer](t *testing.T, build maker[P]) {
 	check()
 	release()
 	r.sync()
-	r.refused(3*mib, r.a)
+	assert.Nil(t, r.refused(3*mib, r.a).Wait)
 	check()
 	r.trim()
 
@@ -174,7 +174,7 @@ func TestTheCapChangesWhileThePoolRuns(t *testing.T) {
 	eachBacking(t, func(t *testing.T, build maker[device.Ptr]) {
 		r := newRig(t, build, sim.Config{}, pool.Options{InitialSize: 4 * mib, MaxSize: 4 * mib})
 		assert.Equal(t, 4*mib, r.gpu.Used(0))
-		r.refused(8*mib, r.a)
+		assert.Nil(t, r.refused(8*mib, r.a).Wait)
 		require.NoError(t, r.pool.SetMaxSize(0))
 		assert.Zero(t, r.pool.MaxSize())
 		x := r.take(8*mib, r.a)
@@ -182,7 +182,7 @@ func TestTheCapChangesWhileThePoolRuns(t *testing.T) {
 		assert.Equal(t, 2*mib, r.pool.MaxSize())
 		r.free(x, r.a)
 		r.take(8*mib, r.a)
-		r.refused(8*mib, r.a)
+		assert.Nil(t, r.refused(8*mib, r.a).Wait)
 		assert.ErrorIs(t, r.pool.SetMaxSize(-1), mr.ErrInvalidLayout)
 	})
 }
@@ -211,7 +211,8 @@ func TestRoundingAndSplittingOptions(t *testing.T) {
 	r.take(5000, r.a)
 	assert.Equal(t, 2048+2048+5120, r.pool.Stats().Allocated.Current)
 
-	r = newRig(t, chunked, sim.Config{}, pool.Options{MaxSplitSize: 8 * mib, MaxUnsplitWaste: 4 * mib, MaxSize: 26 * mib})
+	opts := pool.Options{MaxSplitSize: 8 * mib, MaxUnsplitWaste: 4 * mib, MaxSize: 26 * mib}
+	r = newRig(t, chunked, sim.Config{}, opts)
 	large := r.take(16*mib, r.a)
 	r.free(large, r.a)
 	assert.NotEqual(t, large, r.take(2*mib, r.a), "too small")
@@ -290,7 +291,8 @@ func TestZeroAndNilPoolsGiveErrors(t *testing.T) {
 		_, _, errRestore := private.Restore(pool.Checkpoint{}, nil)
 		for i, err := range []error{
 			second(p.Allocate(l, nil)), p.Deallocate(256, l, nil), p.Trim(t.Context(), 0), p.SetMaxSize(1),
-			p.GrantPeer(nil), second(p.Lend(256)), second(p.Grow(256, l, 2, nil)), second(private.Checkpoint()), errRestore,
+			p.GrantPeer(nil), second(p.Lend(256)), second(p.Grow(256, l, 2, nil)),
+			second(private.Checkpoint()), errRestore,
 		} {
 			assert.ErrorIs(t, err, mr.ErrClosed, i)
 		}

@@ -58,8 +58,9 @@ func (m *model[P]) anyStream(t *rapid.T) *mr.Stream {
 }
 
 func (m *model[P]) allocate(t *rapid.T) {
+	unit := rapid.SampledFrom([]int{700, 300_000, mib, 2 * mib}).Draw(t, "unit")
 	l := mr.Layout{
-		Size:  rapid.SampledFrom([]int{700, 300_000, mib, 2 * mib}).Draw(t, "unit") * rapid.IntRange(1, 4).Draw(t, "units"),
+		Size:  unit * rapid.IntRange(1, 4).Draw(t, "units"),
 		Align: rapid.SampledFrom([]int{0, 0, 0, 0, 16, 64 << 10}).Draw(t, "align"),
 	}
 	user := m.anyStream(t)
@@ -185,7 +186,9 @@ func runModel[P mr.Pointer](t *testing.T, build maker[P], config sim.Config) {
 }
 
 func TestPoolsAgreeWithAModel(t *testing.T) {
-	defaults := map[string]string{"rapid.seed": "1", "rapid.steps": "80", "rapid.checks": "25", "rapid.nofailfile": "true"}
+	defaults := map[string]string{
+		"rapid.seed": "1", "rapid.steps": "80", "rapid.checks": "25", "rapid.nofailfile": "true",
+	}
 	flag.Visit(func(given *flag.Flag) { delete(defaults, given.Name) })
 	for name, value := range defaults {
 		assert.NoError(t, flag.Set(name, value))

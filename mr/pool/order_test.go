@@ -132,12 +132,12 @@ func TestBelowItsCapThePoolGrowsRatherThanWait(t *testing.T) {
 func TestAStreamThatIsNeverIdleGivesUpItsMemory(t *testing.T) {
 	eachBacking(t, func(t *testing.T, build maker[device.Ptr]) {
 		r := capped(t, build, 0)
-		release, earlier := r.hold(r.b), mr.Fence{}
+		release := r.hold(r.b)
 		for range 200 {
 			p := r.take(2*mib, r.a)
 			require.NoError(t, r.b.WaitStream(r.a))
 			r.free(p, r.b)
-			earlier, _ = r.b.Fence()
+			earlier, _ := r.b.Fence()
 			next := r.hold(r.b)
 			release()
 			release = next
@@ -288,9 +288,8 @@ func TestWarmPoolCallsNeitherTheDriverNorGosAllocator(t *testing.T) {
 				for _, s := range streams {
 					x, errX := r.pool.Allocate(large, s)
 					y, errY := r.pool.Allocate(small, s)
-					if err := errors.Join(errX, errY, r.pool.Deallocate(x, large, s), r.pool.Deallocate(y, small, s)); err != nil {
-						t.Fatal(err)
-					}
+					err := errors.Join(errX, errY, r.pool.Deallocate(x, large, s), r.pool.Deallocate(y, small, s))
+					require.NoError(t, err)
 				}
 			}
 			for range 8 {

@@ -84,7 +84,7 @@ func TestAFailureAtAnyStepOfAMoveLosesNothing(t *testing.T) {
 	for _, config := range []sim.Config{{}, likeHIP} {
 		for _, call := range []sim.Call{sim.CallMap, sim.CallGrant, sim.CallUnmap, sim.CallRecord} {
 			for nth := 1; nth <= 4; nth++ {
-				// Pages 1, 3 and 7 are idle, and 2, 4 and 6 are gaps: a place of five pages has three runs to map.
+				// The odd pages are idle, and 2 and 4 are gaps: a place of five pages has two runs to map.
 				r := newRig(t, paged, config, pool.Options{})
 				pages := r.takeMany(11, 2*mib, r.a)
 				for _, i := range []int{2, 4} {
@@ -102,7 +102,7 @@ func TestAFailureAtAnyStepOfAMoveLosesNothing(t *testing.T) {
 				}
 				r.fill(p, 1, r.b)
 				r.trim()
-				assert.Equal(t, []int{18 * mib, 18 * mib}, []int{r.reserved(), r.gpu.Peak(0) - 4*mib}, "%v %d", call, nth)
+				assert.Equal(t, []int{18 * mib, 18 * mib}, []int{r.reserved(), r.gpu.Used(0)}, "%v %d", call, nth)
 			}
 		}
 	}

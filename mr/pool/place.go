@@ -100,7 +100,7 @@ func (e *engine) gatherFromSome(r *request) blocks.ID {
 // gather collects finished frees, and holds a place for r that needs no wait.
 func (e *engine) gather(r *request, thorough bool) blocks.ID {
 	ln := e.laneOf(r.stream)
-	// Its blocks are r's already. They need be clean only to merge with other streams', or for the backing to take them.
+	// Its blocks are r's already. They need be clean only to merge with others', or for the backing to take them.
 	spared := ln
 	if e.rivalry > 0 || thorough && !e.backing.takesBusy(r.stream) {
 		spared = nil

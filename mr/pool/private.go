@@ -191,7 +191,7 @@ func (e *engine) yield() bool {
 		return false
 	}
 	before := e.stats.Reserved.Current
-	_ = e.collect(nil, true) // the parent is about to report that it is out of memory, which is all that a failure means
+	_ = e.collect(nil, true) // a failure only means that the parent stays out of memory
 	_ = e.backing.shrink(0)
 	return e.stats.Reserved.Current < before
 }

@@ -105,7 +105,9 @@ func TestGraphsShareAPrivatePoolUntilTheLastIsDone(t *testing.T) {
 		r := capped(t, build, 0)
 		p := newPrivate(r, pool.PrivateOptions{})
 		var scratch [3]device.Ptr
-		first := capture(r, r.a, func() { scratch[0], scratch[1] = useScratch(r, p, 4*mib, r.a), useScratch(r, p, mib, r.a) })
+		first := capture(r, r.a, func() {
+			scratch[0], scratch[1] = useScratch(r, p, 4*mib, r.a), useScratch(r, p, mib, r.a)
+		})
 		second := capture(r, r.b, func() { scratch[2] = useScratch(r, p, 4*mib, r.b) })
 		assert.Equal(t, [3]device.Ptr{scratch[0], scratch[0], scratch[0]}, scratch)
 		assert.Equal(t, 2, p.Graphs())
@@ -132,7 +134,7 @@ func TestAPrivatePoolYieldsOnlyIfItMayAndNoGraphUsesIt(t *testing.T) {
 		r := capped(t, paged, 4*mib)
 		p := newPrivate(r, pool.PrivateOptions{Yield: yield})
 		graph := capture(r, r.a, func() { useScratch(r, p, 4*mib, r.a) })
-		r.refused(4*mib, r.b)
+		assert.Nil(t, r.refused(4*mib, r.b).Wait)
 		require.NoError(t, graph.Close())
 		_, err := r.try(4*mib, r.b)
 		assert.Equal(t, yield, err == nil)
