@@ -8,7 +8,7 @@ type life struct {
 }
 
 // newLife returns the life of a block that is being allocated at a site.
-func (g *GPU) newLife(at *site) *life {
+func (g *GPU) newLife(at site) *life {
 	if !g.config.Races || g.within(carver, at) {
 		return nil
 	}
@@ -49,7 +49,7 @@ func (u use) precedes(s *stream, in *life) bool {
 
 // precedesFree reports whether u is ordered before the end of a life, on s. A resource frees by what it has seen.
 func (g *GPU) precedesFree(u use, s *stream, of *life) bool {
-	return u.precedes(s, of) || u.before(s) && (u.n <= of.covered.of(u.stream).n || g.within(resource, nil))
+	return u.precedes(s, of) || u.before(s) && (u.n <= of.covered.of(u.stream).n || g.within(resource, callers()))
 }
 
 // spent reports whether nothing can race with u any more.

@@ -11,7 +11,7 @@ import (
 type use struct {
 	tick
 	verb string
-	site *site
+	site site
 	life *life
 }
 
@@ -132,7 +132,7 @@ func (g *GPU) noteAllocation(r *region, s *stream) {
 // A grave remembers a region that has gone, to name the free in a report of a use after it.
 type grave struct {
 	lo, hi int
-	site   *site
+	site   site
 }
 
 // graveyard keeps the latest graves only, so that memory stays flat.

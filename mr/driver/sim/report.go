@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"iter"
 	"runtime"
+	"slices"
 	"strings"
 
 	"github.com/gpumr/gpumr/mr/driver"
@@ -73,16 +74,15 @@ func (g *GPU) report(format string, args ...any) {
 }
 
 // A site is a call stack, deep enough to reach through a stack of adaptors. A nil site prints as nothing.
-type site [32]uintptr
+type site []uintptr
 
-func callers() *site {
-	s := new(site)
-	runtime.Callers(3, s[:])
-	return s
+func callers() site {
+	var stack [256]uintptr
+	return slices.Clone(stack[:runtime.Callers(3, stack[:])])
 }
 
 // site returns the caller's stack, if races are being detected.
-func (g *GPU) site() *site {
+func (g *GPU) site() site {
 	if !g.config.Races {
 		return nil
 	}
@@ -90,7 +90,7 @@ func (g *GPU) site() *site {
 }
 
 // String names the first frame outside the library, or else its outermost one.
-func (s *site) String() string {
+func (s site) String() string {
 	if s == nil {
 		return ""
 	}
@@ -106,9 +106,9 @@ func (s *site) String() string {
 	return fmt.Sprintf(" at %s:%d", found.File, found.Line)
 }
 
-func (s *site) frames() iter.Seq[runtime.Frame] {
+func (s site) frames() iter.Seq[runtime.Frame] {
 	return func(yield func(runtime.Frame) bool) {
-		for frames, more := runtime.CallersFrames(s[:]), true; more; {
+		for frames, more := runtime.CallersFrames(s), true; more; {
 			var f runtime.Frame
 			if f, more = frames.Next(); f.Function != "" && !yield(f) {
 				return
@@ -124,4 +124,4 @@ func inLibrary(f runtime.Frame) bool {
 	return ours && !strings.HasSuffix(f.File, "_test.go")
 }
 
-func (s *site) orElse(text string) string { return cmp.Or(s.String(), text) }
+func (s site) orElse(text string) string { return cmp.Or(s.String(), text) }

@@ -68,7 +68,7 @@ func (g *GPU) Leaks() error {
 // An origin says where an object was made.
 type origin struct {
 	chip *chip
-	site *site
+	site site
 }
 
 func (o origin) owner() *chip { return o.chip }

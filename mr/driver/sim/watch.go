@@ -33,7 +33,7 @@ type Order struct {
 type watchedBlock struct {
 	Range
 	watcher   *Watcher
-	allocated *site
+	allocated site
 	life      *life
 	freed     *blockFree // nil while it is live
 }
@@ -41,7 +41,7 @@ type watchedBlock struct {
 type blockFree struct {
 	stream *stream
 	after  clock
-	site   *site
+	site   site
 }
 
 // NewWatcher returns a watcher for one allocator. It finds most with [Config.Races].
@@ -195,7 +195,7 @@ func (g *GPU) checkBlocks(w work) {
 				continue
 			}
 			switch used := callers(); {
-			case g.within(watcher, nil): // an allocator may clear, poison or guard its own memory
+			case g.within(watcher|resource, used): // an allocator may clear, poison or guard its own memory
 			case b.Addr > o.Addr && b.freed != nil:
 				g.report("out of bounds: %v, used%v\n\trun into a block freed%v", o.Range, used, b.freed.site)
 			case b.freed != nil:

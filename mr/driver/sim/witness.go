@@ -127,12 +127,7 @@ func (g *GPU) programAsks() bool {
 	return true
 }
 
-// within reports whether any caller has a role. The site, if not nil, is the caller's own, and may save a second look.
-func (g *GPU) within(r role, known *site) bool {
-	has := func(pc uintptr) bool { return pc != 0 && g.roleAt(pc)&r != 0 }
-	if known != nil && known[len(known)-1] == 0 {
-		return slices.ContainsFunc(known[:], has)
-	}
-	var stack [256]uintptr
-	return slices.ContainsFunc(stack[:runtime.Callers(2, stack[:])], has)
+// within reports whether any frame of a call stack has a role.
+func (g *GPU) within(r role, stack site) bool {
+	return slices.ContainsFunc(stack, func(pc uintptr) bool { return g.roleAt(pc)&r != 0 })
 }

@@ -14,7 +14,7 @@ type work struct {
 	operands []operand
 	run      func([]view) // called without the lock, with a view for each operand
 	views    []view
-	site     *site
+	site     site
 }
 
 // submit queues new work on s, or adds it to the capture that s is in.
@@ -107,7 +107,7 @@ func (g *GPU) Launch(handle driver.Stream, k Kernel) error {
 	}, operands...)
 }
 
-func (g *GPU) reportPanic(launched *site) {
+func (g *GPU) reportPanic(launched site) {
 	if cause := recover(); cause != nil {
 		g.mu.Lock()
 		defer g.mu.Unlock()
