@@ -1,0 +1,76 @@
+package main
+
+import (
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/gpumr/gpumr/mr/trace"
+)
+
+func TestStatsOfAFileAndOfStandardInput(t *testing.T) {
+	path := tempFile(t, "log", smallLog)
+	lines := decoded[map[string]any](t, gpumr(t, smallLog, "stats", "--json", path, "-"))
+	require.Len(t, lines, 2)
+	for i, name := range []string{path, "stdin"} {
+		require.Subset(t, lines[i], map[string]any{"trace": name, "allocations": 2., "frees": 1., "peak_live": 5. * mib})
+	}
+	require.Regexp(t, `(?s)^stdin \(RMM log\)\n.*peak live +5 MiB\n +live at the end +3 MiB in 1 block\n$`,
+		gpumr(t, smallLog, "stats").stdout)
+}
+
+func TestABadFileIsNamedAndDoesNotStopTheOthers(t *testing.T) {
+	bad := tempFile(t, "bad.csv", strings.Replace(smallLog, "3145728", "lots", 1))
+	for _, out := range []output{gpumr(t, smallLog, "stats", bad, "-"), replayOnSim(t, smallLog, bad, "-")} {
+		require.Equal(t, exitFailure, out.status)
+		require.Regexp(t, `bad\.csv.*line 3.*"lots"`, out.stderr)
+		require.Contains(t, out.stdout, "stdin")
+	}
+	cut := gpumr(t, smallLog+"1,00:00:00.000004,fr", "stats")
+	require.Zero(t, cut.status)
+	require.Contains(t, cut.stderr, "warning: stdin: line 5")
+}
+
+func TestTheDeviceWithinATraceCanBePicked(t *testing.T) {
+	const profile = `{"traceEvents": [
+{"name": "[memory]", "ts": 1, "args": {"Device Type": 1, "Device Id": 0, "Addr": 512, "Bytes": 512}},
+{"name": "[memory]", "ts": 2, "args": {"Device Type": 1, "Device Id": 3, "Addr": 512, "Bytes": 1024}},
+{"name": "[memory]", "ts": 3, "args": {"Device Type": 1, "Device Id": 3, "Addr": 4096, "Bytes": 1024}}]}`
+	busiest := gpumr(t, profile, "stats", "--json")
+	require.EqualValues(t, 2048, decoded[statsLine](t, busiest)[0].PeakLive)
+	require.Contains(t, busiest.stderr, "taking 3")
+	picked := replayOnSim(t, profile, "--json", "--trace-device", "0", "-")
+	require.EqualValues(t, 512, decoded[replayLine](t, picked)[0].PeakLive)
+	require.Equal(t, exitFailure, gpumr(t, profile, "stats", "--trace-device", "2").status)
+}
+
+func TestConvertChoosesTheFormatByNameOrFlag(t *testing.T) {
+	dir := t.TempDir()
+	for name, format := range map[string]trace.Format{
+		"a.csv": trace.RMMLog, "a.CSV.gz": trace.RMMLog,
+		"a.pickle": trace.PyTorchSnapshot, "a.pkl.gz": trace.PyTorchSnapshot,
+	} {
+		path := filepath.Join(dir, name)
+		require.Equal(t, output{}, gpumr(t, smallLog, "convert", "-o", path))
+		data, err := os.ReadFile(path)
+		require.NoError(t, err)
+		require.Equal(t, strings.HasSuffix(name, ".gz"), data[0] == 0x1f)
+		back := decoded[statsLine](t, gpumr(t, string(data), "stats", "--json"))[0]
+		require.Equal(t, format, back.Format)
+		require.EqualValues(t, 5*mib, back.PeakLive)
+	}
+	piped := gpumr(t, smallLog, "convert", "--to", "snapshot", "-o", "-").stdout
+	require.Contains(t, gpumr(t, piped, "stats").stdout, "PyTorch memory snapshot")
+}
+
+func TestConvertLosesNothingWhenItFails(t *testing.T) {
+	path := tempFile(t, "log.csv", smallLog)
+	require.Contains(t, gpumr(t, "", "convert", path, "-o", path).stderr, "is the input")
+	require.Equal(t, exitFailure, gpumr(t, "no trace", "convert", "-o", path).status)
+	text, err := os.ReadFile(path)
+	require.NoError(t, err)
+	require.Equal(t, smallLog, string(text))
+}
