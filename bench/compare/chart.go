@@ -1,0 +1,132 @@
+package main
+
+import (
+	"fmt"
+	"image"
+	"math"
+	"slices"
+	"strings"
+)
+
+const chartHead = `<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 920 450" role="img">
+<title>Time for an operation against memory, for gpumr and other allocators</title>
+<style>
+svg { --paper: #fff; --ink: #1f2328; --faint: #59636e; --grid: #e4e8ec; --ours: #0a66d6; --peer: #87919c }
+@media (prefers-color-scheme: dark) {
+  svg { --paper: #0d1117; --ink: #e6edf3; --faint: #9aa4af; --grid: #252c35; --ours: #58a6ff; --peer: #7d8793 }
+}
+rect { fill: var(--paper) }
+line { stroke: var(--grid) }
+text { font: 12px system-ui, -apple-system, "Segoe UI", Helvetica, Arial, sans-serif; fill: var(--faint) }
+circle { stroke: var(--paper); stroke-width: 1.5 }
+.title { font-size: 19px; font-weight: 600; fill: var(--ink) }
+.panel { font-size: 14px; font-weight: 600; fill: var(--ink) }
+.ours { fill: var(--ours); font-weight: 600 }
+circle.peer { fill: var(--peer) }
+text.ours, text.peer { font-size: 13px; paint-order: stroke; stroke: var(--paper); stroke-width: 4px }
+text.peer { fill: var(--ink) }
+</style>
+<rect width="920" height="450" rx="8"/>
+<text class="title" x="24" y="36">Speed against memory: lower left is better</text>
+`
+
+type chart struct{ strings.Builder }
+
+type dot struct {
+	contender
+	time, memory float64
+}
+
+func (c *comparison) chart() string {
+	var svg chart
+	svg.WriteString(chartHead)
+	fmt.Fprintf(&svg, `<text x="24" y="57">Geometric means over %d real traces. <tspan class="ours">gpumr</tspan> ran `+
+		`on its simulator, and the others over a fake driver whose calls are free.</text>`+"\n", len(c.realWorkloads()))
+	svg.panel(image.Rect(64, 112, 440, 392), "Peak reserved, over the live peak", c.dots(reserved))
+	svg.panel(image.Rect(520, 112, 896, 392), "Smallest device that works, over the live peak", c.dots(smallestDevice))
+	return svg.String() + "</svg>\n"
+}
+
+func (c *comparison) dots(memory metric) (dots []dot) {
+	for _, who := range c.contenders {
+		if c.worst(memory, who) > 0 {
+			dots = append(dots, dot{who, c.mean(nsPerOp, who), c.mean(memory, who)})
+		}
+	}
+	return dots
+}
+
+// panel draws a scatter plot, with time on a logarithmic axis.
+func (svg *chart) panel(area image.Rectangle, title string, dots []dot) {
+	const margin = 1.6 // of time, on each side
+	fastest, slowest, most := math.Inf(1), 0.0, 1.0
+	for _, d := range dots {
+		fastest, slowest, most = min(fastest, d.time/margin), max(slowest, d.time*margin), max(most, d.memory)
+	}
+	step := math.Ceil((most-1)*2+0.01) / 10 // at most five of them
+	steps := int((most-1)/step) + 1
+	place := func(time, memory float64) image.Point {
+		return image.Pt(area.Min.X+int(float64(area.Dx())*math.Log(time/fastest)/math.Log(slowest/fastest)),
+			area.Max.Y-int(math.Round(float64(area.Dy())*(memory-1)/(step*float64(steps)))))
+	}
+
+	svg.text(image.Pt(area.Min.X-40, area.Min.Y-18), "panel", "start", title)
+	svg.text(image.Pt(area.Min.X+area.Dx()/2, area.Max.Y+40), "", "middle", "ns for an allocation or a free (log scale)")
+	for i := range steps + 1 {
+		at := place(fastest, 1+step*float64(i))
+		svg.line(at, image.Pt(area.Max.X, at.Y))
+		svg.text(at.Add(image.Pt(-8, 4)), "", "end", fmt.Sprintf("%.1f×", 1+step*float64(i)))
+	}
+	for decade := 1.0; decade < slowest; decade *= 10 {
+		for _, time := range []float64{decade, 2 * decade, 5 * decade} {
+			if at := place(time, 1); time >= fastest && time <= slowest {
+				svg.line(at, image.Pt(at.X, area.Min.Y))
+				svg.text(at.Add(image.Pt(0, 20)), "", "middle", fmt.Sprint(time))
+			}
+		}
+	}
+
+	var taken []image.Rectangle
+	for _, d := range dots {
+		at := place(d.time, d.memory)
+		taken = append(taken, image.Rectangle{at, at}.Inset(-6))
+	}
+	var circles strings.Builder // drawn last, so that no label's halo cuts one
+	for _, d := range dots {
+		at, class := place(d.time, d.memory), "peer"
+		if d.ours {
+			class = "ours"
+		}
+		box := placeLabel(at, d.name, area, taken)
+		taken = append(taken, box)
+		svg.text(image.Pt(box.Min.X+box.Dx()/2, box.Max.Y-3), class, "middle", d.name)
+		fmt.Fprintf(&circles, `<circle class=%q cx="%d" cy="%d" r="6"><title>%s: %.1f ns, %.3f×</title></circle>`+"\n",
+			class, at.X, at.Y, d.name, d.time, d.memory)
+	}
+	svg.WriteString(circles.String())
+}
+
+// placeLabel returns the first box around a dot that is within the plot's width and overlaps nothing.
+func placeLabel(at image.Point, label string, area image.Rectangle, taken []image.Rectangle) image.Rectangle {
+	const gap, height = 9, 14
+	width := 7 * len(label)
+	var box image.Rectangle
+	for _, corner := range []image.Point{
+		{gap, -height / 2}, {-gap - width, -height / 2}, {-width / 2, -gap - height}, {0, -gap - height},
+		{-width, -gap - height}, {gap, 0}, {-width / 2, gap}, {-width / 2, -gap - 2*height},
+	} {
+		box = image.Rect(0, 0, width, height).Add(at).Add(corner)
+		if box.In(area.Inset(-height/2)) && !slices.ContainsFunc(taken, box.Overlaps) {
+			break
+		}
+	}
+	return box
+}
+
+func (svg *chart) line(from, to image.Point) {
+	fmt.Fprintf(svg, `<line x1="%d" y1="%d" x2="%d" y2="%d"/>`+"\n", from.X, from.Y, to.X, to.Y)
+}
+
+func (svg *chart) text(at image.Point, class, anchor, text string) {
+	fmt.Fprintf(svg, `<text class=%q x="%d" y="%d" text-anchor=%q>%s</text>`+"\n", class, at.X, at.Y, anchor, text)
+}
