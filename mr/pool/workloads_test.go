@@ -1,3 +1,7 @@
+//go:build !race
+
+// These replays run on one goroutine, where the race detector would only cost time.
+
 package pool_test
 
 import (
