@@ -17,7 +17,7 @@ func (b *Buffer[T, P]) asView() View[T, P] {
 	if b == nil {
 		return View[T, P]{}
 	}
-	return b.view
+	return b.view.asView()
 }
 
 // Make allocates n elements, not cleared, for work on s. T must hold no Go pointers.
@@ -147,11 +147,14 @@ func (b *Buffer[T, P]) move(ctx context.Context, capacity int, s *Stream) error 
 		return err
 	}
 	if err := b.FreeOn(s); err != nil {
-		return errors.Join(err, moved.Free())
+		return errors.Join(err, moved.undo())
 	}
 	*b = *moved
 	return nil
 }
+
+// undo frees a buffer that the caller will never see.
+func (b *Buffer[T, P]) undo() error { return DeviceOf(b.resource).Undo(b.Free) }
 
 func (b *Buffer[T, P]) copyWithCapacity(ctx context.Context, capacity int, s *Stream) (*Buffer[T, P], error) {
 	if err := b.check(); err != nil {
@@ -169,7 +172,7 @@ func (b *Buffer[T, P]) copyWithCapacity(ctx context.Context, capacity int, s *St
 	}
 	made.view.len = b.Len()
 	if err := Copy(made, b, s); err != nil {
-		return nil, errors.Join(err, made.Free())
+		return nil, errors.Join(err, made.undo())
 	}
 	return made, nil
 }
