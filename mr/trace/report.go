@@ -153,28 +153,26 @@ func (t *Trace) recordedAllocator(lives []life, summary Summary) (report.Allocat
 }
 
 func (t *Trace) replayedAllocator(lives []life, c Comparison) (report.Allocator, error) {
+	replayed, result := report.Allocator{Name: c.Name, About: c.About, MinCapacity: c.MinCapacity}, c.Result
 	if c.Err != nil {
-		return report.Allocator{Name: c.Name, About: c.About, MinCapacity: c.MinCapacity, Error: c.Err.Error()}, nil
+		replayed.Error, result = c.Err.Error(), Result{}
 	}
-	replayed := report.Allocator{
-		Name: c.Name, About: c.About, MinCapacity: c.MinCapacity, PeakReserved: c.Result.PeakReserved,
-		NsPerOp: c.Result.NsPerOp, CallsPerOp: c.Result.DriverCallsPerOp, Reserved: reportLevels(c.Result.Reserved),
-	}
-	switch addrs := c.Result.Addrs; len(addrs) {
+	replayed.PeakReserved, replayed.Reserved = result.PeakReserved, reportLevels(result.Reserved)
+	replayed.NsPerOp, replayed.CallsPerOp = result.NsPerOp, result.DriverCallsPerOp
+	switch len(result.Addrs) {
 	case 0:
 	case len(t.Events):
-		replayed.Map = t.blockMap(lives, addrs, nil)
+		replayed.Map = t.blockMap(lives, result.Addrs, nil)
 	default:
 		return replayed, fmt.Errorf("the result of %q is of another trace: it has %d addresses for %d events",
-			c.Name, len(addrs), len(t.Events))
+			c.Name, len(result.Addrs), len(t.Events))
 	}
 	return replayed, nil
 }
 
-func reportLevels(levels []Level) []report.Level {
-	out := make([]report.Level, len(levels))
-	for i, level := range levels {
-		out[i] = report.Level{Event: level.Event, Bytes: level.Bytes}
+func reportLevels(levels []Level) (out []report.Level) {
+	for _, level := range levels {
+		out = append(out, report.Level{Event: level.Event, Bytes: level.Bytes})
 	}
 	return out
 }

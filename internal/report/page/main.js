@@ -47,7 +47,7 @@ function showCharts(workload) {
     ["size", paint(colourBySize)],
     ...(blocks.stream.some((stream) => stream !== blocks.stream[0]) ? [["stream", paint(colourByStream)]] : []),
   ]);
-  colour(data.holders[0].sized && data.holders.length > 100 ? 1 : 0); // ten of so many sizes would leave it grey
+  colour(data.holders[0].sized && data.holders.length > 40 ? 1 : 0); // ten of so many sizes would leave it grey
 
   const map = new BlockMap(byId("map"), view);
   if (workload.history) new Timeline(byId("timeline"), view);
