@@ -36,7 +36,10 @@ func MakeContext[T any, P Pointer](ctx context.Context, r MemoryResource[P], n i
 	if err != nil {
 		return nil, err
 	}
-	owner := newAllocation(r, p, l, s)
+	owner, err := newAllocation(r, p, l, s)
+	if err != nil {
+		return nil, err
+	}
 	return &Buffer[T, P]{view: View[T, P]{ptr: p, len: n, dev: owner.dev, owner: owner}, capacity: n, resource: r}, nil
 }
 

@@ -146,7 +146,12 @@ func (r region) queue(s *Stream, also *allocation, work func(driver.Device, driv
 			return err
 		}
 		defer private.close(true)
-		return errors.Join(r.queue(private, also, work), private.Synchronize(context.Background()))
+		err = r.queue(private, also, work)
+		// The caller cannot wait for this stream, and takes the work to be over, so a passing fault needs a second try.
+		if private.Synchronize(context.Background()) != nil {
+			err = errors.Join(err, private.Synchronize(context.Background()))
+		}
+		return err
 	}
 	if err := r.dev.Accepts(r.kind, s); err != nil {
 		return err

@@ -25,6 +25,7 @@ type Device struct {
 	streams  map[*Stream]struct{}
 	draining []*timeline    // of closed streams, until their last work is seen to be done
 	litter   []func() error // clean-ups that the driver refused, to try again at the end
+	undos    []func() error // see Undo
 }
 
 func newDevice(backend driver.Driver, opened driver.Device) *Device {
@@ -160,11 +161,14 @@ func (d *Device) Synchronize(ctx context.Context) error {
 	for _, line := range draining {
 		fences = append(fences, line.latest())
 	}
-	err := waitAll(ctx, fences)
-	if err == nil && d.witness != nil {
+	if err := waitAll(ctx, fences); err != nil {
+		return err
+	}
+	if d.witness != nil {
 		d.witness.Synchronized()
 	}
-	return err
+	_ = d.retryUndos() // Close reports those that still fail
+	return nil
 }
 
 // reach lets d use owner's plain allocations.

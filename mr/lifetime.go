@@ -102,15 +102,15 @@ func (d *Device) Close() error {
 	if d == nil {
 		return nil
 	}
+	err := d.retryUndos()
 	d.mu.Lock()
 	wasOpen := d.open
 	d.open = false
 	streams := slices.Collect(maps.Keys(d.streams))
 	d.mu.Unlock()
 	if !wasOpen {
-		return nil
+		return err
 	}
-	var err error
 	for _, s := range streams {
 		err = errors.Join(err, s.close(true))
 	}

@@ -255,6 +255,10 @@ func (s *Stream) close(force bool) error {
 		if err != nil {
 			_, err = s.mark() // with no final fence, nothing can ever be freed on it
 		}
+		if err != nil && !errors.Is(err, ErrDeviceLost) && !s.dev.Closed() {
+			s.dev.putOff(s.Close)
+			return err
+		}
 		s.unfenced = err
 	}
 	s.open.Store(false)

@@ -26,7 +26,7 @@ var ErrOverrun = errors.New("write out of bounds")
 //
 // It is for debugging: a free waits for its stream, to read the guards. If they are damaged, the error matches
 // [ErrOverrun] and says where. The block is then still live, with its guards mended, and can be freed again.
-// A free on a capturing stream is not checked.
+// A free on a capturing stream is not checked. One that the upstream fails leaves the block live, but already filled.
 func Guard[P mr.Pointer](r mr.MemoryResource[P]) mr.MemoryResource[P] {
 	return &guarded[P]{decorator: decorator[P]{orMissing(r)}, dev: mr.DeviceOf(r)}
 }
@@ -54,7 +54,7 @@ func (g *guarded[P]) Allocate(l mr.Layout, s *mr.Stream) (P, error) {
 	}
 	p := base + P(offset)
 	if err := errors.Join(g.writeGuards(p, l, s), fillNew(g.dev, p, l.Size, newByte, s)); err != nil {
-		return 0, errors.Join(err, g.upstream.Deallocate(base, outer, s))
+		return 0, rollBack(err, g.upstream, base, outer, s)
 	}
 	g.enter(p, l, struct{}{})
 	return p, nil

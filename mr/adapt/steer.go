@@ -2,7 +2,6 @@ package adapt
 
 import (
 	"cmp"
-	"errors"
 
 	"github.com/gpumr/gpumr/mr"
 	"github.com/gpumr/gpumr/mr/managed"
@@ -42,7 +41,7 @@ func (r *steerer) Allocate(l mr.Layout, s *mr.Stream) (managed.Ptr, error) {
 		return p, err
 	}
 	if err := r.steer(p, l.Size, s); err != nil {
-		return 0, errors.Join(err, r.Deallocate(p, l, s))
+		return 0, rollBack(err, r.MemoryResource, p, l, s)
 	}
 	return p, nil
 }

@@ -1,8 +1,6 @@
 package adapt
 
 import (
-	"errors"
-
 	"github.com/gpumr/gpumr/internal/raw"
 	"github.com/gpumr/gpumr/mr"
 )
@@ -26,7 +24,7 @@ func (z *zeroed[P]) Allocate(l mr.Layout, s *mr.Stream) (P, error) {
 		return p, err
 	}
 	if err := fillNew(z.dev, p, l.Size, 0, s); err != nil {
-		return 0, errors.Join(err, z.Deallocate(p, l, s))
+		return 0, rollBack(err, z.MemoryResource, p, l, s)
 	}
 	return p, nil
 }

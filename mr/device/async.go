@@ -203,7 +203,7 @@ func (a *Async) leave() {
 	}
 	a.mu.Unlock()
 	if last {
-		_ = a.pool.destroy() // the caller's own work is done, and it could not try again
+		_ = a.pool.dev.Undo(a.pool.destroy) // the caller's own work is done, and it could not try again
 	}
 }
 

@@ -30,7 +30,7 @@ func newDriverPool(dev *mr.Device, opts AsyncOptions) (_ *driverPool, err error)
 	p := &driverPool{dev: dev, undo: []func() error{release}}
 	defer func() {
 		if err != nil {
-			err = errors.Join(err, p.destroy())
+			err = errors.Join(err, dev.Undo(p.destroy))
 		}
 	}()
 	p.AsyncAllocator, _ = dev.Driver().(driver.AsyncAllocator)
@@ -56,7 +56,12 @@ func newDriverPool(dev *mr.Device, opts AsyncOptions) (_ *driverPool, err error)
 	if err != nil {
 		return nil, err
 	}
-	if err := errors.Join(p.FreeAsync(primer, p.idle), p.flush()); err != nil {
+	free := func() error { return p.FreeAsync(primer, p.idle) }
+	if err := free(); err != nil {
+		p.undo = append(p.undo, free)
+		return nil, err
+	}
+	if err := p.flush(); err != nil {
 		return nil, err
 	}
 	return p, nil
@@ -92,12 +97,18 @@ func (p *driverPool) flush() error {
 	for done := false; err == nil && !done; runtime.Gosched() {
 		done, err = d.Done(e)
 	}
-	return errors.Join(err, d.DestroyEvent(e))
+	return errors.Join(err, p.dev.Undo(func() error { return d.DestroyEvent(e) }))
 }
 
-func (p *driverPool) destroy() (err error) {
-	for _, undo := range slices.Backward(p.undo) {
-		err = errors.Join(err, undo())
+// destroy stops at a failure, and resumes there when it is called again. On a lost device it goes on.
+func (p *driverPool) destroy() (lost error) {
+	for i, undo := range slices.Backward(p.undo) {
+		if err := undo(); errors.Is(err, mr.ErrDeviceLost) {
+			lost = err
+		} else if err != nil {
+			return err
+		}
+		p.undo = p.undo[:i]
 	}
-	return err
+	return lost
 }

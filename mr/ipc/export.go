@@ -28,7 +28,7 @@ type Exported struct {
 func Export(r mr.MemoryResource[device.Ptr], p device.Ptr, s *mr.Stream) (*Exported, error) {
 	e := &Exported{}
 	if err := e.open(r, p, s); err != nil {
-		return nil, errors.Join(fmt.Errorf("ipc: export: %w", err), e.undo.run())
+		return nil, errors.Join(fmt.Errorf("ipc: export: %w", err), mr.DeviceOf(r).Undo(e.undo.run))
 	}
 	return e, nil
 }

@@ -34,7 +34,7 @@ func Import(ctx context.Context, dev *mr.Device, h Handle, s *mr.Stream) (*Impor
 	if errors.Is(err, lease.ErrGone) {
 		err = fmt.Errorf("the export is %w: %w", mr.ErrClosed, err)
 	}
-	return nil, errors.Join(fmt.Errorf("ipc: import: %w", err), i.undo.run())
+	return nil, errors.Join(fmt.Errorf("ipc: import: %w", err), dev.Undo(i.undo.run))
 }
 
 func (i *Imported) open(ctx context.Context, dev *mr.Device, h Handle, s *mr.Stream) (err error) {

@@ -160,7 +160,9 @@ func (p *pages) roomFor(r *request, move bool) (int, error) {
 	if err := p.ready(); err != nil {
 		return 0, err
 	}
-	_ = p.tidy() // it only makes more room; Trim reports its failures
+	if err := p.tidy(); errors.Is(err, mr.ErrDeviceLost) { // else it only makes more room; Trim reports its failures
+		return 0, err
+	}
 	room, err := p.room()
 	switch {
 	case err != nil:

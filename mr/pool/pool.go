@@ -105,7 +105,7 @@ func (e *engine) init(dev *mr.Device, kind mr.Kind, opts Options) error {
 // start takes the initial memory and starts the idle timer.
 func (p *Pool[P]) start() (*Pool[P], error) {
 	if err := p.e.reserveInitial(); err != nil {
-		return nil, errors.Join(err, p.Close())
+		return nil, errors.Join(err, p.e.dev.Undo(p.Close))
 	}
 	if p.e.opts.IdleTimeout > 0 {
 		p.e.startIdler()
