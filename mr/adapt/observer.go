@@ -23,6 +23,7 @@ type Observer[P mr.Pointer] struct {
 // An audience is what an observer shares with its labelled views.
 type audience struct {
 	attached atomic.Pointer[listeners] // nil for none; replaced, never changed
+	size     atomic.Int64              // the number of sinks
 	kind     mr.Kind
 	device   int
 
@@ -97,6 +98,7 @@ func (a *audience) edit(change func([]*attachment) []*attachment) {
 		}
 	}
 	a.attached.Store(next)
+	a.size.Store(int64(len(a.sinks())))
 }
 
 func (a *audience) sinks() []*attachment {

@@ -14,7 +14,9 @@ import (
 	"fmt"
 	"slices"
 	"sync"
+	"sync/atomic"
 
+	"github.com/gpumr/gpumr/internal/bypass"
 	"github.com/gpumr/gpumr/mr"
 	"github.com/gpumr/gpumr/mr/adapt"
 	"github.com/gpumr/gpumr/mr/device"
@@ -24,8 +26,8 @@ import (
 // An Allocator is a caching resource with an [adapt.Observer] built in.
 type Allocator[P mr.Pointer] struct {
 	observer *adapt.Observer[P]
-	streams  *adapt.Ordered[P]
-	cache    cacheSwitch[P]
+	sinks    *atomic.Int64 // with none, the observer is skipped too; nil if there is no pool to skip to
+	shortcut[P]
 
 	mu       sync.Mutex // guards fraction, and keeps the cache's cap in step with it
 	fraction float64
@@ -54,10 +56,16 @@ func (c *config) forDevice(dev *mr.Device) (*Allocator[device.Ptr], error) {
 }
 
 func compose[P mr.Pointer](cache store[P], opts pool.Options, direct mr.MemoryResource[P], neverOn bool) *Allocator[P] {
-	a := &Allocator[P]{cache: cacheSwitch[P]{store: cache, opts: opts, direct: direct, neverOn: neverOn}, fraction: 1}
+	a := &Allocator[P]{fraction: 1}
+	a.cache = cacheSwitch[P]{store: cache, opts: opts, direct: direct, neverOn: neverOn}
 	a.cache.off.Store(neverOn)
 	a.streams = adapt.MultiStream[P](&a.cache)
-	a.observer = adapt.Observe[P](a.streams)
+	if cache.pool == nil {
+		a.observer = adapt.Observe[P](a.streams)
+		return a
+	}
+	a.observer = adapt.Observe[P](&a.shortcut)
+	a.sinks, a.marked = bypass.Load(a.observer), bypass.Load(a.streams)
 	return a
 }
 
@@ -68,29 +76,36 @@ func (a *Allocator[P]) orZero() *Allocator[P] {
 	return a
 }
 
-var errNil = errors.New("the caching allocator is nil")
-
 // Allocate returns a block for work queued on s from now on. It never waits for queued work.
 func (a *Allocator[P]) Allocate(l mr.Layout, s *mr.Stream) (P, error) {
-	if a == nil {
-		return 0, errNil
+	if a == nil || a.sinks == nil || a.sinks.Load() != 0 || !a.mayAllocate() {
+		return a.Observer().Allocate(l, s)
 	}
-	return a.observer.Allocate(l, s)
+	p, err := a.cache.pool.Allocate(l, s) // as the shortcut does, less a call
+	if err != nil {
+		return 0, a.cache.explain(err)
+	}
+	return p, nil
 }
 
 // Deallocate frees a block behind the work queued on s, and on the streams given to [Allocator.UseOn].
 func (a *Allocator[P]) Deallocate(p P, l mr.Layout, s *mr.Stream) error {
-	if a == nil {
-		return errNil
+	if a == nil || a.sinks == nil || a.sinks.Load() != 0 || !a.mayFree() {
+		return a.Observer().Deallocate(p, l, s)
 	}
-	return a.observer.Deallocate(p, l, s)
+	return a.cache.pool.Deallocate(p, l, s)
 }
 
 // Upstream returns the top of the stack that the allocator is made of.
 func (a *Allocator[P]) Upstream() mr.MemoryResource[P] { return a.Observer() }
 
 // Observer returns the built-in observer, which takes a history and other sinks, labels and annotations.
-func (a *Allocator[P]) Observer() *adapt.Observer[P] { return a.orZero().observer }
+func (a *Allocator[P]) Observer() *adapt.Observer[P] {
+	if a == nil {
+		return nil
+	}
+	return a.observer
+}
 
 // Name says what is under the cache: "pages", "chunks" or "async".
 func (a *Allocator[P]) Name() string { return a.orZero().cache.name }

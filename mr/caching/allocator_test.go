@@ -97,6 +97,13 @@ func TestAllocatorKeepsTheContract(t *testing.T) {
 		t.Setenv("GPUMR_NO_MEMORY_CACHING", "1")
 		mrtest.Check(t, device.New, build, mrtest.Options{Traits: mrtest.TracksUses})
 	})
+	t.Run("observed", func(t *testing.T) {
+		mrtest.Check(t, device.New, func(t testing.TB, upstream resource) resource {
+			a := build(t, upstream).(*allocator)
+			a.Observer().Attach(adapt.SinkFunc(func(mr.Record) {}))
+			return a
+		}, mrtest.Options{Traits: mrtest.TracksUses})
+	})
 	t.Run("async", func(t *testing.T) {
 		t.Setenv("GPUMR_ALLOC_CONF", "backend:cudaMallocAsync")
 		mrtest.Check(t, device.New, build, mrtest.Options{Traits: mrtest.TracksUses})

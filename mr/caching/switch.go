@@ -23,15 +23,10 @@ type cacheSwitch[P mr.Pointer] struct {
 }
 
 func (c *cacheSwitch[P]) Allocate(l mr.Layout, s *mr.Stream) (p P, err error) {
-	switch {
-	case c.off.Load():
-		if p, err = c.direct.Allocate(l, s); p != 0 {
-			c.uncached.Add(1)
-		}
-	case c.pool != nil: // saves a call through an interface
-		p, err = c.pool.Allocate(l, s)
-	default:
+	if !c.off.Load() {
 		p, err = c.resource.Allocate(l, s)
+	} else if p, err = c.direct.Allocate(l, s); p != 0 {
+		c.uncached.Add(1)
 	}
 	if err != nil {
 		return 0, c.explain(err)
@@ -73,9 +68,6 @@ func (c *cacheSwitch[P]) byFraction(refusal *mr.OutOfMemoryError) bool {
 }
 
 func (c *cacheSwitch[P]) Deallocate(p P, l mr.Layout, s *mr.Stream) error {
-	if c.uncached.Load() == 0 && c.pool != nil {
-		return c.pool.Deallocate(p, l, s)
-	}
 	owner := c.owner(p)
 	err := owner.Deallocate(p, l, s)
 	if err == nil && owner == c.direct {
