@@ -71,7 +71,7 @@ func (svg *chart) panel(area image.Rectangle, title string, dots []dot) {
 	}
 
 	svg.text(image.Pt(area.Min.X-40, area.Min.Y-18), "panel", "start", title)
-	svg.text(image.Pt(area.Min.X+area.Dx()/2, area.Max.Y+40), "", "middle", "ns for an allocation or a free (log scale)")
+	svg.text(area.Max.Add(image.Pt(-area.Dx()/2, 40)), "", "middle", "ns for an allocation or a free (log scale)")
 	for i := range steps + 1 {
 		at := place(fastest, 1+step*float64(i))
 		svg.line(at, image.Pt(area.Max.X, at.Y))

@@ -38,7 +38,9 @@ func madeUp(t *testing.T) (c *comparison, turns []string) {
 			}
 			turns = append(turns, who.name)
 			time *= []float64{1, 9, 4}[len(w.samples[who.name])]
-			return sample{NsPerOp: time, PeakReserved: int64(need), MinCapacity: need, mapCalls: 2, moved: units.GiB}, nil
+			return sample{
+				NsPerOp: time, PeakReserved: int64(need), MinCapacity: need, mapCalls: 2, moved: units.GiB,
+			}, nil
 		}
 	}
 	require.NoError(t, c.measure(t.Context(), io.Discard))

@@ -131,8 +131,8 @@ func (c *comparison) syntheticTargets(w *workload) (all []target) {
 	if w.name == "streams-4" {
 		_, least := c.bestPeer(func(who contender) float64 { return smallestDevice(w, who) })
 		own := smallestDevice(w, c.named("paged"))
-		all = append(all, target{"paged", fmt.Sprintf("on %s, fits a smaller device than any peer, %.3f", w.name, least),
-			fmt.Sprintf("%.3f", own), own < least})
+		goal := fmt.Sprintf("on %s, fits a smaller device than any peer, %.3f", w.name, least)
+		all = append(all, target{"paged", goal, fmt.Sprintf("%.3f", own), own < least})
 	}
 	return all
 }

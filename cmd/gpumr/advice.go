@@ -49,7 +49,8 @@ func (r *replayer) advise(ctx context.Context, t *trace.Trace, outcomes []outcom
 		return "", nil
 	}
 	if len(unpooled) > 0 {
-		lines = append(lines, "A real driver rounds and fragments, so expect "+strings.Join(unpooled, " or ")+" to take more.")
+		names := strings.Join(unpooled, " or ")
+		lines = append(lines, "A real driver rounds and fragments, so expect "+names+" to take more.")
 	}
 	if unlisted := t.Source.UnlistedLive; unlisted > 0 {
 		lines = append(lines, "Add the "+size(unlisted)+" that the profile leaves out.")

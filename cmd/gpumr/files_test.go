@@ -16,7 +16,8 @@ func TestStatsOfAFileAndOfStandardInput(t *testing.T) {
 	lines := decoded[map[string]any](t, gpumr(t, smallLog, "stats", "--json", path, "-"))
 	require.Len(t, lines, 2)
 	for i, name := range []string{path, "stdin"} {
-		require.Subset(t, lines[i], map[string]any{"trace": name, "allocations": 2., "frees": 1., "peak_live": 5. * mib})
+		want := map[string]any{"trace": name, "allocations": 2., "frees": 1., "peak_live": 5. * mib}
+		require.Subset(t, lines[i], want)
 	}
 	require.Regexp(t, `(?s)^stdin \(RMM log\)\n.*peak live +5 MiB\n +live at the end +3 MiB in 1 block\n$`,
 		gpumr(t, smallLog, "stats").stdout)

@@ -15,7 +15,8 @@ import (
 
 // replayThenBlock starts the command, and returns once it has replayed a file and waits for a silent standard input.
 func replayThenBlock(t *testing.T, path string) *exec.Cmd {
-	cmd := exec.CommandContext(t.Context(), os.Args[0], "replay", "--json", "--device=sim", "--resource=pool", path, "-")
+	cmd := exec.CommandContext(t.Context(), os.Args[0],
+		"replay", "--json", "--device=sim", "--resource=pool", path, "-")
 	cmd.Env = append(os.Environ(), "GPUMR_TEST_MAIN=1")
 	_, err := cmd.StdinPipe()
 	require.NoError(t, err)

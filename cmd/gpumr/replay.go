@@ -82,7 +82,7 @@ func (r *replayer) choose(names string) error {
 		if err != nil {
 			return err
 		}
-		if !slices.ContainsFunc(r.resources, func(chosen lineup.Resource) bool { return chosen.Name == resource.Name }) {
+		if !slices.ContainsFunc(r.resources, func(old lineup.Resource) bool { return old.Name == resource.Name }) {
 			r.resources = append(r.resources, resource)
 		}
 	}

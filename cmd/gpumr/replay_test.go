@@ -77,7 +77,7 @@ func TestAdviceHoldsWhenTheWorkRepeats(t *testing.T) {
 	require.NoError(t, trace.GenerateServing(12).Write(t.Context(), &log, trace.RMMLog))
 	for _, name := range []string{"pool", "paged"} {
 		out := replayOnSim(t, log.String(), "--resource", name, "--min-capacity", "-")
-		advice := regexp.MustCompile(`Use ` + name + `: this fits a device of (.*), also`).FindStringSubmatch(out.stdout)
+		advice := regexp.MustCompile(`Use ` + name + `: this fits a device of (.*),`).FindStringSubmatch(out.stdout)
 		require.NotNil(t, advice, out.stdout)
 		again := replayOnSim(t, log.String(), "--resource", name, "--capacity", advice[1], "-")
 		require.Zero(t, again.status, again.stderr)

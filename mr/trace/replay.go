@@ -112,8 +112,8 @@ func (p *player[P]) measure(ctx context.Context) error {
 	p.result.PeakReserved = int64(cold.Reserved.Peak)
 
 	var times []time.Duration
-	calls := 0
-	for start := time.Now(); len(p.ops) > 0 && (len(times) < p.opts.WarmPasses || time.Since(start) < p.opts.WarmTime); {
+	calls, start := 0, time.Now()
+	for len(p.ops) > 0 && (len(times) < p.opts.WarmPasses || time.Since(start) < p.opts.WarmTime) {
 		spent, err := p.pass(ctx, len(times)+1)
 		if err != nil {
 			return fmt.Errorf("in warm pass %d, %w", len(times)+1, err)

@@ -123,9 +123,10 @@ func TestReplayTimelineFollowsTheColdPass(t *testing.T) {
 		"free,0x1000,1000,0")
 	result, err := trace.Replay(t.Context(), tr, host.New(), trace.ReplayOptions{Timeline: true, WarmPasses: 1})
 	require.NoError(t, err)
-	require.Len(t, result.Reserved, 3)
-	require.Equal(t, []int{0, 2, 3}, []int{result.Reserved[0].Event, result.Reserved[1].Event, result.Reserved[2].Event})
-	require.Equal(t, result.PeakReserved, result.Reserved[1].Bytes)
+	levels := result.Reserved
+	require.Len(t, levels, 3)
+	require.Equal(t, []int{0, 2, 3}, []int{levels[0].Event, levels[1].Event, levels[2].Event})
+	require.Equal(t, result.PeakReserved, levels[1].Bytes)
 	require.Equal(t, []uint64{result.Addrs[0], 0, result.Addrs[2], result.Addrs[0]}, result.Addrs)
 	require.NotEqual(t, result.Addrs[0], result.Addrs[2])
 }
