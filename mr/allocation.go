@@ -12,6 +12,7 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"github.com/gpumr/gpumr/internal/scoped"
 	"github.com/gpumr/gpumr/internal/witness"
 	"github.com/gpumr/gpumr/mr/driver"
 )
@@ -31,13 +32,51 @@ type allocation struct {
 	fences  []Fence    // taken at the use: those of graphs and of volatile streams
 }
 
-func newAllocation[P Pointer](r MemoryResource[P], p P, l Layout, s *Stream) *allocation {
+func newAllocation[P Pointer](r MemoryResource[P], p P, l Layout, s *Stream) (*allocation, error) {
 	a := &allocation{
 		dev: DeviceOf(r), kind: p.Kind(), addr: driver.Addr(p), home: s, born: s.capture(),
 		deallocate: func(s *Stream) error { return r.Deallocate(p, l, s) },
 	}
+	if _, inScope := As[scoped.Owner[*Stream]](r); inScope && l.Size > 0 {
+		return a, a.join(slices.Collect(layers[scoped.Owner[*Stream]](r)))
+	}
 	a.watchForLeak(l.Size)
-	return a
+	return a, nil
+}
+
+// join has the end of any of the scopes free the block, so dropping the buffer is no leak.
+func (a *allocation) join(scopes []scoped.Owner[*Stream]) error {
+	member, deallocate := &scoped.Buffer[*Stream]{Addr: uintptr(a.addr), Free: a.freeAfter}, a.deallocate
+	leave := func() {
+		for _, scope := range scopes {
+			scoped.Remove(scope, member)
+		}
+	}
+	a.deallocate = func(s *Stream) error {
+		err := deallocate(s)
+		if err == nil {
+			leave()
+		}
+		return err
+	}
+	for _, scope := range scopes {
+		if !scoped.Add(scope, member) {
+			leave()
+			return fmt.Errorf("the scope is %w: it ended while the buffer was being made", ErrClosed)
+		}
+	}
+	return nil
+}
+
+// freeAfter frees the block behind the work on a scope's stream, which may be nil or of another device.
+func (a *allocation) freeAfter(s *Stream) error {
+	if s != nil && a.dev.Accepts(a.kind, s) == nil {
+		return a.freeOn(s)
+	}
+	if err := a.note(s); err != nil {
+		return err
+	}
+	return a.freeOn(a.home)
 }
 
 var errFreed = fmt.Errorf("the buffer is %w: it has been freed or moved", ErrClosed)

@@ -19,12 +19,15 @@ const (
 	scopeScan = 32
 )
 
-// A Scope is a resource that remembers its live blocks, so that [Scope.End] can free them all. Deferring that call
-// covers errors, cancellation and panics.
+// A Scope is a resource that remembers its live blocks and buffers, so that [Scope.End] can free them all. Deferring
+// that call covers errors, cancellation and panics.
+//
+// Put it at the top of a stack. Layers above it do not see End free a bare block, and a [Cast] or a resource with
+// several upstreams hides it from buffers.
 type Scope[P mr.Pointer] struct {
-	scopeMark //nolint:unused // found by a type assertion in package mr
-	upstream  mr.MemoryResource[P]
-	stream    *mr.Stream
+	scopeBuffers
+	upstream mr.MemoryResource[P]
+	stream   *mr.Stream
 
 	mu     sync.Mutex  // guards the fields below
 	ended  atomic.Bool // written under mu
@@ -33,8 +36,8 @@ type Scope[P mr.Pointer] struct {
 	inline [scopeInline]scopedBlock[P]
 }
 
-// scopeMark keeps [mr.ReportLeaks] quiet about a scope's buffers. The alias leaves the field unexported.
-type scopeMark = scoped.Mark //nolint:unused // see the field
+// scopeBuffers is found by package mr. The alias leaves the field unexported.
+type scopeBuffers = scoped.Set[*mr.Stream]
 
 type scopedBlock[P mr.Pointer] struct {
 	mr.Block[P]
@@ -162,34 +165,60 @@ func (sc *Scope[P]) find(p P) int {
 type Leftovers struct{ Blocks, Bytes int }
 
 // End frees every live block behind the work queued on the scope's stream and on the stream that it came from, and
-// returns what it freed. The caller orders the scope's stream after any other use, and drops the scope's buffers.
-// Later allocations fail. A block whose free fails stays, for another call.
+// returns what it freed. Later allocations fail. A block whose free fails stays, for another call.
 //
-// It does not wait if the upstream's free does not, as with a pool or [StreamOrdered], unless a block has two streams
-// and both are closed.
+// A buffer goes as by [mr.Buffer.Free]: also behind the other streams that used it, or when a graph that uses it is
+// closed. Its operations then fail. For a bare block, the caller orders the scope's stream after any other use.
+//
+// It does not wait if the upstream's free does not, as with a pool or [StreamOrdered], unless a bare block has two
+// streams and both are closed.
 func (sc *Scope[P]) End() (left Leftovers, err error) {
 	if sc == nil {
 		return left, nil
 	}
 	sc.mu.Lock()
-	blocks := sc.blocks
-	sc.blocks, sc.index = nil, nil
 	sc.ended.Store(true)
+	for _, block := range sc.blocks {
+		left.add(1, block.Layout)
+	}
 	sc.mu.Unlock()
-	for _, block := range slices.Backward(blocks) {
+	kept, err := scoped.End(&sc.scopeBuffers, sc.stream)
+	for _, block := range slices.Backward(sc.takeAllBut(kept, &left)) {
 		s, failure := after(sc.stream, block.stream)
 		if failure == nil {
 			failure = sc.upstream.Deallocate(block.Ptr, block.Layout, s)
 		}
 		if failure != nil {
 			sc.keep(block)
+			left.add(-1, block.Layout)
 			err = errors.Join(err, failure)
-			continue
 		}
-		left.Blocks++
-		left.Bytes += block.Layout.Size
 	}
 	return left, err
+}
+
+func (left *Leftovers) add(blocks int, l mr.Layout) {
+	left.Blocks, left.Bytes = left.Blocks+blocks, left.Bytes+blocks*l.Size
+}
+
+// takeAllBut forgets and returns the blocks, except those that hold one of the sorted addresses.
+func (sc *Scope[P]) takeAllBut(kept []uintptr, left *Leftovers) []scopedBlock[P] {
+	sc.mu.Lock()
+	defer sc.mu.Unlock()
+	blocks := sc.blocks
+	sc.blocks, sc.index = nil, nil
+	if len(kept) == 0 {
+		return blocks
+	}
+	return slices.DeleteFunc(blocks, func(block scopedBlock[P]) bool {
+		i, _ := slices.BinarySearch(kept, uintptr(block.Ptr))
+		stays := i < len(kept) && P(kept[i])-block.Ptr < P(block.Layout.Size)
+		if stays {
+			sc.remember(block)
+			left.add(-1, block.Layout)
+		}
+		return stays
+	})
 }
 
 // after returns one of two streams, the first if it can, having ordered it after the other's work.
