@@ -141,6 +141,10 @@ func (a *allocation) freeOn(s *Stream) error {
 	if !a.freed.CompareAndSwap(false, true) {
 		return nil
 	}
+	return a.releaseOrRevive(s)
+}
+
+func (a *allocation) releaseOrRevive(s *Stream) error {
 	if err := a.release(s); err != nil {
 		a.freed.Store(false)
 		return err
@@ -150,10 +154,7 @@ func (a *allocation) freeOn(s *Stream) error {
 }
 
 func (a *allocation) release(s *Stream) error {
-	later := func() error {
-		a.freed.Store(false)
-		return a.freeOn(s)
-	}
+	later := func() error { return a.releaseOrRevive(s) }
 	capture := s.capture()
 	if capture != nil && capture != a.born && capture.hold(later) {
 		return nil
