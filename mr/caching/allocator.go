@@ -27,7 +27,7 @@ import (
 type Allocator[P mr.Pointer] struct {
 	observer *adapt.Observer[P]
 	sinks    *atomic.Int64 // with none, the observer is skipped too; nil if there is no pool to skip to
-	shortcut[P]
+	below    shortcut[P]
 
 	mu       sync.Mutex // guards fraction, and keeps the cache's cap in step with it
 	fraction float64
@@ -57,15 +57,15 @@ func (c *config) forDevice(dev *mr.Device) (*Allocator[device.Ptr], error) {
 
 func compose[P mr.Pointer](cache store[P], opts pool.Options, direct mr.MemoryResource[P], neverOn bool) *Allocator[P] {
 	a := &Allocator[P]{fraction: 1}
-	a.cache = cacheSwitch[P]{store: cache, opts: opts, direct: direct, neverOn: neverOn}
-	a.cache.off.Store(neverOn)
-	a.streams = adapt.MultiStream[P](&a.cache)
+	a.below.cache = cacheSwitch[P]{store: cache, opts: opts, direct: direct, neverOn: neverOn}
+	a.below.cache.off.Store(neverOn)
+	a.below.streams = adapt.MultiStream[P](&a.below.cache)
 	if cache.pool == nil {
-		a.observer = adapt.Observe[P](a.streams)
+		a.observer = adapt.Observe[P](a.below.streams)
 		return a
 	}
-	a.observer = adapt.Observe[P](&a.shortcut)
-	a.sinks, a.marked = bypass.Load(a.observer), bypass.Load(a.streams)
+	a.observer = adapt.Observe[P](&a.below)
+	a.sinks, a.below.marked = bypass.Load(a.observer), bypass.Load(a.below.streams)
 	return a
 }
 
@@ -78,22 +78,22 @@ func (a *Allocator[P]) orZero() *Allocator[P] {
 
 // Allocate returns a block for work queued on s from now on. It never waits for queued work.
 func (a *Allocator[P]) Allocate(l mr.Layout, s *mr.Stream) (P, error) {
-	if a == nil || a.sinks == nil || a.sinks.Load() != 0 || !a.mayAllocate() {
+	if a == nil || a.sinks == nil || a.sinks.Load() != 0 || !a.below.mayAllocate() {
 		return a.Observer().Allocate(l, s)
 	}
-	p, err := a.cache.pool.Allocate(l, s) // as the shortcut does, less a call
+	p, err := a.below.cache.pool.Allocate(l, s) // as the shortcut does, less a call
 	if err != nil {
-		return 0, a.cache.explain(err)
+		return 0, a.below.cache.explain(err)
 	}
 	return p, nil
 }
 
 // Deallocate frees a block behind the work queued on s, and on the streams given to [Allocator.UseOn].
 func (a *Allocator[P]) Deallocate(p P, l mr.Layout, s *mr.Stream) error {
-	if a == nil || a.sinks == nil || a.sinks.Load() != 0 || !a.mayFree() {
+	if a == nil || a.sinks == nil || a.sinks.Load() != 0 || !a.below.mayFree() {
 		return a.Observer().Deallocate(p, l, s)
 	}
-	return a.cache.pool.Deallocate(p, l, s)
+	return a.below.cache.pool.Deallocate(p, l, s)
 }
 
 // Upstream returns the top of the stack that the allocator is made of.
@@ -108,21 +108,21 @@ func (a *Allocator[P]) Observer() *adapt.Observer[P] {
 }
 
 // Name says what is under the cache: "pages", "chunks" or "async".
-func (a *Allocator[P]) Name() string { return a.orZero().cache.name }
+func (a *Allocator[P]) Name() string { return a.orZero().below.cache.name }
 
 // Device returns the device of the memory.
-func (a *Allocator[P]) Device() *mr.Device { return mr.DeviceOf(a.orZero().cache.direct) }
+func (a *Allocator[P]) Device() *mr.Device { return mr.DeviceOf(a.orZero().below.cache.direct) }
 
 // Free is Deallocate for callers that do not know the block's layout.
 func (a *Allocator[P]) Free(p P, s *mr.Stream) error { return mr.Free(a, p, s) }
 
 // UseOn declares that work on s uses the block that p points into. See [adapt.Ordered.UseOn].
-func (a *Allocator[P]) UseOn(p P, s *mr.Stream) error { return a.orZero().streams.UseOn(p, s) }
+func (a *Allocator[P]) UseOn(p P, s *mr.Stream) error { return a.orZero().below.streams.UseOn(p, s) }
 
 // OnPressure adds a callback that may free memory before a request is refused. See [pool.Pool.OnPressure].
 // The driver's own pool calls none; put [adapt.Retry] on top of it.
 func (a *Allocator[P]) OnPressure(callback func(size int) (freed bool)) (remove func()) {
-	return a.orZero().cache.pool.OnPressure(callback)
+	return a.orZero().below.cache.pool.OnPressure(callback)
 }
 
 // EmptyCache gives all idle memory back to the driver, that of private pools too. It may wait for queued work.
@@ -131,12 +131,12 @@ func (a *Allocator[P]) EmptyCache(ctx context.Context) error { return mr.Trim(ct
 // SetCaching switches the cache. While it is off, each new block comes straight from the driver, so that a memory
 // checker sees its bounds, and its free waits for the stream. Blocks from before stay valid, and are freed as usual.
 func (a *Allocator[P]) SetCaching(on bool) {
-	cache := &a.orZero().cache
+	cache := &a.orZero().below.cache
 	cache.off.Store(!on || cache.neverOn)
 }
 
 // Caching reports whether the cache is on.
-func (a *Allocator[P]) Caching() bool { return !a.orZero().cache.off.Load() }
+func (a *Allocator[P]) Caching() bool { return !a.orZero().below.cache.off.Load() }
 
 // SetMemoryFraction caps the bytes reserved at a share of the device's memory: 1 is no cap, and 0 allows nothing.
 // Lowering it stops growth, and frees nothing. The pool's MaxSize option, if it is lower, still holds.
@@ -144,13 +144,13 @@ func (a *Allocator[P]) SetMemoryFraction(fraction float64) error {
 	if P(0).Kind() != mr.DeviceMemory || a.Device() == nil {
 		return fmt.Errorf("%w: a memory fraction needs an allocator of device memory", mr.ErrUnsupported)
 	}
-	size, err := capOf(a.Device(), fraction, a.cache.opts.MaxSize)
+	size, err := capOf(a.Device(), fraction, a.below.cache.opts.MaxSize)
 	if err != nil {
 		return err
 	}
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	if err = a.cache.setCap(size); err == nil {
+	if err = a.below.cache.setCap(size); err == nil {
 		a.fraction = fraction
 	}
 	return err
@@ -201,8 +201,8 @@ func (a *Allocator[P]) MappedSizes() (sizes []int) {
 
 // Close gives back the memory. It reports live blocks, which can still be freed. See [pool.Pool.Close].
 func (a *Allocator[P]) Close() error {
-	if a == nil || a.streams == nil {
+	if a == nil || a.below.streams == nil {
 		return nil
 	}
-	return errors.Join(a.streams.Close(), a.cache.close())
+	return errors.Join(a.below.streams.Close(), a.below.cache.close())
 }

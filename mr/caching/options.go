@@ -40,7 +40,7 @@ const (
 	Automatic Backing = iota // pages where they are known to be safe
 	Pages                    // pages even where they are opt-in, as on HIP
 	Chunks                   // plain allocations
-	Async                    // the driver's own pool, from device.NewAsync; of the pool's options, only the initial and maximum sizes apply
+	Async                    // the driver's own pool; of Options.Device, only InitialSize and MaxSize apply
 )
 
 // config is Options with the settings and the environment applied.
