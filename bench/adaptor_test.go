@@ -2,6 +2,7 @@ package bench
 
 import (
 	"errors"
+	"context"
 	"io"
 	"log/slog"
 	"sync/atomic"
@@ -40,7 +41,7 @@ func BenchmarkAdaptor(b *testing.B) {
 		{"guard", adapt.Guard(p)},
 		{"scope", adapt.NewScope(p, s)},
 		{"multi-stream", closing(adapt.MultiStream(p), nil)(b)},
-		{"stream-ordered", closing(adapt.StreamOrdered(p), nil)(b)},
+		{"stream-ordered", patient{closing(adapt.StreamOrdered(p), nil)(b)}},
 		{"observe", adapt.Observe(p)},
 		{"log-off", adapt.Log(p, logger(slog.LevelError))},
 		{"log-on", adapt.Log(p, logger(slog.LevelDebug))},
@@ -51,6 +52,13 @@ func BenchmarkAdaptor(b *testing.B) {
 	} {
 		b.Run("adaptor="+adaptor.name, func(b *testing.B) { timePairs(b, adaptor.Memory, s) })
 	}
+}
+
+// patient waits where a refusal asks for that, as StreamOrdered's does now and then on CUDA and HIP.
+type patient struct{ lineup.Memory }
+
+func (p patient) Allocate(l mr.Layout, s *mr.Stream) (device.Ptr, error) {
+	return mr.AllocateContext(context.Background(), p.Memory, l, s)
 }
 
 // BenchmarkLimit sets a limit beside the least that one could cost: an atomic operation in each call.

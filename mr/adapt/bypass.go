@@ -12,4 +12,8 @@ func init() {
 
 func (a *audience) load() *atomic.Int64 { return &a.size }
 
-func (o *Ordered[P]) load() *atomic.Int64 { return &o.tracked }
+// load also leaves it to the upstream to report live blocks, as this layer will see only some calls.
+func (o *Ordered[P]) load() *atomic.Int64 {
+	o.skipped = true
+	return &o.tracked
+}

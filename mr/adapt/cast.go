@@ -4,13 +4,16 @@ import (
 	"context"
 	"fmt"
 
+	"github.com/gpumr/gpumr/internal/fanout"
 	"github.com/gpumr/gpumr/mr"
 )
 
 // Cast changes a resource's pointer type and nothing else: to another library's type, or from managed or pinned to
-// device, for code that only kernels touch. Device memory cannot be cast to a kind that the CPU can touch.
+// device, for code that only kernels touch. Device memory cannot be cast to a kind that the CPU can touch, nor plain
+// host memory to one that a GPU can.
 func Cast[To, From mr.Pointer](r mr.MemoryResource[From]) mr.MemoryResource[To] {
-	if from, to := From(0).Kind(), To(0).Kind(); to.HostVisible() && !from.HostVisible() {
+	from, to := From(0).Kind(), To(0).Kind()
+	if from != to && (from == mr.DeviceMemory || from == mr.HostMemory) {
 		return unusable[To]{fmt.Errorf("%w: %v memory cannot be used as %v memory", mr.ErrUnsupported, from, to)}
 	}
 	// The chain of upstreams ends here, as the type changes. Abilities whose absence shows are added if r has them.
@@ -48,18 +51,10 @@ func (c *cast[To, From]) Device() *mr.Device              { return c.dev }
 func (c *cast[To, From]) ResetStats(which mr.Reset)       { mr.ResetStats(c.source, which) }
 func (c *cast[To, From]) Segments() []mr.Segment          { return mr.SegmentsOf(c.source) }
 func (c *cast[To, From]) GrantPeer(peer *mr.Device) error { return mr.GrantPeer(c.source, peer) }
-func (c *cast[To, From]) Lend(p To) (mr.Loan, error)      { return lend(c.source, From(p)) }
+func (c *cast[To, From]) Lend(p To) (mr.Loan, error)      { return fanout.Lend(c.source, From(p)) }
 
 func (c *cast[To, From]) Trim(ctx context.Context, keep int) error {
 	return mr.Trim(ctx, c.source, keep)
-}
-
-func lend[P mr.Pointer](r mr.MemoryResource[P], p P) (mr.Loan, error) {
-	lender, ok := mr.As[mr.Lender[P]](r)
-	if !ok {
-		return mr.Loan{}, fmt.Errorf("%w: the resource cannot lend its blocks", mr.ErrUnsupported)
-	}
-	return lender.Lend(p)
 }
 
 type castReporter[P mr.Pointer] struct {

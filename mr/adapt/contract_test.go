@@ -14,6 +14,7 @@ import (
 	"github.com/gpumr/gpumr/mr/adapt"
 	"github.com/gpumr/gpumr/mr/device"
 	"github.com/gpumr/gpumr/mr/driver/sim"
+	"github.com/gpumr/gpumr/mr/host"
 	"github.com/gpumr/gpumr/mr/managed"
 	"github.com/gpumr/gpumr/mr/mrtest"
 	"github.com/gpumr/gpumr/mr/pinned"
@@ -123,16 +124,16 @@ func TestNoLayerSwapsInTheDefaultAlignment(t *testing.T) {
 	}
 }
 
-func TestEmptyBlocksPassAFullLimitUnseen(t *testing.T) {
-	k := newKit(t, sim.Config{})
-	var tracker adapt.Tracker
-	r := adapt.Limit(adapt.Observe(k.pool, &tracker), oneMiB)
-	full := take(t, r, oneMiB, k.a)
+// passEmptyBlocks has eight goroutines allocate and free size 0, which must leave no trace.
+func passEmptyBlocks[P mr.Pointer](k kit, r mr.MemoryResource[P]) {
+	t := k.t
+	t.Helper()
+	before, _ := mr.StatsOf(r)
 	calls := k.gpu.Calls()
 	var wg sync.WaitGroup
 	for range 8 {
 		wg.Go(func() {
-			var kept [100]device.Ptr
+			var kept [100]P
 			for i := range kept {
 				var err error
 				kept[i], err = r.Allocate(mr.Layout{}, k.a)
@@ -146,10 +147,33 @@ func TestEmptyBlocksPassAFullLimitUnseen(t *testing.T) {
 	}
 	wg.Wait()
 	assert.Equal(t, calls, k.gpu.Calls())
-	assert.Equal(t, oneMiB, k.pool.Stats().Live.Current)
+	after, _ := mr.StatsOf(r)
+	assert.Equal(t, before, after)
+}
+
+func TestEmptyBlocksPassAFullLimitUnseen(t *testing.T) {
+	k := newKit(t, sim.Config{})
+	var tracker adapt.Tracker
+	r := adapt.Limit(adapt.Observe(k.pool, &tracker), oneMiB)
+	full := take(t, r, oneMiB, k.a)
+	passEmptyBlocks(k, r)
 	_ = refusalOf(t, r, 1, k.a)
 	give(t, r, full, oneMiB, k.a)
 	assert.NoError(t, tracker.Leaks())
+}
+
+func TestEmptyBlocksPassEveryBaseResourceUnseen(t *testing.T) {
+	k := newKit(t, sim.Config{})
+	async, err := device.NewAsync(k.dev, device.AsyncOptions{})
+	require.NoError(t, err)
+	passEmptyBlocks(k, async)
+	assert.NoError(t, async.Close())
+	passEmptyBlocks(k, device.New(k.dev))
+	passEmptyBlocks(k, managed.New(k.dev))
+	passEmptyBlocks(k, managed.NewHostAttached(k.dev))
+	passEmptyBlocks(k, pinned.New(k.dev))
+	passEmptyBlocks(k, pinned.NewWriteCombined(k.dev))
+	passEmptyBlocks(k, host.New())
 }
 
 func TestHostOrderWaitsThroughALoggerAndALimit(t *testing.T) {

@@ -24,3 +24,11 @@ type unusable[P mr.Pointer] struct{ err error }
 
 func (u unusable[P]) Allocate(mr.Layout, *mr.Stream) (P, error) { return 0, u.err }
 func (u unusable[P]) Deallocate(P, mr.Layout, *mr.Stream) error { return u.err }
+
+// orMissing returns r, or in place of nil a resource whose every call says what is wrong.
+func orMissing[P mr.Pointer](r mr.MemoryResource[P]) mr.MemoryResource[P] {
+	if r == nil {
+		return unusable[P]{errNoUpstream}
+	}
+	return r
+}

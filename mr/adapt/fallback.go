@@ -2,12 +2,11 @@ package adapt
 
 import (
 	"cmp"
-	"context"
 	"errors"
 	"fmt"
-	"slices"
 	"sync/atomic"
 
+	"github.com/gpumr/gpumr/internal/fanout"
 	"github.com/gpumr/gpumr/mr"
 	"github.com/gpumr/gpumr/mr/device"
 	"github.com/gpumr/gpumr/mr/managed"
@@ -21,7 +20,7 @@ func Fallback[P mr.Pointer](first, second mr.MemoryResource[P]) mr.MemoryResourc
 	if first == nil || second == nil {
 		return unusable[P]{errNoUpstream}
 	}
-	return &fallback[P]{first: first, second: second}
+	return &fallback[P]{Set: fanout.Set[P]{first, second}}
 }
 
 // Spill is [Fallback] from device memory to managed memory, which kernels can use in its place, though more slowly.
@@ -33,7 +32,7 @@ func Spill(r mr.MemoryResource[device.Ptr], to mr.MemoryResource[managed.Ptr]) m
 }
 
 type fallback[P mr.Pointer] struct {
-	first, second mr.MemoryResource[P]
+	fanout.Set[P] // the first choice and the second
 	failures      atomic.Int64
 	ledger[P, mr.MemoryResource[P]]
 }
@@ -42,10 +41,10 @@ func (f *fallback[P]) Allocate(l mr.Layout, s *mr.Stream) (P, error) {
 	if err := l.Check(); err != nil || l.Size == 0 {
 		return 0, err
 	}
-	source := f.first
+	source := f.Set[0]
 	p, err := source.Allocate(l, s)
 	if firstErr := err; errors.Is(firstErr, mr.ErrOutOfMemory) {
-		source = f.second
+		source = f.Set[1]
 		if p, err = source.Allocate(l, s); errors.Is(err, mr.ErrOutOfMemory) {
 			f.failures.Add(1)
 			err = bothRefused(firstErr, err)
@@ -77,19 +76,8 @@ func (f *fallback[P]) Deallocate(p P, l mr.Layout, s *mr.Stream) error {
 	return f.release(p, l, func(source mr.MemoryResource[P]) error { return source.Deallocate(p, l, s) })
 }
 
-func (f *fallback[P]) Device() *mr.Device { return cmp.Or(mr.DeviceOf(f.first), mr.DeviceOf(f.second)) }
-
-// Trim lets the first choice keep its memory before the second.
-func (f *fallback[P]) Trim(ctx context.Context, keep int) error {
-	err := mr.Trim(ctx, f.first, keep)
-	kept, _ := mr.StatsOf(f.first)
-	return errors.Join(err, mr.Trim(ctx, f.second, max(0, keep-kept.Reserved.Current)))
-}
-
 func (f *fallback[P]) Stats() mr.Stats {
-	first, _ := mr.StatsOf(f.first)
-	second, _ := mr.StatsOf(f.second)
-	stats := f.amend(first.Plus(second))
+	stats := f.amend(f.Set.Stats())
 	stats.Failures = int(f.failures.Load())
 	return stats
 }
@@ -99,18 +87,7 @@ func (f *fallback[P]) ResetStats(which mr.Reset) {
 	if which&mr.Totals != 0 {
 		f.failures.Store(0)
 	}
-	mr.ResetStats(f.first, which)
-	mr.ResetStats(f.second, which)
-}
-
-func (f *fallback[P]) Segments() []mr.Segment {
-	segments := slices.Concat(mr.SegmentsOf(f.first), mr.SegmentsOf(f.second))
-	slices.SortFunc(segments, func(a, b mr.Segment) int { return cmp.Compare(a.Addr, b.Addr) })
-	return segments
-}
-
-func (f *fallback[P]) GrantPeer(peer *mr.Device) error {
-	return errors.Join(mr.GrantPeer(f.first, peer), mr.GrantPeer(f.second, peer))
+	f.Set.ResetStats(which)
 }
 
 func (f *fallback[P]) Lend(p P) (mr.Loan, error) {
@@ -118,5 +95,5 @@ func (f *fallback[P]) Lend(p P) (mr.Loan, error) {
 	if !ok {
 		return mr.Loan{}, errInNoBlock(p)
 	}
-	return lend(source, p)
+	return fanout.Lend(source, p)
 }

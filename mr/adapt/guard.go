@@ -24,9 +24,10 @@ var ErrOverrun = errors.New("write out of bounds")
 // Guard finds writes out of bounds, and shows up reads of memory that is unset or freed. It puts 256 guard bytes on
 // either side of each block, and fills the block with 0xFF when it is new and with 0xDD when it is freed.
 //
-// It is for debugging: a free waits for its stream, to read the guards. If they are damaged, the error matches
+// It is for debugging: a free waits for the block's work, to read the guards. If they are damaged, the error matches
 // [ErrOverrun] and says where. The block is then still live, with its guards mended, and can be freed again.
-// A free on a capturing stream is not checked. One that the upstream fails leaves the block live, but already filled.
+// A block that is allocated or freed in a capture, or marked as used by an open graph, is not checked. A free that the
+// upstream fails leaves the block live, but already filled.
 func Guard[P mr.Pointer](r mr.MemoryResource[P]) mr.MemoryResource[P] {
 	return &guarded[P]{decorator: decorator[P]{orMissing(r)}, dev: mr.DeviceOf(r)}
 }
@@ -34,7 +35,12 @@ func Guard[P mr.Pointer](r mr.MemoryResource[P]) mr.MemoryResource[P] {
 type guarded[P mr.Pointer] struct {
 	decorator[P]
 	dev *mr.Device
-	ledger[P, struct{}]
+	ledger[P, guardNote]
+}
+
+type guardNote struct {
+	written  mr.Fence // on the fills of the guards
+	captured bool     // those fills are in a graph, which may never be launched
 }
 
 // padded returns the layout that holds l between guards, and the block's offset in it.
@@ -53,10 +59,14 @@ func (g *guarded[P]) Allocate(l mr.Layout, s *mr.Stream) (P, error) {
 		return 0, err
 	}
 	p := base + P(offset)
-	if err := errors.Join(g.writeGuards(p, l, s), fillNew(g.dev, p, l.Size, newByte, s)); err != nil {
+	note := guardNote{captured: s.Capturing()}
+	if err = errors.Join(g.writeGuards(p, l, s), fillNew(g.dev, p, l.Size, newByte, s)); err == nil {
+		note.written, err = s.Fence()
+	}
+	if err != nil {
 		return 0, rollBack(err, g.upstream, base, outer, s)
 	}
-	g.enter(p, l, struct{}{})
+	g.enter(p, l, note)
 	return p, nil
 }
 
@@ -67,9 +77,9 @@ func (g *guarded[P]) writeGuards(p P, l mr.Layout, s *mr.Stream) error {
 }
 
 func (g *guarded[P]) Deallocate(p P, l mr.Layout, s *mr.Stream) error {
-	return g.release(p, l, func(struct{}) error {
-		if !s.Capturing() {
-			if err := g.inspect(p, l, s); err != nil {
+	return g.release(p, l, func(note guardNote) error {
+		if !s.Capturing() && !note.captured {
+			if err := g.inspect(p, l, s, note.written); err != nil {
 				return err
 			}
 		}
@@ -78,15 +88,23 @@ func (g *guarded[P]) Deallocate(p P, l mr.Layout, s *mr.Stream) error {
 	})
 }
 
-// inspect waits for s, checks the guards and poisons the block. It works in host order, as s may be closed.
-func (g *guarded[P]) inspect(p P, l mr.Layout, s *mr.Stream) error {
+// inspect waits for the block's work, checks the guards and poisons it. It works in host order, as s may be closed.
+func (g *guarded[P]) inspect(p P, l mr.Layout, s *mr.Stream, written mr.Fence) error {
 	if err := g.dev.Accepts(p.Kind(), s); err != nil {
 		return err
 	}
-	if err := s.Synchronize(context.Background()); err != nil {
+	uses, err := markedUses(g.upstream, p)
+	if err != nil || slices.ContainsFunc(uses, mr.Fence.HeldByGraph) {
 		return err
 	}
-	err := errors.Join(g.checkGuard(p, l, -guardSize), g.checkGuard(p, l, l.Size))
+	err = s.Synchronize(context.Background())
+	for _, f := range append(uses, written) {
+		err = errors.Join(err, f.Wait(context.Background()))
+	}
+	if err != nil {
+		return err
+	}
+	err = errors.Join(g.checkGuard(p, l, -guardSize), g.checkGuard(p, l, l.Size))
 	switch {
 	case errors.Is(err, ErrOverrun):
 		return errors.Join(err, g.writeGuards(p, l, nil))

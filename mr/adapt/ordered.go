@@ -19,22 +19,25 @@ type Ordered[P mr.Pointer] struct {
 	dev       *mr.Device
 	everyFree bool // the upstream's free waits for its stream, so all blocks are tracked and all frees put off
 	freeWaits bool // it waits even in host order
+	skipped   bool // some calls go round it, so lent means nothing
 
 	closed  atomic.Bool
+	lent    atomic.Int64  // bytes that callers hold
 	tracked atomic.Int64  // len(blocks), so that the plain path takes no lock
 	delayed atomic.Int64  // those of them that have been freed
 	given   atomic.Uint64 // counts the frees that have reached the upstream
 
-	mu       sync.Mutex // guards the fields below, and the blocks
-	blocks   map[P]*orderedBlock[P]
-	spare    []*orderedBlock[P]
-	waiting  backlog[*orderedBlock[P]]
-	ready    []*orderedBlock[P] // their work is done
-	refused  []*orderedBlock[P] // by the upstream; tried again by Trim and Close
-	failure  error              // the first such refusal that has not been reported
-	inFlight int                // being freed upstream now
-	pending  int                // bytes of the delayed blocks
-	frees    uint64             // numbers the delayed blocks
+	mu         sync.Mutex // guards the fields below, and the blocks
+	blocks     map[P]*orderedBlock[P]
+	spare      []*orderedBlock[P]
+	waiting    backlog[*orderedBlock[P]]
+	ready      []*orderedBlock[P] // their work is done
+	readyBytes int
+	refused    []*orderedBlock[P] // by the upstream; tried again by Trim and Close
+	failure    error              // the first such refusal that has not been reported
+	inFlight   int                // being freed upstream now
+	pending    int                // bytes of the delayed blocks
+	frees      uint64             // numbers the delayed blocks
 }
 
 type orderedBlock[P mr.Pointer] struct {
@@ -44,20 +47,20 @@ type orderedBlock[P mr.Pointer] struct {
 	fences int    // that have yet to complete
 }
 
-type streamUse struct {
-	stream *mr.Stream
-	fence  mr.Fence
-	taken  bool // at the use: the stream is volatile or was capturing
-}
-
-// maxSpareBlocks bounds the records kept for reuse.
-const maxSpareBlocks = 256
+const (
+	// maxSpareBlocks bounds the records kept for reuse.
+	maxSpareBlocks = 256
+	// Where giving a block back waits for the device, one wait is shared among this much.
+	maxReadyBytes  = 1 << 30
+	maxReadyBlocks = 1 << 14
+)
 
 // StreamOrdered makes the free of any resource non-blocking, at the price of an event for each.
 //
-// On a device whose own free may wait for every stream (Info.FreeWaits: CUDA, HIP), memory goes back to the upstream only
-// in Trim, in Close, and when [mr.AllocateContext] waits after a refusal. Until then it counts as pending, so put a
-// [Limit] below to bound it.
+// On a device whose own free may wait for every stream (Info.FreeWaits: CUDA, HIP), memory goes back to the upstream
+// only in Trim, in Close, and when [mr.AllocateContext] or [mr.Make] waits after a refusal. So that it does not fill
+// the device, Allocate gives such a refusal once 1 GiB or 16,384 blocks are ready to go back. A [Limit] below sets a
+// lower bound.
 func StreamOrdered[P mr.Pointer](r mr.MemoryResource[P]) *Ordered[P] {
 	o := MultiStream(r)
 	o.everyFree, o.freeWaits = true, o.dev != nil && o.dev.Info().FreeWaits
@@ -91,13 +94,16 @@ func (o *Ordered[P]) Allocate(l mr.Layout, s *mr.Stream) (P, error) {
 		return 0, errOrderedClosed
 	}
 	if o.delayed.Load() > 0 && l.Size > 0 {
-		_ = o.collect(!o.freeWaits) // Trim and Close report it
+		if err := o.makeRoom(l); err != nil {
+			return 0, err
+		}
 	}
 	given := o.given.Load()
 	p, err := o.upstream.Allocate(l, s)
 	if err != nil {
 		return 0, o.explain(err, given)
 	}
+	o.lent.Add(int64(l.Size))
 	if o.everyFree && l.Size > 0 {
 		o.mu.Lock()
 		o.track(mr.Block[P]{Ptr: p, Layout: l})
@@ -137,75 +143,24 @@ func (o *Ordered[P]) recycle(b *orderedBlock[P]) {
 	}
 }
 
-// UseOn declares that work on s uses the block that p points into, so that its free takes effect only after the work
-// queued on s by then. No stream is made to wait. For a volatile stream, call it after queueing the work.
-// The zero pointer and the nil stream are ignored. The block must be freed through this adaptor.
-func (o *Ordered[P]) UseOn(p P, s *mr.Stream) error {
-	if !o.valid() {
-		return errNoUpstream
-	}
-	if p == 0 || s == nil {
-		return nil
-	}
-	use := streamUse{stream: s, taken: s.Volatile() || s.Capturing()}
-	if use.taken {
-		var err error
-		if use.fence, err = s.Fence(); err != nil {
-			return err
-		}
-	}
-	block, found := o.Lookup(p)
-	o.mu.Lock()
-	defer o.mu.Unlock()
-	b := o.blocks[block.Ptr]
-	if !found || b == nil && o.everyFree || b != nil && b.freed != 0 {
-		return errInNoBlock(p)
-	}
-	if b == nil {
-		b = o.track(block)
-	}
-	b.note(use)
-	return nil
-}
-
-func (b *orderedBlock[P]) note(use streamUse) {
-	if slices.ContainsFunc(b.uses, use.same) {
-		return
-	}
-	// Finished users are dropped, or a long-lived block would collect a stream for every request.
-	if len(b.uses) == cap(b.uses) {
-		b.uses = slices.DeleteFunc(b.uses, streamUse.over)
-	}
-	b.uses = append(b.uses, use)
-}
-
-func (u streamUse) same(v streamUse) bool {
-	return u.stream == v.stream && u.taken == v.taken && (!u.taken || u.fence == v.fence)
-}
-
-func (u streamUse) over() bool {
-	if !u.taken && (!u.stream.Closed() || u.take() != nil) {
-		return false
-	}
-	done, _ := u.fence.Done() // an error comes up again after the free
-	return done
-}
-
-func (u *streamUse) take() (err error) {
-	if !u.taken {
-		u.fence, err = u.stream.Fence()
-	}
-	return err
-}
-
 // Deallocate frees a block behind the work queued on s and on the streams given to UseOn. It waits only after Close.
 func (o *Ordered[P]) Deallocate(p P, l mr.Layout, s *mr.Stream) error {
 	if !o.valid() {
 		return errNoUpstream
 	}
+	var err error
 	if !o.everyFree && o.tracked.Load() == 0 {
-		return o.upstream.Deallocate(p, l, s)
+		err = o.upstream.Deallocate(p, l, s)
+	} else {
+		err = o.deallocateTracked(p, l, s)
 	}
+	if err == nil {
+		o.lent.Add(-int64(l.Size))
+	}
+	return err
+}
+
+func (o *Ordered[P]) deallocateTracked(p P, l mr.Layout, s *mr.Stream) error {
 	if err := l.Check(); err != nil || p == 0 && l.Size == 0 {
 		return err
 	}
@@ -245,7 +200,8 @@ func (o *Ordered[P]) beginFree(p P, l mr.Layout, s *mr.Stream) (b *orderedBlock[
 	if err := o.dev.Accepts(p.Kind(), s); err != nil {
 		return nil, false, err
 	}
-	shared := slices.ContainsFunc(b.uses, func(u streamUse) bool { return u.stream != s || u.fence.HeldByGraph() })
+	// A use in a capture counts as another stream's, since the graph may be launched on any.
+	shared := slices.ContainsFunc(b.uses, func(u streamUse) bool { return u.stream != s || u.taken })
 	if upstreamWaits := o.everyFree && (s != nil || o.freeWaits); !shared && !upstreamWaits {
 		o.remove(b)
 		return b, false, nil
@@ -309,8 +265,12 @@ func (o *Ordered[P]) Stats() mr.Stats {
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	if !known {
-		stats.Blocks.Current, stats.Live.Current = o.live()
-		stats.Pending = o.pending
+		for _, b := range o.blocks {
+			if b.freed == 0 {
+				stats.Blocks.Current++
+			}
+		}
+		stats.Live.Current, stats.Pending = max(0, int(o.lent.Load())), o.pending
 		return stats
 	}
 	bytes := min(o.pending, stats.Live.Current, stats.Allocated.Current) // a free may be landing just now
@@ -319,14 +279,4 @@ func (o *Ordered[P]) Stats() mr.Stats {
 	stats.Allocated.Remove(bytes)
 	stats.Pending += bytes
 	return stats
-}
-
-// live counts the tracked blocks that have not been freed. The caller holds mu.
-func (o *Ordered[P]) live() (blocks, bytes int) {
-	for _, b := range o.blocks {
-		if b.freed == 0 {
-			blocks, bytes = blocks+1, bytes+b.Layout.Size
-		}
-	}
-	return blocks, bytes
 }

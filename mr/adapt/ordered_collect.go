@@ -18,13 +18,41 @@ func (o *Ordered[P]) collect(mayFree bool) error {
 	o.mu.Lock()
 	err := o.waiting.sweep(func(b *orderedBlock[P]) {
 		if b.fences--; b.fences == 0 {
-			o.ready = append(o.ready, b)
+			o.makeReady(b)
 		}
 	})
 	o.mu.Unlock()
 	for mayFree && o.giveBackOne() {
 	}
 	return err
+}
+
+// makeReady needs mu.
+func (o *Ordered[P]) makeReady(b *orderedBlock[P]) {
+	o.ready, o.readyBytes = append(o.ready, b), o.readyBytes+b.Layout.Size
+}
+
+// makeRoom collects before an allocation. If too much is left that only a caller who may wait can give back, it refuses.
+func (o *Ordered[P]) makeRoom(l mr.Layout) error {
+	_ = o.collect(!o.freeWaits) // Trim and Close report it
+	if !o.freeWaits {
+		return nil
+	}
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	if err := l.Check(); err != nil || !o.overfull() {
+		return err
+	}
+	return &mr.OutOfMemoryError{
+		Layer: "stream-ordered adaptor", Requested: l.Size, TrimmingHelps: true,
+		Live: max(0, int(o.lent.Load())), Pending: o.pending,
+		Wait: func(ctx context.Context) error { return o.drain(ctx, func() bool { return !o.overfull() }) },
+	}
+}
+
+// overfull needs mu.
+func (o *Ordered[P]) overfull() bool {
+	return o.readyBytes >= maxReadyBytes || len(o.ready) >= maxReadyBlocks
 }
 
 func (o *Ordered[P]) collectAfterFree() {
@@ -44,7 +72,7 @@ func (o *Ordered[P]) giveBackOne() bool {
 		return false
 	}
 	b := o.ready[last]
-	o.ready = o.ready[:last]
+	o.ready, o.readyBytes = o.ready[:last], o.readyBytes-b.Layout.Size
 	o.remove(b) // first, as the upstream may hand out the address before its free returns
 	o.inFlight++
 	o.mu.Unlock()
@@ -96,11 +124,30 @@ func (o *Ordered[P]) drain(ctx context.Context, enough func() bool) error {
 	earlier := o.frees
 	o.mu.Unlock()
 	return pollUntil(ctx, func() (bool, error) {
-		err := o.collect(true)
+		err := o.collectPatiently(ctx)
 		o.mu.Lock()
 		defer o.mu.Unlock()
 		return enough() || !o.outstanding(earlier), err
 	})
+}
+
+// collectPatiently is collect for a caller who may wait. The driver's own wait for the device cannot be cancelled, so
+// that wait is made here first.
+func (o *Ordered[P]) collectPatiently(ctx context.Context) error {
+	if !o.freeWaits || ctx.Done() == nil {
+		return o.collect(true)
+	}
+	err := o.collect(false)
+	o.mu.Lock()
+	ready := len(o.ready)
+	o.mu.Unlock()
+	if ready == 0 {
+		return err
+	}
+	if failure := o.dev.Synchronize(ctx); failure != nil && ctx.Err() != nil { // the free reports any other
+		return failure
+	}
+	return errors.Join(err, o.collect(true))
 }
 
 // explain adds to the upstream's refusal what is held here. The count of frees is from before the request.
@@ -131,7 +178,10 @@ func (o *Ordered[P]) Trim(ctx context.Context, keep int) error {
 		return errNoUpstream
 	}
 	o.mu.Lock()
-	o.ready, o.refused = append(o.ready, o.refused...), nil
+	for _, b := range o.refused {
+		o.makeReady(b)
+	}
+	o.refused = nil
 	o.mu.Unlock()
 	err := o.drain(ctx, func() bool { return o.pending <= keep })
 	o.mu.Lock()
@@ -140,7 +190,7 @@ func (o *Ordered[P]) Trim(ctx context.Context, keep int) error {
 	return err
 }
 
-// Close waits for the frees that were put off and carries them out. It reports the blocks that it knows to remain:
+// Close waits for the frees that were put off and carries them out. It reports the blocks that remain:
 // live ones, which can still be freed, and those of an open graph, for which Close can be called again.
 func (o *Ordered[P]) Close() error {
 	if !o.valid() {
@@ -152,8 +202,8 @@ func (o *Ordered[P]) Close() error {
 	}
 	o.mu.Lock()
 	defer o.mu.Unlock()
-	if blocks, bytes := o.live(); blocks > 0 {
-		return fmt.Errorf("the stream-ordered adaptor was closed with %d live blocks (%s)", blocks, units.Format(bytes))
+	if live := int(o.lent.Load()); live > 0 && !o.skipped {
+		return fmt.Errorf("the stream-ordered adaptor was closed with %s still live", units.Format(live))
 	}
 	if o.pending > 0 && o.inFlight == 0 {
 		return fmt.Errorf("%w: an open graph still holds %s", mr.ErrCapturing, units.Format(o.pending))

@@ -2,6 +2,7 @@ package adapt_test
 
 import (
 	"context"
+	"errors"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -12,6 +13,7 @@ import (
 	"github.com/gpumr/gpumr/mr/device"
 	"github.com/gpumr/gpumr/mr/driver/sim"
 	"github.com/gpumr/gpumr/mr/mrtest"
+	"github.com/gpumr/gpumr/mr/pool"
 )
 
 func closedAtEnd(t *testing.T, o *adapt.Ordered[device.Ptr]) *adapt.Ordered[device.Ptr] {
@@ -170,10 +172,61 @@ func TestClosedStreamOrderedReportsLiveBlocksAndStillFreesThem(t *testing.T) {
 	k := newKit(t, sim.Config{})
 	o := adapt.StreamOrdered(device.New(k.dev))
 	p := take(t, o, oneMiB, k.a)
-	assert.ErrorContains(t, o.Close(), "1 live blocks (1 MiB)")
+	assert.ErrorContains(t, o.Close(), "1 MiB still live")
 	_, err := o.Allocate(bytesOf(1), k.a)
 	assert.ErrorIs(t, err, mr.ErrClosed)
 	k.fill(p, oneMiB, 1, k.a)
 	give(t, o, p, oneMiB, k.a)
 	assert.Zero(t, k.gpu.Used(0))
+}
+
+func TestClosedMultiStreamReportsItsOwnLiveBlocksOnly(t *testing.T) {
+	k := newKit(t, sim.Config{})
+	busy, idle := adapt.MultiStream(k.pool), adapt.MultiStream(k.pool)
+	p := take(t, busy, oneMiB, k.a)
+	give(t, idle, take(t, idle, oneKiB, k.a), oneKiB, k.a)
+	assert.NoError(t, idle.Close())
+	assert.ErrorContains(t, busy.Close(), "1 MiB still live")
+	give(t, busy, p, oneMiB, k.a)
+}
+
+func TestBacklogIsBoundedWhereTheFreeWaitsForTheDevice(t *testing.T) {
+	for size, bound := range map[int]int{256 * oneMiB: 4, 256: 1 << 14} {
+		dev, err := mr.OpenDriver(sim.New(sim.Config{FreeWaits: true}), 0)
+		require.NoError(t, err)
+		t.Cleanup(func() { assert.NoError(t, dev.Close()) })
+		p := poolOver(t, device.New(dev), pool.Options{}) // quicker than the simulator's own blocks
+		o := closedAtEnd(t, adapt.StreamOrdered(p))
+		for range bound {
+			give(t, o, take(t, o, size, nil), size, nil)
+		}
+		assert.ErrorContains(t, refusalOf(t, o, size, nil), "waiting would help")
+		require.NoError(t, bufferOf(t, o, size, nil).Free())
+		assert.Equal(t, bound, p.Stats().Blocks.Peak)
+		assert.Equal(t, size, o.Stats().Pending)
+	}
+}
+
+func TestWaitForAFreeThatWaitsForTheDeviceCanBeCancelled(t *testing.T) {
+	k := newKit(t, sim.Config{FreeWaits: true, Capacity: oneMiB})
+	o := closedAtEnd(t, adapt.StreamOrdered(device.New(k.dev)))
+	give(t, o, take(t, o, oneMiB, nil), oneMiB, nil)
+	k.hold(k.b)
+	cancelled, cancel := context.WithCancel(t.Context())
+	cancel()
+	assert.ErrorIs(t, refusalOf(t, o, oneMiB, k.a).Wait(cancelled), context.Canceled)
+	assert.ErrorIs(t, o.Trim(cancelled, 0), context.Canceled)
+}
+
+func TestBlockMarkedInACaptureOutlastsALaunchOnAnotherStream(t *testing.T) {
+	k := newKit(t, sim.Config{})
+	o := closedAtEnd(t, adapt.MultiStream(k.pool))
+	p := take(t, o, oneKiB, k.a)
+	graph, err := k.a.Capture(func() error { return errors.Join(k.view(p, oneKiB).Fill(1, k.a), o.UseOn(p, k.a)) })
+	require.NoError(t, err)
+	k.hold(k.b)
+	require.NoError(t, errors.Join(graph.Launch(k.b), graph.Close()))
+	give(t, o, p, oneKiB, k.a)
+	k.sync(k.a)
+	assert.Equal(t, oneKiB, o.Stats().Pending)
 }

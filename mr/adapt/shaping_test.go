@@ -60,9 +60,11 @@ func TestCastShowsTheAbilitiesOfItsSourceAndNoOthers(t *testing.T) {
 	assert.ErrorIs(t, err, mr.ErrUnsupported)
 }
 
-func TestDeviceMemoryCannotBeCastForTheHost(t *testing.T) {
+func TestMemoryCannotBeCastForAProcessorThatCannotTouchIt(t *testing.T) {
 	_, err := adapt.Cast[pinned.Ptr](unbacked{}).Allocate(bytesOf(1), nil)
 	assert.ErrorContains(t, err, "device memory cannot be used as pinned memory")
+	_, err = adapt.Cast[device.Ptr](host.New()).Allocate(bytesOf(1), nil)
+	assert.ErrorContains(t, err, "host memory cannot be used as device memory")
 }
 
 func TestSpillGoesToManagedMemoryWhenTheDeviceIsFull(t *testing.T) {
@@ -198,4 +200,56 @@ func TestGuardWorksOnPlainHostMemory(t *testing.T) {
 	*(*byte)((buf.Ptr() + 10).Host()) = 1
 	assert.ErrorIs(t, buf.Free(), adapt.ErrOverrun)
 	assert.NoError(t, buf.Free())
+}
+
+// releaseOnceWatched lets a held stream go when somebody has asked the driver about an event.
+func (k kit) releaseOnceWatched(release func()) {
+	asked := k.gpu.CallsTo(sim.CallDone)
+	go func() {
+		yieldUntil(func() bool { return k.gpu.CallsTo(sim.CallDone) > asked || k.t.Context().Err() != nil })
+		release()
+	}()
+}
+
+func TestGuardWaitsForItsOwnFills(t *testing.T) {
+	k := newKit(t, sim.Config{})
+	r, release := adapt.Guard(k.pool), k.hold(k.a)
+	unused := take(t, r, oneKiB, k.a)
+	k.releaseOnceWatched(release)
+	give(t, r, unused, oneKiB, nil)
+}
+
+func TestGuardDoesNotPoisonABlockThatAMarkedStreamStillUses(t *testing.T) {
+	k := newKit(t, sim.Config{})
+	o := closedAtEnd(t, adapt.MultiStream(k.pool))
+	r := adapt.Guard(o)
+	p, duplicate := take(t, r, oneKiB, nil), take(t, k.pool, oneKiB, k.b)
+	k.fill(p, oneKiB, 7, nil)
+	release := k.hold(k.b)
+	require.NoError(t, mr.Copy(k.view(duplicate, oneKiB), k.view(p, oneKiB), k.b))
+	require.NoError(t, o.UseOn(p, k.b))
+	k.releaseOnceWatched(release)
+	give(t, r, p, oneKiB, nil)
+	assert.Equal(t, bytes.Repeat([]byte{7}, oneKiB), k.read(duplicate, oneKiB, k.b))
+	give(t, k.pool, duplicate, oneKiB, k.b)
+}
+
+// forGraphs serves a capturing stream, as a private pool does.
+type forGraphs struct{ *pool.Pool[device.Ptr] }
+
+func (f forGraphs) Allocate(l mr.Layout, _ *mr.Stream) (device.Ptr, error) {
+	return f.Pool.Allocate(l, nil)
+}
+
+func TestGuardsOfAGraphThatNeverRanRaiseNoAlarm(t *testing.T) {
+	k := newKit(t, sim.Config{})
+	r := adapt.Guard(forGraphs{k.pool})
+	var p device.Ptr
+	graph, err := k.a.Capture(func() (err error) {
+		p, err = r.Allocate(bytesOf(oneKiB), k.a)
+		return err
+	})
+	require.NoError(t, err)
+	require.NoError(t, graph.Close())
+	give(t, r, p, oneKiB, k.a)
 }

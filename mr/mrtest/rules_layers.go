@@ -32,8 +32,7 @@ func closeUnderLiveBlock[P mr.Pointer](c *trial[P]) {
 		c.must(closer.Close(), "Close")
 	} else {
 		err := closer.Close()
-		// A layer that tracks uses may know only the blocks that are marked.
-		if _, knowsBlocks := c.top.(mr.Finder[P]); knowsBlocks && !c.has(TracksUses) && err == nil {
+		if _, knowsBlocks := c.top.(mr.Finder[P]); knowsBlocks && err == nil {
 			c.failf("Close did not report a live block")
 		}
 		c.finish(x)
