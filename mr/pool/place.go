@@ -173,6 +173,9 @@ func (e *engine) waitFor(o blocks.Owner, s *mr.Stream) (mr.Fence, error) {
 	if err != nil || e.isAtHand(o, e.laneOf(s)) {
 		return f, err
 	}
+	if f.HeldByGraph() {
+		return f, errOvertaken
+	}
 	if err := s.WaitFor(f); err != nil {
 		return f, err
 	}

@@ -6,6 +6,7 @@ package pool
 import (
 	"context"
 	"errors"
+	"fmt"
 	"math"
 	"slices"
 	"sync"
@@ -16,6 +17,9 @@ import (
 
 // maxTries ends a request whose callbacks keep claiming to have helped.
 const maxTries = 16
+
+// errOvertaken says that a stream began a capture just as its blocks were being taken. Another try leaves it alone.
+var errOvertaken = fmt.Errorf("%w: a stream with freed blocks began a capture", errFull)
 
 // OnPressure adds a callback for when the pool is about to refuse a request of size bytes. It reports whether it freed
 // anything, in which case the pool tries again, up to 16 times. Callbacks run in the order they were added, on the
@@ -46,7 +50,7 @@ func (e *engine) insist(r *request) (blocks.ID, error) {
 		if !errors.Is(err, mr.ErrOutOfMemory) {
 			return id, err
 		}
-		if try == maxTries || !e.awaitTransit(r) && !e.relieve(r.want) {
+		if try == maxTries || !errors.Is(err, errOvertaken) && !e.awaitTransit(r) && !e.relieve(r.want) {
 			return 0, e.refusal(r, err)
 		}
 		if err := e.ready(); err != nil {
