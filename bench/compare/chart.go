@@ -42,8 +42,8 @@ func (c *comparison) chart() string {
 	svg.WriteString(chartHead)
 	fmt.Fprintf(&svg, `<text x="24" y="57">Geometric means over %d real traces. <tspan class="ours">gpumr</tspan> ran `+
 		`on its simulator, and the others over a fake driver whose calls are free.</text>`+"\n", len(c.realWorkloads()))
-	svg.panel(image.Rect(64, 112, 440, 392), "Peak reserved, over the live peak", c.dots(reserved))
-	svg.panel(image.Rect(520, 112, 896, 392), "Smallest device that works, over the live peak", c.dots(smallestDevice))
+	svg.panel(image.Rect(64, 112, 440, 392), "Peak reserved, beyond the live peak", c.dots(reserved))
+	svg.panel(image.Rect(520, 112, 896, 392), "Smallest device that works, beyond the live peak", c.dots(smallestDevice))
 	return svg.String() + "</svg>\n"
 }
 
@@ -56,44 +56,59 @@ func (c *comparison) dots(memory metric) (dots []dot) {
 	return dots
 }
 
-// panel draws a scatter plot, with time on a logarithmic axis.
-func (svg *chart) panel(area image.Rectangle, title string, dots []dot) {
-	const margin = 1.6 // of time, on each side
-	fastest, slowest, most := math.Inf(1), 0.0, 1.0
-	for _, d := range dots {
-		fastest, slowest, most = min(fastest, d.time/margin), max(slowest, d.time*margin), max(most, d.memory)
-	}
-	step := math.Ceil((most-1)*2+0.01) / 10 // at most five of them
-	steps := int((most-1)/step) + 1
-	place := func(time, memory float64) image.Point {
-		return image.Pt(area.Min.X+int(float64(area.Dx())*math.Log(time/fastest)/math.Log(slowest/fastest)),
-			area.Max.Y-int(math.Round(float64(area.Dy())*(memory-1)/(step*float64(steps)))))
-	}
+// An axis is a logarithmic scale.
+type axis struct{ least, most float64 }
 
-	svg.text(image.Pt(area.Min.X-40, area.Min.Y-18), "panel", "start", title)
-	svg.text(area.Max.Add(image.Pt(-area.Dx()/2, 40)), "", "middle", "ns for an allocation or a free (log scale)")
-	for i := range steps + 1 {
-		at := place(fastest, 1+step*float64(i))
-		svg.line(at, image.Pt(area.Max.X, at.Y))
-		svg.text(at.Add(image.Pt(-8, 4)), "", "end", fmt.Sprintf("%.1f×", 1+step*float64(i)))
+func newAxis(dots []dot, value func(dot) float64) axis {
+	const margin = 1.6
+	a := axis{least: math.Inf(1)}
+	for _, d := range dots {
+		a = axis{min(a.least, value(d)/margin), max(a.most, value(d)*margin)}
 	}
-	for decade := 1.0; decade < slowest; decade *= 10 {
-		for _, time := range []float64{decade, 2 * decade, 5 * decade} {
-			if at := place(time, 1); time >= fastest && time <= slowest {
-				svg.line(at, image.Pt(at.X, area.Min.Y))
-				svg.text(at.Add(image.Pt(0, 20)), "", "middle", fmt.Sprint(time))
-			}
-		}
+	return a
+}
+
+func (a axis) offset(value float64, length int) int {
+	return int(float64(length) * math.Log(value/a.least) / math.Log(a.most/a.least))
+}
+
+func (a axis) ticks() (ticks []float64) {
+	for decade := 0.1; decade < a.most; decade *= 10 {
+		ticks = append(ticks, decade, 2*decade, 5*decade)
+	}
+	return slices.DeleteFunc(ticks, func(tick float64) bool { return tick < a.least || tick > a.most })
+}
+
+// excess returns the percentage of memory beyond the live peak, kept above 0 for the logarithm.
+func (d dot) excess() float64 { return max(100*(d.memory-1), 0.1) }
+
+// panel draws a scatter plot.
+func (svg *chart) panel(area image.Rectangle, title string, dots []dot) {
+	across, up := newAxis(dots, func(d dot) float64 { return d.time }), newAxis(dots, dot.excess)
+	place := func(time, excess float64) image.Point {
+		return image.Pt(area.Min.X+across.offset(time, area.Dx()), area.Max.Y-up.offset(excess, area.Dy()))
+	}
+	svg.text(area.Min.Sub(image.Pt(40, 18)), "panel", "start", title)
+	svg.text(area.Max.Add(image.Pt(-area.Dx()/2, 40)), "", "middle", "ns for an allocation or a free (log scales)")
+	for _, excess := range up.ticks() {
+		at := place(across.least, excess)
+		svg.line(at, image.Pt(area.Max.X, at.Y))
+		svg.text(at.Add(image.Pt(-8, 4)), "", "end", fmt.Sprintf("%g%%", excess))
+	}
+	for _, time := range across.ticks() {
+		at := place(time, up.least)
+		svg.line(at, image.Pt(at.X, area.Min.Y))
+		svg.text(at.Add(image.Pt(0, 20)), "", "middle", fmt.Sprint(time))
 	}
 
 	var taken []image.Rectangle
 	for _, d := range dots {
-		at := place(d.time, d.memory)
+		at := place(d.time, d.excess())
 		taken = append(taken, image.Rectangle{at, at}.Inset(-6))
 	}
 	var circles strings.Builder // drawn last, so that no label's halo cuts one
 	for _, d := range dots {
-		at, class := place(d.time, d.memory), "peer"
+		at, class := place(d.time, d.excess()), "peer"
 		if d.ours {
 			class = "ours"
 		}
@@ -109,14 +124,14 @@ func (svg *chart) panel(area image.Rectangle, title string, dots []dot) {
 // placeLabel returns the first box around a dot that is within the plot's width and overlaps nothing.
 func placeLabel(at image.Point, label string, area image.Rectangle, taken []image.Rectangle) image.Rectangle {
 	const gap, height = 9, 14
-	width := 7 * len(label)
+	width := 7*len(label) + 4*strings.Count(label, "m") + 4 // near enough in any font
 	var box image.Rectangle
 	for _, corner := range []image.Point{
 		{gap, -height / 2}, {-gap - width, -height / 2}, {-width / 2, -gap - height}, {0, -gap - height},
 		{-width, -gap - height}, {gap, 0}, {-width / 2, gap}, {-width / 2, -gap - 2*height},
 	} {
 		box = image.Rect(0, 0, width, height).Add(at).Add(corner)
-		if box.In(area.Inset(-height/2)) && !slices.ContainsFunc(taken, box.Overlaps) {
+		if box.In(area.Inset(-2)) && !slices.ContainsFunc(taken, box.Overlaps) {
 			break
 		}
 	}
