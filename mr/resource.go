@@ -86,20 +86,22 @@ func (l Layout) Alignment() int {
 // Check returns [ErrInvalidLayout] if the size is negative or too large to round up, or the alignment is no power of
 // two. A valid layout can grow by up to 2^60 bytes without overflow.
 func (l Layout) Check() error {
-	if l.Size|l.Align >= 0 && l.Align&(l.Align-1) == 0 && l.Size <= maxRequest-l.Align {
+	if (l.Size|l.Align)>>61|l.Align&(l.Align-1) == 0 { // every layer asks, so this is kept small enough to inline
 		return nil
 	}
-	return l.fault()
+	return l.checkUnusual()
 }
 
-func (l Layout) fault() error {
+func (l Layout) checkUnusual() error {
 	switch {
 	case l.Size < 0:
 		return fmt.Errorf("%w: size %d is negative", ErrInvalidLayout, l.Size)
 	case l.Align < 0 || l.Align&(l.Align-1) != 0:
 		return fmt.Errorf("%w: alignment %d is no power of two", ErrInvalidLayout, l.Align)
+	case l.Size > maxRequest-l.Align:
+		return fmt.Errorf("%w: size %d at alignment %d overflows", ErrInvalidLayout, l.Size, l.Alignment())
 	}
-	return fmt.Errorf("%w: size %d at alignment %d overflows", ErrInvalidLayout, l.Size, l.Alignment())
+	return nil
 }
 
 // Matches reports whether two layouts ask for the same thing.

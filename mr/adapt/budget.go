@@ -5,10 +5,8 @@ package adapt
 // The tree has one lock, which costs a single atomic instruction however deep a charge goes.
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
-	"math"
 	"sync"
 
 	"github.com/gpumr/gpumr/internal/spin"
@@ -27,6 +25,7 @@ type Budget struct {
 
 	// tree.mu guards the rest.
 	closed       bool
+	plain        bool // it is open, and has no parent and no waiter
 	limit, floor int
 	used         int    // its own blocks, and what its children hold
 	standing     int    // the part of used that no free gives back: the floors below it, bar reservations
@@ -74,7 +73,7 @@ func NewBudget(limit int, opts BudgetOptions) (*Budget, error) {
 	b := &Budget{parent: opts.Parent, name: opts.Name, countPending: opts.CountPending, limit: limit}
 	switch {
 	case b.parent == nil:
-		b.tree = &budgetTree{round: 1}
+		b.tree, b.plain = &budgetTree{round: 1}, true
 	case b.parent.valid():
 		b.tree, b.countPending = b.parent.tree, b.countPending || b.parent.countPending
 	default:
@@ -231,7 +230,7 @@ func (b *Budget) Close() error {
 	}
 	b.tree.mu.Lock()
 	wasClosed, live := b.closed, b.live
-	b.closed = true
+	b.closed, b.plain = true, false
 	b.moveFloor(0)
 	if b.waiting > 0 {
 		b.tree.serve()
@@ -241,75 +240,4 @@ func (b *Budget) Close() error {
 		return fmt.Errorf("the %s was closed with %s still live", b.layer(), units.Format(live))
 	}
 	return nil
-}
-
-// BudgetStats is a consistent copy of a budget's figures, which take in its descendants. Sizes are in bytes.
-type BudgetStats struct {
-	Limit, Floor int
-	Used         int // what counts against the limit: Live, Pending, and the unused part of reservations and floors
-	Live         int // in blocks that callers hold
-	Peak         int // the most that Live has been
-	Pending      int // freed behind unfinished work; see [BudgetOptions.CountPending]
-	Refused      int // in the requests that were refused, or gave up waiting
-	Refusals     int // the number of those
-	Waiting      int // callers in [Budget.Reserve]
-}
-
-// Stats returns the budget's figures.
-func (b *Budget) Stats() BudgetStats {
-	if !b.valid() {
-		return BudgetStats{}
-	}
-	_ = b.tree.settle() // the bytes stay pending
-	b.tree.mu.Lock()
-	defer b.tree.mu.Unlock()
-	return BudgetStats{
-		Limit: b.limit, Floor: b.floor, Used: b.used, Live: b.live, Peak: max(b.peak, b.live), Pending: b.pending,
-		Refused: b.refused, Refusals: b.refusals, Waiting: b.waiting,
-	}
-}
-
-// A BudgetError is the cause within a budget's [mr.OutOfMemoryError]. A refusal without one came from further down:
-// the pool or the device is full.
-type BudgetError struct {
-	// Budget is the one that lacked room: the one that was asked, or an ancestor.
-	Budget *Budget
-	// TooLarge says that the request would not fit even if everything were freed.
-	TooLarge bool
-}
-
-// Error says which of the two it is.
-func (e *BudgetError) Error() string {
-	if e.TooLarge {
-		return "over budget, and would be even if everything were freed"
-	}
-	return "over budget"
-}
-
-// A shortfall is a refusal as seen under the lock, to be worded outside it.
-type shortfall struct {
-	cause   BudgetError
-	figures mr.OutOfMemoryError
-}
-
-// refuse counts a request to b for which full had no room. The caller holds tree.mu.
-func (b *Budget) refuse(full *Budget, bytes int) shortfall {
-	for a := b; a != nil; a = a.parent {
-		a.refused += min(bytes, math.MaxInt-a.refused)
-		a.refusals++
-	}
-	tooSmall := b.tooSmallFor(bytes)
-	full = cmp.Or(tooSmall, full)
-	return shortfall{
-		cause: BudgetError{Budget: full, TooLarge: tooSmall != nil},
-		figures: mr.OutOfMemoryError{
-			Requested: bytes, Limit: full.limit, Free: max(0, full.limit-full.used),
-			Live: full.live, Pending: full.pending,
-		},
-	}
-}
-
-func (s shortfall) err() *mr.OutOfMemoryError {
-	s.figures.Layer, s.figures.Err = s.cause.Budget.layer(), &s.cause
-	return &s.figures
 }

@@ -40,31 +40,37 @@ type charged[P mr.Pointer] struct {
 
 func chargeFor(size int) int { return units.RoundUp(size, mr.DefaultAlign) }
 
-// Allocate and Deallocate spell out the case of a budget with no parent and no waiter, where a call would cost as much
-// as the work.
+// Allocate and Deallocate spell out the case of a plain budget, where a call would cost as much as the work.
 func (c *charged[P]) Allocate(l mr.Layout, s *mr.Stream) (p P, err error) {
 	if err := l.Check(); err != nil || l.Size == 0 {
 		return 0, err
 	}
 	b, bytes := c.budget, chargeFor(l.Size)
-	b.tree.mu.Lock()
-	if b.parent == nil && !b.closed && !b.isContested() && bytes <= b.limit-b.used {
+	mu := &b.tree.mu
+	if mu.Lock(); b.plain && bytes <= b.limit-b.used {
 		b.live, b.used = b.live+bytes, b.used+bytes
-		b.tree.mu.Unlock()
+		mu.Unlock()
 	} else if err := b.chargeAndUnlock(bytes, l.Size); err != nil {
 		return 0, err
 	}
 	served := false
-	defer func() { // also if a callback below panics
-		if !served {
-			b.tree.mu.Lock()
-			b.refund(bytes, false)
-			b.tree.mu.Unlock()
-		}
-	}()
+	defer b.cancelUnless(&served, bytes) // also if a callback below panics
 	p, err = c.upstream.Allocate(l, s)
 	served = err == nil
 	return p, err
+}
+
+func (b *Budget) cancelUnless(served *bool, bytes int) {
+	if !*served {
+		b.cancel(bytes)
+	}
+}
+
+// cancel takes back the charge for a request that the upstream did not serve.
+func (b *Budget) cancel(bytes int) {
+	b.tree.mu.Lock()
+	defer b.tree.mu.Unlock()
+	b.refund(bytes, false)
 }
 
 func (c *charged[P]) Deallocate(p P, l mr.Layout, s *mr.Stream) error {
@@ -75,13 +81,13 @@ func (c *charged[P]) Deallocate(p P, l mr.Layout, s *mr.Stream) error {
 	if err := c.upstream.Deallocate(p, l, s); err != nil {
 		return err
 	}
-	b.tree.mu.Lock()
-	if b.parent == nil && !b.isContested() && bytes <= b.live {
+	mu := &b.tree.mu
+	if mu.Lock(); b.plain && bytes <= b.live {
 		b.peak, b.live, b.used = max(b.peak, b.live), b.live-bytes, b.used-bytes
 	} else {
 		b.refund(bytes, true)
 	}
-	b.tree.mu.Unlock()
+	mu.Unlock()
 	return nil
 }
 

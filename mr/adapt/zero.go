@@ -5,7 +5,8 @@ import (
 	"github.com/gpumr/gpumr/mr"
 )
 
-// Zero clears every block as it is handed out, so that no caller sees another's bytes.
+// Zero clears every block as it is handed out, so that no caller sees another's bytes. Put it above the pool: below, it
+// clears only new chunks.
 //
 // Device memory is cleared by work queued on the stream, and memory that the CPU can touch is cleared at once. So a
 // managed pool that reuses blocks before their work is done must be [Cast] to device memory first.

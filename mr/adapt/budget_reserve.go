@@ -80,6 +80,7 @@ func (t *budgetTree) enqueue(reservation *Budget) (*waiter, error) {
 func (w *waiter) count(change int) {
 	for a := w.reservation.parent; a != nil; a = a.parent {
 		a.waiting += change
+		a.plain = a.parent == nil && a.waiting == 0 && !a.closed
 	}
 }
 
