@@ -42,6 +42,10 @@ func (t *timeline) mark(s driver.Stream) (Fence, error) {
 			break
 		}
 	}
+	if cap(t.spare) == 0 { // room for the usual lag, or a steady state would allocate whenever it set a new record
+		room := make([]driver.Event, 4*idleEvents)
+		t.spare, t.pending = room[:0:2*idleEvents], room[2*idleEvents:][:0]
+	}
 	if len(t.spare) == 0 {
 		e, err := t.dev.driver.NewEvent(0)
 		if err != nil {

@@ -3,6 +3,7 @@ package main
 import (
 	"context"
 	"log"
+	"math/rand/v2"
 	"os"
 	"runtime"
 	"slices"
@@ -76,16 +77,32 @@ func poolAllocations() (n int64) {
 
 func TestSteadyStateNeitherGrowsNorAllocates(t *testing.T) {
 	defer func(rate int) { runtime.MemProfileRate = rate }(runtime.MemProfileRate)
-	dev, err := mr.OpenDriver(sim.New(sim.Config{}), 0)
+	runtime.MemProfileRate = 1
+	gpu := sim.New(sim.Config{})
+	dev, err := mr.OpenDriver(gpu, 0)
 	require.NoError(t, err)
 	t.Cleanup(func() { assert.NoError(t, dev.Close()) })
 	s, advance := startSolver(t, dev)
-	advance(500)
-	runtime.MemProfileRate = 1
+	// The test, and not the scheduler, says how far the streams lag.
+	runAheadBy := func(steps int) {
+		compute, transfer := gpu.Hold(s.compute.Handle()), gpu.Hold(s.transfer.Handle())
+		advance(steps)
+		compute()
+		transfer()
+		require.NoError(t, dev.Synchronize(t.Context()))
+	}
+	require.NoError(t, dev.Synchronize(t.Context()))
+	cold := poolAllocations()
+	for range 125 { // until the halos have been through the whole pool
+		runAheadBy(runAhead)
+	}
 	warm, allocations := s.pool.Stats(), poolAllocations()
-	advance(1000)
-	// How far the streams lag is up to the scheduler, so a table may still grow once or twice.
-	assert.Less(t, poolAllocations()-allocations, int64(20), "in 4,000 calls")
+	require.Greater(t, allocations, cold, "warming up shows that allocations are seen")
+	random := rand.New(rand.NewPCG(1, 2))
+	for range 200 {
+		runAheadBy(1 + random.IntN(runAhead))
+	}
+	assert.Equal(t, allocations, poolAllocations())
 	assert.Equal(t, warm.Reserved, s.pool.Stats().Reserved)
 	assert.Zero(t, s.pool.Stats().StreamWaits)
 }
