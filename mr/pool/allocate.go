@@ -27,8 +27,10 @@ type request struct {
 	size, align int // multiples of the unit
 	tag         blocks.Tag
 	stream      *mr.Stream
-	desperate   bool  // MaxSplitSize no longer counts
+	desperate   bool  // growing has failed, so every lane is collected and MaxSplitSize no longer counts
 	trouble     error // from a fence; it may explain a refusal
+
+	behindTransit bool // waiting for calls to the upstream may still help
 }
 
 // errFull is a backing's refusal to grow past the pool's cap or into its headroom.

@@ -50,8 +50,17 @@ func NewArena[P mr.Pointer](upstream mr.MemoryResource[P], size int) (*Arena[P],
 	return a, nil
 }
 
+// orZero lets a nil Arena behave as a zero one, which is closed.
+func (a *Arena[P]) orZero() *Arena[P] {
+	if a == nil {
+		return new(Arena[P])
+	}
+	return a
+}
+
 // Allocate returns the next bytes of the arena, for work queued on s from now on.
 func (a *Arena[P]) Allocate(l mr.Layout, s *mr.Stream) (P, error) {
+	a = a.orZero()
 	if err := l.Check(); err != nil || l.Size == 0 {
 		return 0, err
 	}
@@ -92,7 +101,7 @@ func (a *Arena[P]) orderAfterReset(l mr.Layout, s *mr.Stream) error {
 		if queues && use.stream == s && !use.fence.HeldByGraph() {
 			continue
 		}
-		done, err := use.fence.Done()
+		done, err := finished(use.fence)
 		switch {
 		case done:
 			a.before = slices.Delete(a.before, i, i+1)
@@ -128,6 +137,7 @@ func (a *Arena[P]) remember(s *mr.Stream) {
 
 // Deallocate only notes that the next reset must follow the work queued on s.
 func (a *Arena[P]) Deallocate(p P, l mr.Layout, s *mr.Stream) error {
+	a = a.orZero()
 	if err := l.Check(); err != nil || p == 0 && l.Size == 0 {
 		return err
 	}
@@ -140,7 +150,7 @@ func (a *Arena[P]) Deallocate(p P, l mr.Layout, s *mr.Stream) error {
 		return fmt.Errorf("%w: %#x is not in the arena", mr.ErrInvalidPointer, uintptr(p))
 	}
 	err := a.fence(s)
-	if err == nil && a.stats.Blocks.Current > 0 { // a reset may have taken the block already
+	if err == nil && p-a.base < P(a.used) && a.stats.Blocks.Current > 0 { // a reset may have taken the block already
 		a.stats.Blocks.Remove(1)
 		a.stats.Live.Remove(min(l.Size, a.stats.Live.Current))
 	}
@@ -161,7 +171,7 @@ func (a *Arena[P]) fence(s *mr.Stream) error {
 }
 
 func (a *Arena[P]) fenceNow(s *mr.Stream) error {
-	f, err := s.Fence()
+	f, err := fenceOn(s)
 	if err != nil {
 		return err
 	}
@@ -176,7 +186,10 @@ func (a *Arena[P]) fenceNow(s *mr.Stream) error {
 
 // Reset frees every block at once, behind the work queued on s and on each stream that has allocated or freed since the
 // last reset. It does not wait. Blocks from before it must not be freed afterwards.
+//
+// A volatile stream is out of reach here unless it is s, so free its blocks on it first.
 func (a *Arena[P]) Reset(s *mr.Stream) error {
+	a = a.orZero()
 	if err := a.dev.Accepts(P(0).Kind(), s); err != nil {
 		return err
 	}
@@ -198,7 +211,7 @@ func (a *Arena[P]) reset(s *mr.Stream) error {
 		if old.stream != nil && slices.ContainsFunc(a.uses, func(use lastUse) bool { return use.stream == old.stream }) {
 			return true
 		}
-		done, _ := old.fence.Done()
+		done, _ := finished(old.fence)
 		return done
 	}), a.uses...)
 	a.used, a.streams, a.uses = 0, a.streams[:0], a.uses[:0]
@@ -211,16 +224,12 @@ func (a *Arena[P]) reset(s *mr.Stream) error {
 // Close waits for queued work and gives the chunk back. It is repeatable. If blocks are live it reports them, and the
 // chunk goes back when the last is freed, or at a Close after a Reset.
 func (a *Arena[P]) Close() error {
+	a = a.orZero()
 	a.mu.Lock()
-	wasOpen, live := a.open, a.stats
 	a.open = false
-	if !a.owned || live.Blocks.Current > 0 {
+	if live, size := a.stats.Blocks.Current, a.stats.Live.Current; live > 0 || !a.owned {
 		a.mu.Unlock()
-		if wasOpen {
-			return fmt.Errorf("the arena was closed with %d live blocks of %s in all",
-				live.Blocks.Current, units.Format(live.Live.Current))
-		}
-		return nil
+		return closedWith("arena", live, size)
 	}
 	err := a.reset(nil)
 	before := slices.Clone(a.before)
@@ -228,7 +237,7 @@ func (a *Arena[P]) Close() error {
 	a.mu.Unlock()
 
 	for _, use := range before {
-		err = errors.Join(err, use.fence.Wait(context.Background()))
+		err = errors.Join(err, await(context.Background(), use.fence))
 	}
 	if err == nil {
 		err = a.upstream.Deallocate(a.base, a.layout, nil)
@@ -243,13 +252,14 @@ func (a *Arena[P]) Close() error {
 }
 
 // Upstream returns the resource that the chunk came from.
-func (a *Arena[P]) Upstream() mr.MemoryResource[P] { return a.upstream }
+func (a *Arena[P]) Upstream() mr.MemoryResource[P] { return a.orZero().upstream }
 
 // Lookup finds nothing: an arena keeps no record of its blocks, and the upstream would answer with the whole chunk.
 func (a *Arena[P]) Lookup(P) (mr.Block[P], bool) { return mr.Block[P]{}, false }
 
 // Stats returns the arena's figures. Allocated counts all that has been handed out since the last reset.
 func (a *Arena[P]) Stats() mr.Stats {
+	a = a.orZero()
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	stats := a.stats
@@ -260,6 +270,7 @@ func (a *Arena[P]) Stats() mr.Stats {
 
 // ResetStats starts some figures afresh.
 func (a *Arena[P]) ResetStats(which mr.Reset) {
+	a = a.orZero()
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	a.stats.Reset(which)

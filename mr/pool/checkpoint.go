@@ -130,14 +130,11 @@ func (e *engine) orderAfterAll(s *mr.Stream) error {
 			return err
 		}
 	}
-	if s.Volatile() {
-		f, err := fenceOn(s)
-		if err != nil {
-			return err
-		}
-		own.latest = f
+	f, err := fenceOn(s)
+	if err == nil {
+		own.noteFence(f)
 	}
-	return nil
+	return err
 }
 
 // rebuild tiles a chunk afresh with the given live blocks, and gives the rest to an owner.

@@ -1,15 +1,11 @@
 package pool
 
-// Chunks come from an upstream resource, which is user code, so the lock is released around every call to it.
-// Meanwhile the bytes are in transit: they count against the cap, and a request that finds no room waits for the
-// call to return before it gives up.
+// Chunks come from an upstream resource, and go back to it whole. Blocks never merge across them.
 
 import (
 	"cmp"
-	"context"
 	"errors"
 	"slices"
-	"time"
 
 	"github.com/gpumr/gpumr/internal/blocks"
 	"github.com/gpumr/gpumr/internal/units"
@@ -114,9 +110,9 @@ func (c *chunks) take(size int, r *request) (id blocks.ID, err error) {
 		ch.layout.Align = r.align
 	}
 	// The upstream may order the chunk behind work on the stream, which the lane's next fence then covers.
-	// These streams have no such fence, so they ask for memory that anyone can use.
+	// A volatile stream has no such fence, and a graph may run on any stream, so these ask for what anyone can use.
 	s := r.stream
-	if s.Capturing() || s.Volatile() {
+	if c.private != nil || s.Volatile() {
 		s = nil
 	}
 	c.inTransit(size, func() { ch.addr, err = c.source.take(ch.layout, s) })
@@ -231,57 +227,4 @@ func (c *chunks) lend(addr, size int) (loan mr.Loan, err error) {
 		return int(m.Addr)+m.Size <= addr || int(m.Addr) >= addr+size
 	})
 	return loan, err
-}
-
-// transit counts the calls to the upstream that are under way.
-type transit struct {
-	freeWaits bool // giving a chunk back waits for the whole device
-	calls     int
-	incoming  int           // the bytes that they ask for
-	returned  chan struct{} // closed when the next one returns; nil if nobody waits for that
-}
-
-func (e *engine) inTransit(incoming int, call func()) {
-	t := &e.transit
-	t.calls, t.incoming = t.calls+1, t.incoming+incoming
-	defer func() {
-		t.calls, t.incoming = t.calls-1, t.incoming-incoming
-		if t.returned != nil {
-			close(t.returned)
-			t.returned = nil
-		}
-	}()
-	e.unlocked(call)
-}
-
-// waiter returns a function, to be called without the lock, that waits for the next call to return.
-func (t *transit) waiter() func(context.Context) error {
-	if t.returned == nil {
-		t.returned = make(chan struct{})
-	}
-	returned := t.returned
-	return func(ctx context.Context) error {
-		select {
-		case <-returned:
-			return nil
-		case <-ctx.Done():
-			return ctx.Err()
-		}
-	}
-}
-
-// awaitTransit waits for a call that may bring r room, and reports whether one has returned.
-func (e *engine) awaitTransit(r *request) (returned bool) {
-	// The upstream's own callback may be the one that asks, and would wait for itself.
-	const patience = 2 * time.Second
-	if t := &e.transit; t.calls == 0 || t.freeWaits && t.incoming == 0 || r.size > e.maxSize-e.table.Bytes.Current {
-		return false
-	}
-	wait := e.transit.waiter()
-	e.unlocked(func() {
-		ctx, cancel := context.WithTimeout(context.Background(), patience)
-		defer cancel()
-		returned = wait(ctx) == nil
-	})
-	return returned
 }

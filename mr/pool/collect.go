@@ -8,6 +8,7 @@ package pool
 // seldom done in time, and growing at such misses would never end.
 
 import (
+	"context"
 	"errors"
 	"slices"
 
@@ -37,7 +38,7 @@ func (e *engine) fenceOf(o blocks.Owner) (mr.Fence, error) {
 }
 
 // fenceOn returns a fence on a stream's work so far. A lost device runs no more work, so its fences count as done,
-// here and in finished: memory that it shares with other devices stays of use to them.
+// here and below: memory that it shares with other devices stays of use to them.
 func fenceOn(s *mr.Stream) (mr.Fence, error) {
 	f, err := s.Fence()
 	if errors.Is(err, mr.ErrDeviceLost) {
@@ -52,6 +53,13 @@ func finished(f mr.Fence) (bool, error) {
 		return true, nil
 	}
 	return done, err
+}
+
+func await(ctx context.Context, f mr.Fence) error {
+	if err := f.Wait(ctx); !errors.Is(err, mr.ErrDeviceLost) {
+		return err
+	}
+	return nil
 }
 
 // collect cleans the blocks whose work is done, except in one lane's heap, and seals lanes for the next time.
@@ -82,7 +90,7 @@ func (e *engine) collectLane(ln *lane, thorough bool) error {
 	if !thorough && !ln.stream.Closed() && e.mayKeep(ln) {
 		return nil
 	}
-	if onlyFrees && ln.unfenced && e.private == nil {
+	if onlyFrees && ln.unfenced {
 		ln.receives = true
 		e.leaveFastPath(ln) // which also lets the pool see its next allocation
 	}

@@ -27,7 +27,7 @@ type Fixed[P mr.Pointer] struct {
 // NewFixed makes a fixed-size pool that takes chunks from upstream. Close it when it is no longer needed.
 func NewFixed[P mr.Pointer](upstream mr.MemoryResource[P], opts FixedOptions) (*Fixed[P], error) {
 	size, count := cmp.Or(opts.BlockSize, units.MiB), cmp.Or(opts.BlocksPerChunk, 128)
-	if size < 0 || count < 0 || size > maxBlock/count {
+	if size < 0 || count < 0 || max(size, mr.DefaultAlign) > maxBlock/count {
 		return nil, fmt.Errorf("%w: cannot make chunks of %d blocks of %d bytes", mr.ErrInvalidLayout, count, size)
 	}
 	rounded := units.RoundUp(size, mr.DefaultAlign)
@@ -40,21 +40,29 @@ func NewFixed[P mr.Pointer](upstream mr.MemoryResource[P], opts FixedOptions) (*
 	return &Fixed[P]{pool: p, blockSize: size}, nil
 }
 
+// inner returns nil, which refuses everything, unless f was made by NewFixed.
+func (f *Fixed[P]) inner() *Pool[P] {
+	if f == nil {
+		return nil
+	}
+	return f.pool
+}
+
 // Allocate returns a block. A request larger than the block size is [mr.ErrInvalidLayout].
 func (f *Fixed[P]) Allocate(l mr.Layout, s *mr.Stream) (P, error) {
-	if l.Size > f.blockSize {
+	if f.inner() != nil && l.Size > f.blockSize {
 		return 0, fmt.Errorf("%w: %d bytes do not fit blocks of %d", mr.ErrInvalidLayout, l.Size, f.blockSize)
 	}
-	return f.pool.Allocate(l, s)
+	return f.inner().Allocate(l, s)
 }
 
 // Deallocate is as [Pool.Deallocate].
 func (f *Fixed[P]) Deallocate(p P, l mr.Layout, s *mr.Stream) error {
-	return f.pool.Deallocate(p, l, s)
+	return f.inner().Deallocate(p, l, s)
 }
 
 // Upstream returns the pool that keeps the blocks, through which statistics, trimming and look-up are found.
-func (f *Fixed[P]) Upstream() mr.MemoryResource[P] { return f.pool }
+func (f *Fixed[P]) Upstream() mr.MemoryResource[P] { return f.inner() }
 
 // Close is as [Pool.Close].
-func (f *Fixed[P]) Close() error { return f.pool.Close() }
+func (f *Fixed[P]) Close() error { return f.inner().Close() }

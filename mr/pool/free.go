@@ -1,12 +1,11 @@
 package pool
 
 // A free leaves the fast path if it is bad, or if the block needs a fence now: the CPU can touch it, its stream may
-// vanish or is being captured, or it is on loan to another process.
+// vanish or is being captured, or it is on loan to another process. Every free of a private pool leaves it.
 
 import (
 	"context"
 	"fmt"
-	"sync"
 
 	"github.com/gpumr/gpumr/internal/blocks"
 	"github.com/gpumr/gpumr/mr"
@@ -71,7 +70,7 @@ func (e *engine) free(id blocks.ID, s *mr.Stream) (err error) {
 	case s != nil && !e.lazy:
 		ln.queue = append(ln.queue, heldBlock{id, f})
 	default:
-		ln.latest = f
+		ln.noteFence(f)
 		size := e.table.At(id).Size
 		e.table.Put(id, ln.heap.Young())
 		if ln.receives {
@@ -88,63 +87,5 @@ func (e *engine) free(id blocks.ID, s *mr.Stream) (err error) {
 func (e *engine) drainIfClosed() {
 	if e.closed && e.table.Count.Current == 0 {
 		_ = e.trim(context.Background(), 0)
-	}
-}
-
-// A loan counts the borrowers of a block.
-type loan struct {
-	borrowers int
-	freed     *heldBlock // the free that is put off, if there has been one
-}
-
-// Lend holds in place the live block that ptr points into, for use by another process. If the block is freed before
-// the loan ends, it stays pending until then. See [mr.Lender].
-func (p *Pool[P]) Lend(ptr P) (mr.Loan, error) {
-	e := p.engine()
-	e.mu.Lock()
-	defer e.mu.Unlock()
-	if err := e.ready(); err != nil {
-		return mr.Loan{}, err
-	}
-	id := e.holding(int(ptr))
-	if id == 0 {
-		return mr.Loan{}, fmt.Errorf("%w: %#x is in no live block of the pool", mr.ErrInvalidPointer, uintptr(ptr))
-	}
-	if e.loans == nil {
-		e.loans = map[blocks.ID]*loan{}
-	}
-	if e.loans[id] == nil {
-		e.loans[id] = new(loan)
-	}
-	e.loans[id].borrowers++
-	b := e.table.At(id)
-	b.Tag |= tagLent
-
-	below, err := e.backing.lend(b.Addr, b.Want)
-	if err != nil {
-		e.endLoan(id)
-		return mr.Loan{}, err
-	}
-	return mr.Loan{Pages: below.Pages, End: sync.OnceValue(func() (err error) {
-		if below.End != nil {
-			err = below.End()
-		}
-		e.mu.Lock()
-		defer e.mu.Unlock()
-		e.endLoan(id)
-		return err
-	})}, nil
-}
-
-func (e *engine) endLoan(id blocks.ID) {
-	lent := e.loans[id]
-	if lent.borrowers--; lent.borrowers > 0 {
-		return
-	}
-	delete(e.loans, id)
-	e.table.At(id).Tag &^= tagLent
-	if lent.freed != nil {
-		e.held = append(e.held, *lent.freed)
-		e.drainIfClosed()
 	}
 }

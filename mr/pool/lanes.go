@@ -33,10 +33,11 @@ type lane struct {
 	heap     *blocks.Heap
 	unfenced bool // its frees need no fence
 
-	sealed bool
-	seal   mr.Fence    // covers the old generation
-	latest mr.Fence    // of a volatile stream: taken at its last free
-	queue  []heldBlock // frees of memory that the CPU can touch, oldest first
+	sealed  bool
+	seal    mr.Fence    // covers the old generation
+	latest  mr.Fence    // unless it is unfenced: taken at its last free
+	outside mr.Fence    // the same, but never in a capture
+	queue   []heldBlock // frees of memory that the CPU can touch, oldest first
 
 	allowance int  // what it may keep while the pool can grow, if more than smallLane
 	lastLoss  int  // the bytes that it held when it was last sealed
@@ -74,6 +75,13 @@ func (e *engine) laneOf(s *mr.Stream) *lane {
 	return ln
 }
 
+// noteFence keeps a fence that covers the lane's young blocks.
+func (ln *lane) noteFence(f mr.Fence) {
+	if ln.latest = f; !ln.stream.Capturing() {
+		ln.outside = f
+	}
+}
+
 // leaveFastPath takes a lane out of the quick table.
 func (e *engine) leaveFastPath(ln *lane) {
 	if slot := &e.quick[ln.stream.ID()%quickLanes]; *slot == ln {
@@ -95,7 +103,7 @@ func (e *engine) newLane(s *mr.Stream) *lane {
 		}
 		e.all = append(e.all, ln)
 	}
-	ln.stream, ln.unfenced = s, e.lazy && !s.Volatile()
+	ln.stream, ln.unfenced = s, e.lazy && !s.Volatile() && e.private == nil
 	e.byStream[s] = ln
 	return ln
 }

@@ -73,6 +73,7 @@ func statisticsAddUp[P mr.Pointer](t *testing.T, build maker[P]) {
 			}
 		}
 		assert.Equal(t, []int{live, len(r.live)}, []int{s.Live.Current, s.Blocks.Current})
+		assert.GreaterOrEqual(t, min(s.Pending, s.Cached, s.Fragmented, s.LargestFree), 0)
 		assert.Equal(t, r.gpu.Used(0)+r.gpu.Live().HostBytes, s.Reserved.Current)
 		assert.Equal(t, []int{s.Allocated.Current, s.Pending, s.Cached},
 			[]int{spans[mr.SpanLive], spans[mr.SpanPending], spans[mr.SpanCached]})
@@ -286,8 +287,7 @@ func TestBadOptionsAreRefused(t *testing.T) {
 func TestZeroAndNilPoolsGiveErrors(t *testing.T) {
 	l := mr.Layout{Size: 1}
 	second := func(_ any, err error) error { return err }
-	for _, p := range []*pool.Pool[device.Ptr]{nil, {}} {
-		private := (*pool.Private[device.Ptr])(p)
+	for p, private := range map[*pool.Pool[device.Ptr]]*privatePool{nil: nil, {}: {}} {
 		_, _, errRestore := private.Restore(pool.Checkpoint{}, nil)
 		for i, err := range []error{
 			second(p.Allocate(l, nil)), p.Deallocate(256, l, nil), p.Trim(t.Context(), 0), p.SetMaxSize(1),

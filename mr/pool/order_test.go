@@ -1,15 +1,18 @@
 package pool_test
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"runtime"
 	"sync"
 	"testing"
+	"unsafe"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/gpumr/gpumr/internal/fakegpu"
 	"github.com/gpumr/gpumr/internal/testgpu"
 	"github.com/gpumr/gpumr/mr"
 	"github.com/gpumr/gpumr/mr/device"
@@ -46,12 +49,13 @@ func hostVisibleMemoryIsReusedOnlyWhenDone[P mr.HostPointer](t *testing.T, build
 	release := r.freeBusy(x, r.a)
 	y := r.take(mib, r.a)
 	assert.NotEqual(t, x, y)
-	*(*byte)(y.Host()) = 0x11
+	written := bytes.Repeat([]byte{0x11}, mib)
+	copy(unsafe.Slice((*byte)(y.Host()), mib), written)
 	assert.ErrorContains(t, r.refused(mib, r.a), "waiting would help")
 	release()
 	r.sync()
 	assert.Equal(t, x, r.take(mib, r.a))
-	assert.EqualValues(t, 0x11, *(*byte)(y.Host()))
+	assert.True(t, bytes.Equal(written, unsafe.Slice((*byte)(y.Host()), mib)))
 }
 
 func TestHostVisibleMemoryIsReusedOnlyWhenDone(t *testing.T) {
@@ -201,6 +205,7 @@ func TestAProducerStallsAtTheCapUntilCancelled(t *testing.T) {
 }
 
 func TestPoolWorksOnItsOwnDeviceFromAnyThread(t *testing.T) {
+	const invalidValue = 1 // which is neither retried nor fatal
 	testgpu.EachFake(t, func(t *testing.T, g testgpu.GPU) {
 		eachBacking(t, func(t *testing.T, build maker[device.Ptr]) {
 			p, err := build(g.Device(1), pool.Options{MaxSize: 8 * mib})
@@ -208,17 +213,26 @@ func TestPoolWorksOnItsOwnDeviceFromAnyThread(t *testing.T) {
 			s, l := g.Stream(1), mr.Layout{Size: 4 * mib}
 			work := func() error {
 				before, _ := g.Driver.(driver.Adopter).Current()
+				keepsContext := func(err error) error {
+					after, _ := g.Driver.(driver.Adopter).Current()
+					assert.Equal(t, before, after)
+					return err
+				}
+				g.Fake.Fail(fakegpu.Fault{Code: invalidValue})
+				_, err := p.Allocate(l, s)
+				require.Error(t, keepsContext(err))
 				block, err := p.Allocate(l, s)
-				require.NoError(t, err)
+				require.NoError(t, keepsContext(err))
 				assert.Equal(t, []int{0, 4 * mib}, []int{g.Used(0), g.Used(1)})
 				_, err = p.Allocate(mr.Layout{Size: 8 * mib}, s)
-				require.ErrorIs(t, err, mr.ErrOutOfMemory)
+				require.ErrorIs(t, keepsContext(err), mr.ErrOutOfMemory)
 				var other sync.WaitGroup // this thread is locked, so that is another
 				other.Go(func() { assert.NoError(t, p.Deallocate(block, l, s)) })
 				other.Wait()
-				require.NoError(t, p.Trim(t.Context(), 0))
-				after, _ := g.Driver.(driver.Adopter).Current()
-				assert.Equal(t, before, after)
+				g.Fake.Fail(fakegpu.Fault{Code: invalidValue})
+				require.Error(t, keepsContext(p.Trim(t.Context(), 0)))
+				require.NoError(t, keepsContext(p.Trim(t.Context(), 0)))
+				assert.Zero(t, g.Used(1))
 				return nil
 			}
 			require.NoError(t, g.Device(0).Do(work))

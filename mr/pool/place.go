@@ -106,6 +106,9 @@ func (e *engine) gather(r *request, thorough bool) blocks.ID {
 		spared = nil
 	}
 	r.trouble = e.collect(spared, thorough)
+	if thorough && spared != nil && !ln.stream.Capturing() { // a finished seal that stayed would pass for a remedy
+		r.trouble = cmp.Or(r.trouble, e.unseal(ln))
+	}
 	if id := e.fit(r); id != 0 {
 		return id
 	}

@@ -3,6 +3,9 @@
 // A [Pool] serves any size in constant time, and keeps what is freed for the next request. [New] makes one over chunks
 // from any upstream resource. [NewPaged] makes one over the driver's virtual memory, where fragmentation costs
 // addresses and not memory. A [Private] pool serves streams that are being captured into graphs.
+//
+// Three simpler shapes compose with these: an [Arena] for scratch, a [Fixed] pool for blocks of one size, and [Route],
+// which chooses a resource by size.
 package pool
 
 // One engine drives every Pool. Its parts, a file each:
@@ -13,9 +16,9 @@ package pool
 //	allocate.go   the ladder that a request climbs when the fast path misses
 //	place.go      finding room among the cached blocks
 //	refusal.go    the top of that ladder: pressure callbacks, the error, and its remedy
-//	free.go       frees that need a fence, and blocks on loan
-//	trim.go       giving memory back
-//	chunks.go     the backing that takes memory from an upstream
+//	free.go       frees that need a fence, and loan.go, those that must be put off
+//	trim.go       giving memory back, and idle.go, doing so unasked
+//	chunks.go     the backing that takes memory from an upstream, and transit.go, the calls to it
 //	pages.go      the backing that maps it, and remap.go, which moves it
 //	watch.go      packing better when memory is short
 

@@ -20,7 +20,7 @@ import (
 //
 // What one capture frees, the next may reuse. So graphs that share a pool must not run at the same time, and each may
 // overwrite what the others have freed. Blocks allocated outside a capture are safe from that.
-type Private[P mr.Pointer] Pool[P]
+type Private[P mr.Pointer] struct{ inner Pool[P] }
 
 // PrivateOptions configure a [Private] pool.
 type PrivateOptions struct {
@@ -43,7 +43,8 @@ var lastPrivate atomic.Int64
 
 // NewPrivate makes a private pool that takes chunks from upstream, which is usually the program's ordinary pool.
 func NewPrivate[P mr.Pointer](upstream mr.MemoryResource[P], opts PrivateOptions) (*Private[P], error) {
-	p := new(Pool[P])
+	private := new(Private[P])
+	p := private.pool()
 	if err := p.overChunks(upstream, Options{MaxSize: opts.MaxSize}); err != nil {
 		return nil, err
 	}
@@ -55,10 +56,15 @@ func NewPrivate[P mr.Pointer](upstream mr.MemoryResource[P], opts PrivateOptions
 		defer e.mu.Unlock()
 		e.children = append(slices.Clip(e.children), &p.e)
 	}
-	return (*Private[P])(p), nil
+	return private, nil
 }
 
-func (p *Private[P]) pool() *Pool[P] { return (*Pool[P])(p) }
+func (p *Private[P]) pool() *Pool[P] {
+	if p == nil {
+		return nil
+	}
+	return &p.inner
+}
 
 // Allocate returns a block for work queued, or captured, on s from now on.
 func (p *Private[P]) Allocate(l mr.Layout, s *mr.Stream) (P, error) { return p.pool().Allocate(l, s) }
@@ -141,11 +147,27 @@ func (e *engine) noteGraphs(s *mr.Stream) error {
 	if !s.Capturing() {
 		return nil
 	}
+	e.holdOutsideFrees(e.laneOf(s))
 	f, err := s.Fence()
 	if err == nil && !slices.Contains(e.private.graphs, f) {
 		e.private.graphs = append(e.private.graphs, f)
 	}
 	return err
+}
+
+// holdOutsideFrees keeps a capturing lane's blocks from the capture if work from before it may still use them.
+// The graph may be launched on another stream, which does not follow that work.
+func (e *engine) holdOutsideFrees(ln *lane) {
+	f := ln.outside
+	ln.outside = mr.Fence{}
+	if done, _ := finished(f); done { // one that cannot be read may still run
+		return
+	}
+	for id := range e.table.From(ln.heap, 0) {
+		e.table.Hold(id)
+		e.held = append(e.held, heldBlock{id, f})
+		e.stats.Pending += e.table.At(id).Size
+	}
 }
 
 // noteCaptured marks the chunk of a block that is allocated or freed on s, if that is in a capture.

@@ -25,7 +25,9 @@ func TestABlockFreedInACaptureIsHeldForTheGraph(t *testing.T) {
 			r.free(y, r.a)
 			_, err := r.try(mib, r.a)
 			require.ErrorIs(t, err, mr.ErrCapturing)
-			assert.Nil(t, r.refused(4*mib, r.b).Wait)
+			for range 2 {
+				assert.Nil(t, r.refused(4*mib, r.b).Wait)
+			}
 			r.trim()
 			return nil
 		})
@@ -141,6 +143,25 @@ func TestAPrivatePoolYieldsOnlyIfItMayAndNoGraphUsesIt(t *testing.T) {
 	}
 }
 
+func TestAGraphLaunchedElsewhereDoesNotOverwriteABlockFreedBeforeItsCapture(t *testing.T) {
+	r := capped(t, chunked, 0)
+	p := newPrivate(r, pool.PrivateOptions{})
+	release := r.hold(r.a)
+	useScratch(r, p, 2*mib, r.a)
+	graph := capture(r, r.a, func() { useScratch(r, p, 2*mib, r.a) })
+	require.NoError(t, graph.Launch(r.b))
+	release()
+	assert.NoError(t, r.gpu.Err())
+}
+
+func TestACaptureReusesWhatItsStreamHasFinishedWith(t *testing.T) {
+	r := capped(t, chunked, 0)
+	p := newPrivate(r, pool.PrivateOptions{})
+	warm := useScratch(r, p, 2*mib, r.a)
+	r.sync()
+	capture(r, r.a, func() { assert.Equal(t, warm, useScratch(r, p, 2*mib, r.a)) })
+}
+
 func TestNoSplitHandsOutBlocksWhole(t *testing.T) {
 	r := capped(t, chunked, 0)
 	p := newPrivate(r, pool.PrivateOptions{NoSplit: true})
@@ -189,7 +210,7 @@ func TestRestoreBringsBackTheLiveBlocksOfACheckpoint(t *testing.T) {
 	require.NoError(t, err)
 	assert.Equal(t, [][]mr.Block[device.Ptr]{now, then, then}, [][]mr.Block[device.Ptr]{freed, created, p.Live()})
 	assert.True(t, r.busy(r.b))
-	require.NoError(t, (*pool.Pool[device.Ptr])(p).Check())
+	require.NoError(t, p.Check())
 	release()
 
 	_, _, err = newPrivate(r, pool.PrivateOptions{}).Restore(checkpoint, r.b)

@@ -50,7 +50,7 @@ func (e *engine) insist(r *request) (blocks.ID, error) {
 		if !errors.Is(err, mr.ErrOutOfMemory) {
 			return id, err
 		}
-		if try == maxTries || !errors.Is(err, errOvertaken) && !e.awaitTransit(r) && !e.relieve(r.want) {
+		if try == maxTries || !errors.Is(err, errOvertaken) && !e.awaitTransit(r, err) && !e.relieve(r.want) {
 			return 0, e.refusal(r, err)
 		}
 		if err := e.ready(); err != nil {
@@ -91,7 +91,7 @@ func (e *engine) refusal(r *request, cause error) error {
 	now := e.snapshot()
 	refusal.Requested, refusal.Live, refusal.Pending = r.want, now.Live.Current, now.Pending
 	refusal.Cached, refusal.LargestFree = now.Cached, now.LargestFree
-	if r.size-room > now.Cached+now.Pending+e.transit.incoming {
+	if !r.desperate || r.size-room > now.Cached+now.Pending+e.transit.incoming {
 		return refusal
 	}
 	if remedy := e.remedy(r, now); remedy != nil {
@@ -106,12 +106,10 @@ func (e *engine) refusal(r *request, cause error) error {
 // remedy returns what a caller who can block should do before trying again, or nil.
 func (e *engine) remedy(r *request, now mr.Stats) func(context.Context) error {
 	var wait func(context.Context) error
-	fences := e.awaited(false)
-	if r.trouble != nil { // a fence that cannot be read would end every wait at once
-		fences = slices.DeleteFunc(fences, func(f mr.Fence) bool { _, err := finished(f); return err != nil })
-	}
+	// A fence that cannot be read would end every wait at once.
+	fences := slices.DeleteFunc(e.awaited(false), func(f mr.Fence) bool { _, err := finished(f); return err != nil })
 	switch c, chunked := e.backing.(*chunks); {
-	case e.transit.calls > 0:
+	case r.behindTransit && e.transit.calls > 0:
 		wait = e.transit.waiter()
 	case chunked && e.transit.freeWaits && now.Cached > now.Fragmented && c.anyIdle():
 		wait = e.giveBackIdle

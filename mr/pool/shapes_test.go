@@ -168,6 +168,7 @@ func TestShapesRefuseBadOptions(t *testing.T) {
 		"an arena of 0 bytes":     failure(pool.NewArena(r, 0)),
 		"the resource is nil":     failure(pool.NewArena[device.Ptr](nil, 1)),
 		"128 blocks of -1 bytes":  failure(pool.NewFixed(r, pool.FixedOptions{BlockSize: -1})),
+		"blocks of 1 bytes":       failure(pool.NewFixed(r, pool.FixedOptions{BlockSize: 1, BlocksPerChunk: 1 << 60})),
 		"upstream is nil":         failure(pool.NewFixed[device.Ptr](nil, pool.FixedOptions{})),
 		"to route to is nil":      failure(pool.Route(r, bin{MaxSize: 1})),
 		"bin size 8":              failure(pool.Route(r, bin{MaxSize: 8, Resource: r}, bin{MaxSize: 8, Resource: r})),
@@ -175,6 +176,56 @@ func TestShapesRefuseBadOptions(t *testing.T) {
 	} {
 		assert.ErrorContains(t, err, cause)
 	}
+}
+
+func TestZeroAndNilShapesGiveErrors(t *testing.T) {
+	type shape interface {
+		mr.MemoryResource[device.Ptr]
+		Close() error
+	}
+	l, arenas := mr.Layout{Size: 1}, []*pool.Arena[device.Ptr]{nil, {}}
+	for _, r := range []shape{arenas[0], arenas[1], (*pool.Fixed[device.Ptr])(nil), &pool.Fixed[device.Ptr]{}} {
+		_, err := r.Allocate(l, nil)
+		assert.ErrorIs(t, err, mr.ErrClosed)
+		assert.Error(t, r.Deallocate(256, l, nil))
+		mr.ResetStats(r, mr.Peaks)
+		stats, _ := mr.StatsOf(r)
+		assert.Zero(t, stats)
+		assert.Nil(t, mr.DeviceOf(r))
+		assert.NoError(t, r.Close())
+	}
+	for _, arena := range arenas {
+		assert.NoError(t, arena.Reset(nil))
+	}
+}
+
+func TestALostDeviceDoesNotBreakASharedPinnedArena(t *testing.T) {
+	devs, gpu := mrtest.Devices(t, sim.Config{Devices: 2})
+	arena, l := must.Get(pool.NewArena(pinned.New(devs[0]), 1024)), mr.Layout{Size: 1024}
+	far := mrtest.Stream(t, devs[1])
+	must.Get(arena.Allocate(l, far))
+	defer gpu.Inject(sim.Fault{Call: sim.CallFreeMemory, Lost: true})()
+	_, err := devs[1].FreeMemory()
+	require.ErrorIs(t, err, mr.ErrDeviceLost)
+
+	require.NoError(t, arena.Reset(nil))
+	assert.NoError(t, errors.Join(arena.Deallocate(must.Get(arena.Allocate(l, nil)), l, nil), arena.Close()))
+}
+
+func TestAFreeFromBeforeAResetDoesNotLetCloseTakeALiveBlock(t *testing.T) {
+	dev, gpu := mrtest.Device(t)
+	arena, l := must.Get(pool.NewArena(device.New(dev), 1024)), mr.Layout{Size: 256}
+	must.Get(arena.Allocate(l, nil))
+	stale := must.Get(arena.Allocate(l, nil))
+	require.NoError(t, arena.Reset(nil))
+	live := must.Get(arena.Allocate(l, nil))
+	require.NoError(t, arena.Deallocate(stale, l, nil))
+	for range 2 {
+		assert.ErrorContains(t, arena.Close(), "1 live block")
+	}
+	assert.Positive(t, gpu.Used(0))
+	require.NoError(t, arena.Deallocate(live, l, nil))
+	assert.Zero(t, gpu.Used(0))
 }
 
 func ExampleArena() {

@@ -1,12 +1,12 @@
 package pool
 
-// Memory goes back only once it is clean. Trim and Close wait for that; the idle timer takes what is ready.
+// Memory goes back only once it is clean. Trim and Close wait for that.
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
-	"time"
 
 	"github.com/gpumr/gpumr/internal/units"
 	"github.com/gpumr/gpumr/mr"
@@ -68,9 +68,7 @@ func (e *engine) waitAll(ctx context.Context, fences []mr.Fence) (err error) {
 	e.stats.HostWaits++
 	e.unlocked(func() {
 		for _, f := range fences {
-			if failure := f.Wait(ctx); err == nil && !errors.Is(failure, mr.ErrDeviceLost) {
-				err = failure
-			}
+			err = cmp.Or(err, await(ctx, f))
 		}
 	})
 	return err
@@ -94,11 +92,15 @@ func (p *Pool[P]) Close() error {
 	defer e.mu.Unlock()
 	e.closed = true
 	clear(e.quick[:])
+	for e.transit.calls > 0 {
+		if !e.awaitReturn() {
+			break
+		}
+	}
 	err := e.trim(context.Background(), 0)
 	switch live := e.table.Count.Current; {
 	case live > 0:
-		return errors.Join(err, fmt.Errorf("the pool was closed with %d live block(s), %s in all",
-			live, units.Format(e.table.Wanted.Current)))
+		return errors.Join(err, closedWith("pool", live, e.table.Wanted.Current))
 	case err == nil && e.stats.Reserved.Current > 0 && !e.outlivesClose():
 		return fmt.Errorf("the pool was closed while a graph or another process holds %s of it",
 			units.Format(e.stats.Reserved.Current))
@@ -106,48 +108,10 @@ func (p *Pool[P]) Close() error {
 	return err
 }
 
-// An idler is the goroutine that gives back idle memory.
-type idler struct {
-	cancel context.CancelFunc
-	done   chan struct{}
-}
-
-func (e *engine) startIdler() {
-	ctx, cancel := context.WithCancel(context.Background())
-	e.idler = &idler{cancel, make(chan struct{})}
-	go func() {
-		defer close(e.idler.done)
-		for ticks := time.Tick(e.opts.IdleTimeout); ; {
-			select {
-			case <-ticks:
-				e.releaseIdle()
-			case <-ctx.Done():
-				return
-			}
-		}
-	}()
-}
-
-func (i *idler) stop() {
-	i.cancel()
-	<-i.done
-}
-
-// releaseIdle gives back what was not needed since its last call. It takes the lock.
-func (e *engine) releaseIdle() {
-	e.mu.Lock()
-	defer e.mu.Unlock()
-	// The table's peak serves as this period's, once the statistics have remembered it.
-	needed := e.table.Bytes.Peak
-	e.stats.Allocated.Peak = max(e.stats.Allocated.Peak, needed)
-	e.table.Bytes.Peak = e.table.Bytes.Current
-	if e.table.Count.Added != e.idleMark {
-		e.idleMark = e.table.Count.Added
-		needed += needed / 4 // a busy pool needs room between its blocks too, and would only grow again
+// closedWith reports the live blocks of what has been closed, if it has any.
+func closedWith(what string, live, size int) error {
+	if live == 0 {
+		return nil
 	}
-	if e.stats.Reserved.Current > needed {
-		// Nobody is there to tell of a failure. It loses nothing, and the next Trim or Close meets it again.
-		_ = e.collect(nil, true)
-		_ = e.backing.shrink(needed + e.stats.Pending)
-	}
+	return fmt.Errorf("the %s was closed with %d live block(s), %s in all", what, live, units.Format(size))
 }

@@ -1,0 +1,54 @@
+package pool
+
+// The idle timer gives back what is ready, and never waits for a fence.
+
+import (
+	"context"
+	"time"
+)
+
+// An idler is the goroutine that gives back idle memory.
+type idler struct {
+	cancel context.CancelFunc
+	done   chan struct{}
+}
+
+func (e *engine) startIdler() {
+	ctx, cancel := context.WithCancel(context.Background())
+	e.idler = &idler{cancel, make(chan struct{})}
+	go func() {
+		defer close(e.idler.done)
+		for ticks := time.Tick(e.opts.IdleTimeout); ; {
+			select {
+			case <-ticks:
+				e.releaseIdle()
+			case <-ctx.Done():
+				return
+			}
+		}
+	}()
+}
+
+func (i *idler) stop() {
+	i.cancel()
+	<-i.done
+}
+
+// releaseIdle gives back what was not needed since its last call. It takes the lock.
+func (e *engine) releaseIdle() {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	// The table's peak serves as this period's, once the statistics have remembered it.
+	needed := e.table.Bytes.Peak
+	e.stats.Allocated.Peak = max(e.stats.Allocated.Peak, needed)
+	e.table.Bytes.Peak = e.table.Bytes.Current
+	if e.table.Count.Added != e.idleMark {
+		e.idleMark = e.table.Count.Added
+		needed += needed / 4 // a busy pool needs room between its blocks too, and would only grow again
+	}
+	if e.stats.Reserved.Current > needed {
+		// Nobody is there to tell of a failure. It loses nothing, and the next Trim or Close meets it again.
+		_ = e.collect(nil, true)
+		_ = e.backing.shrink(needed + e.stats.Pending)
+	}
+}
