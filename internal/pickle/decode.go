@@ -59,6 +59,7 @@ type decoder struct {
 }
 
 // Decode reads one pickle of protocol 2 to 5. Its memory is bounded by a multiple of the bytes read.
+// A [bufio.Reader] of the default size or more is left just after the pickle.
 func Decode(r io.Reader) (*Doc, error) {
 	d := decoder{
 		doc: &Doc{stringIDs: make(map[string]Value, usualStrings)}, r: bufio.NewReader(r),
@@ -177,6 +178,7 @@ func (d *decoder) run() error {
 				return errDamaged
 			}
 			d.doc.Root = d.stack[0]
+			_, _ = d.r.Discard(d.pos) // they are buffered
 			return nil
 		default:
 			d.pos--

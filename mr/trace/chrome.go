@@ -11,6 +11,8 @@ import (
 const (
 	maxJSONDepth = 1000
 	maxJSONEvent = 16 << 20
+
+	noJSONSnapshots = "a memory snapshot is read only as a pickle"
 )
 
 // startsJSON tells a JSON trace from a CSV file whose title is in brackets.
@@ -35,6 +37,7 @@ type chromeScanner struct {
 	depth       int
 	eventsDepth int // the depth inside the array of events, or 0 outside it
 	found       bool
+	bare        bool // the array is the whole file
 	inString    bool
 	escaped     bool
 	line        int
@@ -55,7 +58,8 @@ func (s *chromeScanner) scan(r *bufio.Reader) (complete bool, err error) {
 		case !errors.Is(err, io.EOF):
 			return false, err
 		case !s.found:
-			return false, errors.New("the JSON has no traceEvents array, so it is not a profiler trace")
+			return false, errors.New("the JSON has no traceEvents array, so it is no profiler trace; " +
+				noJSONSnapshots)
 		default:
 			return s.depth == 0, nil
 		}
@@ -125,7 +129,7 @@ func (s *chromeScanner) open(bracket byte) error {
 	case s.depth == 1 && s.found:
 		return errors.New("more JSON follows the end of the trace")
 	case bracket == '[' && !s.found && (s.depth == 1 || s.depth == 2 && string(s.held) == "traceEvents"):
-		s.eventsDepth, s.found = s.depth, true
+		s.eventsDepth, s.found, s.bare = s.depth, true, s.depth == 1
 	}
 	return nil
 }

@@ -113,11 +113,23 @@ func TestLogCutOffAnywhereInItsLastRowWarns(t *testing.T) {
 		for n := 1; n < len(last); n++ {
 			tr := mustRead(t, cleanLog+last[:n])
 			assert.Equal(t, story(mustRead(t, cleanLog)), story(tr)[:4], last[:n])
-			if !strings.HasSuffix(last[:n], "576,0") { // which is a whole row, on a known stream
-				require.Len(t, tr.Warnings, 1, last[:n])
-				assert.Regexp(t, "^line 6 .*cut off", tr.Warnings[0])
-			}
+			require.Len(t, tr.Warnings, 1, last[:n])
+			assert.Regexp(t, "^line 6 .*cut off", tr.Warnings[0])
 		}
+	}
+}
+
+func TestLastStreamIsDoubtedOnlyIfAnotherBeginsWithIt(t *testing.T) {
+	const row = "1,0:0:0,allocate failure,0,1,"
+	for _, c := range []struct {
+		earlier, last string
+		doubted       bool
+	}{
+		{"0x1f", "0x1", true}, {"0X1F", "0X1", true}, {"31", "3", true}, {"0xffffffffffffffff", "0", true},
+		{"0x21", "0x1", false}, {"0x1", "0x1f", false}, {"0", "0", false}, {"0", "0xffffffffffffffff", false},
+	} {
+		tr := mustRead(t, logHeader+row+c.earlier+"\n"+row+c.last+"\n"+row+c.last)
+		assert.Equal(t, c.doubted, tr.Warnings != nil, c)
 	}
 }
 

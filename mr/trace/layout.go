@@ -4,8 +4,6 @@ import (
 	"cmp"
 	"errors"
 	"slices"
-
-	"github.com/gpumr/gpumr/internal/rangeset"
 )
 
 // This file places blocks for outputs that draw them, where no two live blocks may overlap. A source may have no
@@ -38,16 +36,16 @@ func (t *Trace) addresses() (addrs []uint64, own bool, err error) {
 }
 
 func (t *Trace) drawable() bool {
-	var free rangeset.Set
-	free.Add(0, addressLimit)
+	var free addressSet
+	free.add(span{0, addressLimit})
 	held := make([]uint64, t.Slots)
 	for _, e := range t.Events {
 		switch block := extent(e.Addr, e.Size); {
 		case e.Action == Fail:
 		case e.Action == Free && held[e.Slot] == e.Addr:
-			free.Add(block.addr, block.end())
-		case e.Action == Allocate && e.Addr < addressLimit && free.Covers(block.addr, block.end()):
-			free.Remove(block.addr, block.end())
+			free.add(block)
+		case e.Action == Allocate && e.Addr < addressLimit && free.covers(block):
+			free.remove(block)
 			held[e.Slot] = e.Addr
 		default:
 			return false
@@ -58,21 +56,21 @@ func (t *Trace) drawable() bool {
 
 // pack makes up addresses by first fit.
 func (t *Trace) pack() ([]uint64, error) {
-	var free rangeset.Set
-	free.Add(packBase, addressLimit)
+	var free addressSet
+	free.add(span{packBase, addressLimit - packBase})
 	addrs, held := make([]uint64, len(t.Events)), make([]uint64, t.Slots)
 	for i, e := range t.Events {
-		switch size := roundUp(uint64(max(e.Size, 1)), blockGrain); e.Action {
+		switch size := int64(roundUp(uint64(max(e.Size, 1)), blockGrain)); e.Action {
 		case Allocate:
-			addr, ok := free.FirstFit(size)
+			addr, ok := free.firstFit(size)
 			if !ok {
 				return nil, errors.New(t.place(i) + " does not fit in 8 PiB of addresses")
 			}
-			free.Remove(addr, addr+size)
+			free.remove(span{addr, size})
 			addrs[i], held[e.Slot] = addr, addr
 		case Free:
 			addrs[i] = held[e.Slot]
-			free.Add(addrs[i], addrs[i]+size)
+			free.add(span{addrs[i], size})
 		}
 	}
 	return addrs, nil
@@ -81,14 +79,14 @@ func (t *Trace) pack() ([]uint64, error) {
 // segmentsHoldBlocks reports whether the trace's own segments are apart, and hold every block at every step.
 // Like PyTorch's viewer, it starts from the end and undoes the history.
 func (t *Trace) segmentsHoldBlocks(final []placedBlock) bool {
-	var reserved rangeset.Set
+	var reserved addressSet
 	var end uint64
 	for _, seg := range t.segments {
 		if seg.size == 0 || seg.addr < end || seg.addr >= addressLimit {
 			return false
 		}
 		end = seg.end()
-		reserved.Add(seg.addr, end)
+		reserved.add(seg.span)
 	}
 	for _, block := range final {
 		i, found := slices.BinarySearchFunc(t.segments, block.addr, func(s segment, addr uint64) int {
@@ -104,7 +102,7 @@ func (t *Trace) segmentsHoldBlocks(final []placedBlock) bool {
 	changes := t.segmentChanges
 	for i := len(t.Events); i >= 0; i-- {
 		if i < len(t.Events) && t.Events[i].Action != Fail {
-			if block := extent(t.Events[i].Addr, t.Events[i].Size); !reserved.Covers(block.addr, block.end()) {
+			if block := extent(t.Events[i].Addr, t.Events[i].Size); !reserved.covers(block) {
 				return false
 			}
 		}
@@ -113,9 +111,9 @@ func (t *Trace) segmentsHoldBlocks(final []placedBlock) bool {
 			case change.size == 0 || change.addr >= addressLimit:
 				return false
 			case change.release:
-				reserved.Add(change.addr, change.end())
-			case reserved.Covers(change.addr, change.end()):
-				reserved.Remove(change.addr, change.end())
+				reserved.add(change.span)
+			case reserved.covers(change.span):
+				reserved.remove(change.span)
 			default:
 				return false
 			}

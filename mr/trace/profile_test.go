@@ -84,6 +84,12 @@ func TestProfileWithoutAddressesFreesTheNewestBlockOfASize(t *testing.T) {
 	checkConversions(t, tr)
 }
 
+func TestProfileThatBeginsWithAFailureKeepsItsUnlistedMemory(t *testing.T) {
+	failure := strings.Replace(memoryEvent("1", `"Bytes": 99, "Total Allocated": 1000`), "memory", "OutOfMemory", 1)
+	tr := mustRead(t, profileOf(failure, memoryEvent("2", `"Addr": 8, "Bytes": 8, "Total Allocated": 1008`)))
+	assert.EqualValues(t, 1000, tr.Source.UnlistedLive)
+}
+
 func TestCutOffProfileWarns(t *testing.T) {
 	tr := mustRead(t, sampleProfile[:strings.Index(sampleProfile, `"Addr": 4096`)])
 	assert.Len(t, tr.Events, 2)
@@ -93,13 +99,16 @@ func TestCutOffProfileWarns(t *testing.T) {
 
 func TestBadProfileNamesTheCause(t *testing.T) {
 	for text, want := range map[string]string{
-		`{"segments": []}`:                                      "no traceEvents",
+		`{"segments": []}`:                                      "only as a pickle",
+		`[{"address": 1, "blocks": []}]`:                        "only as a pickle",
+		`{"a": 1}`:                                              "no traceEvents",
 		profileOf(`{"name": "op"}`):                             "profile_memory=True",
 		`{"traceEvents": [{"na`:                                 "cut off before",
 		profileOf(`{"name": "a"b"}`):                            "line 2: the JSON is damaged",
 		sampleProfile + "}":                                     "closes nothing",
 		sampleProfile + sampleProfile:                           "more JSON follows",
-		profileOf(memoryEvent("1", `"Bytes": 1.5`)):             "line 2: a memory event is damaged",
+		profileOf(memoryEvent("1", `"Bytes": 1.5`)):             "line 2: a memory event's Bytes is a JSON number 1.5",
+		profileOf(memoryEvent("1", `"Bytes": ?`)):               "line 2: a memory event is damaged",
 		profileOf(memoryEvent("1", `"Addr": 1`)):                "no usable Bytes",
 		profileOf(memoryEvent("null", `"Bytes": 1`)):            `ts is ""`,
 		profileOf(memoryEvent("1e999", `"Bytes": 1`)):           `ts is "1e999"`,

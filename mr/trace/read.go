@@ -82,9 +82,13 @@ func read(ctx context.Context, source io.Reader, opts ReadOptions) (*Trace, erro
 	if err := r.readByContent(); err != nil {
 		return nil, err
 	}
-	// A parser may stop at the end of its data, short of gzip's checksum.
-	if _, err := io.Copy(io.Discard, in); err != nil {
+	// A pickle ends by itself, short of gzip's checksum and of whatever was appended.
+	rest, err := io.Copy(io.Discard, in)
+	if err != nil {
 		return nil, err
+	}
+	if rest > 0 {
+		r.warn(0, fmt.Sprintf("the %d bytes after the first pickle were left out; give each snapshot a file", rest))
 	}
 	if in.CutOff {
 		r.warn(0, "the gzip data is cut off; the trace has what came before")

@@ -49,12 +49,15 @@ type profileReader struct {
 func (r *reading) readProfile() error {
 	r.t.Format = PyTorchProfile
 	p := profileReader{reading: r, allocations: map[int]int{}}
-	complete, err := (&chromeScanner{use: p.collect}).scan(r.in.Reader)
+	scanner := chromeScanner{use: p.collect}
+	complete, err := scanner.scan(r.in.Reader)
 	switch {
 	case err != nil:
 		return err
 	case p.events.Len() == 0 && !complete:
 		return errors.New("the JSON is cut off before any GPU memory event")
+	case p.events.Len() == 0 && scanner.bare:
+		return errors.New("the JSON list has no GPU memory event of a profiler trace; " + noJSONSnapshots)
 	case p.events.Len() == 0:
 		return fmt.Errorf("none of the %d events is about GPU memory; record on a GPU with profile_memory=True",
 			r.t.Source.TraceEvents)
@@ -84,7 +87,10 @@ func (p *profileReader) collect(text []byte) error {
 	if raw.Name != "[memory]" && !failed && (err == nil || raw.Name != "") {
 		return nil // another event that mentions the name; its args may have any shape
 	}
-	if err != nil {
+	if wrong, ok := errors.AsType[*json.UnmarshalTypeError](err); ok && wrong.Field != "" {
+		return fmt.Errorf("a memory event's %s is a JSON %.40s, unlike in PyTorch's own files",
+			strings.TrimPrefix(wrong.Field, "args."), wrong.Value)
+	} else if err != nil {
 		return fmt.Errorf("a memory event is damaged: %w", err)
 	}
 	const cpu = 0
@@ -146,7 +152,7 @@ func (p *profileReader) play(events []profileEvent) error {
 	source, stream := &p.t.Source, p.stream(0)
 	byAddress := !slices.ContainsFunc(events, func(e profileEvent) bool { return !e.hasAddr && !e.failed })
 	slotsBySize := map[int64][]int32{} // without addresses, a free takes the newest block of its size
-	allocatedAtStart := int64(-1)
+	allocatedAtStart, started := int64(0), false
 	for i, from := range events {
 		if err := p.admit(i); err != nil {
 			return err
@@ -162,9 +168,10 @@ func (p *profileReader) play(events []profileEvent) error {
 			p.record(e)
 			continue
 		}
-		if p.history.Len() == 0 && from.allocated >= 0 {
+		if !started && from.allocated >= 0 {
 			allocatedAtStart = from.allocated - from.bytes
 		}
+		started = true
 		if from.bytes < 0 {
 			e.Action = Free
 		}

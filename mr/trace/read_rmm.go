@@ -2,7 +2,9 @@ package trace
 
 import (
 	"math"
+	"slices"
 	"strconv"
+	"strings"
 	"time"
 
 	"github.com/gpumr/gpumr/internal/rmmcsv"
@@ -15,10 +17,11 @@ type rmmReader struct {
 	*reading
 	thread, time, action, pointer, size, handle int // columns, or -1
 
-	threads   interner[string] // those that used their per-thread stream
-	started   bool
-	timeOfDay time.Duration
-	elapsed   time.Duration
+	threads      interner[string] // those that used their per-thread stream
+	sawNilStream bool
+	started      bool
+	timeOfDay    time.Duration
+	elapsed      time.Duration
 }
 
 func (r *reading) readRMMLog(h *header) error {
@@ -42,11 +45,8 @@ func (r *rmmReader) use(row *row) {
 	if row.err != nil {
 		return
 	}
-	if row.unterminated {
-		// A last field that names a known stream is whole.
-		if _, known := r.streams.ids[handle]; !known && handle != rmmcsv.NilStream || r.handle != len(row.fields)-1 {
-			r.warnIfUnterminated(row)
-		}
+	if row.unterminated && !r.endsInWholeStream(row, handle) {
+		r.warnIfUnterminated(row)
 	}
 	switch {
 	case action == rmmcsv.Failure:
@@ -63,7 +63,24 @@ func (r *rmmReader) use(row *row) {
 		handle |= uint64(r.threads.id(row.fields[r.thread])) << 48 // above every real handle
 	}
 	e.Stream, e.Time = r.stream(handle), r.clock(row)
+	r.sawNilStream = r.sawNilStream || e.Stream == NilStream
 	r.record(e)
+}
+
+// endsInWholeStream reports whether a row's last field names a known stream, and is the start of no other's name.
+func (r *rmmReader) endsInWholeStream(row *row, handle uint64) bool {
+	known := r.streams.values
+	if r.sawNilStream {
+		known = append(slices.Clip(known), rmmcsv.NilStream)
+	}
+	if r.handle != len(row.fields)-1 || !slices.Contains(known, handle) && handle != rmmcsv.NilStream {
+		return false
+	}
+	field := strings.ToLower(row.fields[r.handle])
+	return !slices.ContainsFunc(known, func(other uint64) bool {
+		hex, decimal := "0x"+strconv.FormatUint(other, 16), strconv.FormatUint(other, 10)
+		return other != handle && (strings.HasPrefix(hex, field) || strings.HasPrefix(decimal, field))
+	})
 }
 
 func handleIn(row *row, column int) uint64 {

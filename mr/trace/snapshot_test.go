@@ -2,6 +2,7 @@ package trace_test
 
 import (
 	"bytes"
+	"fmt"
 	"maps"
 	"slices"
 	"strings"
@@ -156,6 +157,15 @@ func TestSnapshotWithActionsFilteredOutWarns(t *testing.T) {
 		assert.Contains(t, strings.Join(tr.Warnings, "\n"), c.warning)
 		assert.Equal(t, c.live, tr.Summary().FinalLive)
 		checkConversions(t, tr)
+	}
+}
+
+func TestWhatFollowsASnapshotIsNotDroppedInSilence(t *testing.T) {
+	for _, more := range []string{pySnapshot(nil), "x", strings.Repeat("x", 100_000)} {
+		tr := mustRead(t, sampleSnapshot+more)
+		assert.Equal(t, story(mustRead(t, sampleSnapshot)), story(tr))
+		require.Len(t, tr.Warnings, 1)
+		assert.Contains(t, tr.Warnings[0], fmt.Sprintf("the %d bytes after", len(more)))
 	}
 }
 

@@ -1,7 +1,11 @@
-// Package trace reads, writes and analyses histories of GPU allocations.
+// Package trace reads, writes, replays and draws histories of GPU allocations.
 //
 // [Read] takes RMM's CSV logs, PyTorch's memory snapshots and profiler traces, and minimalloc problems, and gives
-// the same [Trace] for all of them. docs/formats.md describes the formats and the limits.
+// the same [Trace] for all of them. docs/formats.md describes the formats and the limits. [FromSnapshot] makes a
+// trace of a running program, and [GenerateTraining] and [GenerateServing] make one up.
+//
+// [Trace.Summary] gives its figures, [Replay] runs it on any resource, [Trace.Write] converts it, and
+// [Trace.WriteReport] draws it as a page.
 package trace
 
 import (
