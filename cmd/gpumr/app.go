@@ -66,14 +66,10 @@ minimalloc problem, plain or gzipped. The FILE "-" is standard input.`,
 		Example: `  gpumr replay
   gpumr replay --min-capacity snapshot.pickle
   gpumr stats rmm.csv.gz`,
-		Version:       version(),
-		SilenceErrors: true,
-		SilenceUsage:  true,
-		PersistentPreRunE: func(cmd *cobra.Command, _ []string) error {
-			err := cmd.ValidateRequiredFlags()
-			a.started = err == nil
-			return err
-		},
+		Version:          version(),
+		SilenceErrors:    true,
+		SilenceUsage:     true,
+		PersistentPreRun: func(*cobra.Command, []string) { a.started = true },
 	}
 	root.SetIn(a.stdin)
 	root.SetOut(a.stdout)

@@ -1,18 +1,15 @@
 package main
 
 import (
+	"cmp"
 	"compress/gzip"
-	"context"
-	"errors"
 	"fmt"
 	"io"
-	"os"
 	"path/filepath"
 	"strings"
 
 	"github.com/spf13/cobra"
 
-	"github.com/gpumr/gpumr/internal/atomicfile"
 	"github.com/gpumr/gpumr/mr/trace"
 )
 
@@ -31,36 +28,33 @@ snapshot, and .gz after either to compress it. OUT appears whole or not at all.`
 		Args: cobra.MaximumNArgs(1),
 	}
 	in := a.newInput(cmd)
-	output := cmd.Flags().StringP("output", "o", "", "the `file` to write, or - for standard output")
+	out := a.newOutputFile(cmd)
 	to := cmd.Flags().String("to", "", "the `format` to write, rmm or snapshot (default: by the name of OUT)")
 	offer(cmd, "to", string(trace.RMMLog), string(trace.PyTorchSnapshot))
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
-		paths, err := in.paths(args)
-		if err == nil {
-			err = checkOutput(paths[0], *output)
-		}
+		path, err := in.pathFor(out, args)
 		if err != nil {
 			return err
 		}
-		name, zipped := strings.CutSuffix(strings.ToLower(*output), ".gz")
+		name, zipped := strings.CutSuffix(strings.ToLower(out.path), ".gz")
 		format, err := outputFormat(*to, filepath.Ext(name))
 		if err != nil {
 			return err
 		}
-		if *output == standardStream && format == trace.PyTorchSnapshot && isTerminal(a.stdout) {
+		if out.path == standardStream && format == trace.PyTorchSnapshot && isTerminal(a.stdout) {
 			return usageError("a snapshot is binary: write it to a file or a pipe")
 		}
 		ctx := cmd.Context()
-		t, err := in.read(ctx, paths[0])
+		t, err := in.read(ctx, path)
 		if err != nil {
 			return err
 		}
-		return a.writeOutput(ctx, *output, func(w io.Writer) error {
+		return out.write(ctx, func(w io.Writer) error {
 			if !zipped {
 				return t.Write(ctx, w, format)
 			}
 			packer := gzip.NewWriter(w)
-			return errors.Join(t.Write(ctx, packer, format), packer.Close())
+			return cmp.Or(t.Write(ctx, packer, format), packer.Close())
 		})
 	}
 	return cmd
@@ -78,40 +72,4 @@ func outputFormat(to, extension string) (trace.Format, error) {
 		return trace.PyTorchSnapshot, nil
 	}
 	return "", usageError("say which format to write: end the output's name in .csv or .pickle, or use --to")
-}
-
-// checkOutput refuses to replace the input, since no output keeps all that was in it.
-func checkOutput(input, output string) error {
-	if output == "" {
-		return usageError("name the file to write with -o")
-	}
-	from, _ := os.Stat(input)
-	if to, err := os.Stat(output); err == nil && output != standardStream && os.SameFile(from, to) {
-		return usageError(fmt.Sprintf("%q is the input; write to another file", output))
-	}
-	return nil
-}
-
-// writeOutput writes to standard output, or to a file that appears whole or not at all.
-func (a *app) writeOutput(ctx context.Context, path string, write func(io.Writer) error) error {
-	if path == standardStream {
-		a.progress.clear()
-		return write(a.stdout)
-	}
-	return atomicfile.Write(ctx, path, func(w io.Writer) error {
-		return write(&meter{to: w, progress: a.progress})
-	})
-}
-
-// A meter shows how much has been written.
-type meter struct {
-	to       io.Writer
-	progress *progress
-	written  int64
-}
-
-func (m *meter) Write(p []byte) (int, error) {
-	m.written += int64(len(p))
-	m.progress.show(func() string { return "writing: " + size(m.written) })
-	return m.to.Write(p)
 }

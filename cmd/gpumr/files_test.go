@@ -75,3 +75,36 @@ func TestConvertLosesNothingWhenItFails(t *testing.T) {
 	require.NoError(t, err)
 	require.Equal(t, smallLog, string(text))
 }
+
+func TestARedirectedInputIsNotReplacedEither(t *testing.T) {
+	path := tempFile(t, "log.csv", smallLog)
+	for _, command := range []string{"convert", "report"} {
+		stdin, err := os.Open(path)
+		require.NoError(t, err)
+		var stderr strings.Builder
+		require.Equal(t, exitUsage, newApp(stdin, nil, &stderr).run(t.Context(), []string{command, "-o", path}))
+		require.Contains(t, stderr.String(), "is the input")
+		require.NoError(t, stdin.Close())
+	}
+}
+
+// This is what -o /dev/stdout comes to when the shell appends to a file.
+func TestAnOutputThatIsStandardOutputIsNotReplaced(t *testing.T) {
+	path := tempFile(t, "all.csv", "earlier\n")
+	stdout, err := os.OpenFile(path, os.O_WRONLY|os.O_APPEND, 0)
+	require.NoError(t, err)
+	defer stdout.Close()
+	require.Zero(t, newApp(strings.NewReader(smallLog), stdout, stdout).run(t.Context(), []string{"convert", "-o", path}))
+	text, err := os.ReadFile(path)
+	require.NoError(t, err)
+	require.Regexp(t, "^earlier\nThread,", string(text))
+}
+
+func TestAnOutputWithNoPlaceFailsBeforeTheWork(t *testing.T) {
+	dir := t.TempDir()
+	for _, path := range []string{dir, filepath.Join(dir, "missing", "out.html")} {
+		out := gpumr(t, "no trace", "report", "-o", path)
+		require.Equal(t, exitFailure, out.status)
+		require.Contains(t, out.stderr, path)
+	}
+}

@@ -48,6 +48,19 @@ func (in *input) paths(args []string) ([]string, error) {
 	return []string{standardStream}, nil
 }
 
+// pathFor returns the one file of a command that makes out from it.
+func (in *input) pathFor(out *outputFile, args []string) (string, error) {
+	paths, err := in.paths(args)
+	if err != nil {
+		return "", err
+	}
+	info := fileBehind(in.stdin)
+	if paths[0] != standardStream {
+		info, _ = os.Stat(paths[0]) // reading it will say what is wrong
+	}
+	return paths[0], out.check(info)
+}
+
 // each reads one trace after another and hands it to use. A file that cannot be read does not stop the others.
 func (in *input) each(ctx context.Context, paths []string, use func(*trace.Trace) error) error {
 	if i := slices.Index(paths, standardStream); i >= 0 && slices.Contains(paths[i+1:], standardStream) {

@@ -128,7 +128,8 @@ func (r *replayer) run(ctx context.Context, paths []string, deviceNamed bool) (e
 func (r *replayer) replay(ctx context.Context, t *trace.Trace) error {
 	outcomes := make([]outcome, len(r.resources))
 	for i, resource := range r.resources {
-		if outcomes[i] = r.measure(ctx, t, resource); ctx.Err() != nil {
+		outcomes[i] = r.measure(ctx, t, resource, trace.ReplayOptions{WarmTime: r.warmTime}, r.minCapacity)
+		if ctx.Err() != nil {
 			return ctx.Err()
 		}
 	}
@@ -156,13 +157,15 @@ func (r *replayer) replay(ctx context.Context, t *trace.Trace) error {
 	return r.print("\n  " + plainLines(advice, "  ") + "\n")
 }
 
-func (r *replayer) measure(ctx context.Context, t *trace.Trace, resource lineup.Resource) outcome {
+// measure replays a trace with at least one warm pass and, if asked, searches for the smallest device.
+func (r *replayer) measure(
+	ctx context.Context, t *trace.Trace, resource lineup.Resource, opts trace.ReplayOptions, search bool,
+) outcome {
 	o := outcome{Resource: resource}
-	o.Result, o.err = r.target.Replay(ctx, t, resource, trace.ReplayOptions{
-		WarmPasses: 1, WarmTime: r.warmTime, Progress: r.showing("replaying on " + resource.Name),
-	})
+	opts.WarmPasses, opts.Progress = 1, r.showing("replaying on "+resource.Name)
+	o.Result, o.err = r.target.Replay(ctx, t, resource, opts)
 	// After running out of memory, what would have fitted is the very thing to know.
-	if r.minCapacity && (o.err == nil || errors.Is(o.err, mr.ErrOutOfMemory)) {
+	if search && (o.err == nil || errors.Is(o.err, mr.ErrOutOfMemory)) {
 		var err error
 		o.minCapacity, err = r.target.MinCapacity(ctx, t, resource, trace.ReplayOptions{
 			Progress: r.showing("trying devices for " + resource.Name),

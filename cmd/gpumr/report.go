@@ -11,7 +11,6 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/gpumr/gpumr/internal/lineup"
-	"github.com/gpumr/gpumr/mr"
 	"github.com/gpumr/gpumr/mr/driver"
 	"github.com/gpumr/gpumr/mr/trace"
 )
@@ -32,8 +31,7 @@ Resources:` + listResources(),
 		Args: cobra.MaximumNArgs(1),
 	}
 	r := &replayer{input: a.newInput(cmd)}
-	flags := cmd.Flags()
-	output := flags.StringP("output", "o", "", "the `file` to write, or - for standard output")
+	out, flags := a.newOutputFile(cmd), cmd.Flags()
 	// The simulator is the default, since the program that the trace came from may still be using the GPU.
 	flags.StringVar(&r.spec, "device", "sim", "where to replay: a `spec` such as gpu, cuda:0, hip:1 or metal")
 	flags.Func("resource", "compare these `names`, with commas between (default on sim: the pools)", r.choose)
@@ -41,19 +39,16 @@ Resources:` + listResources(),
 	offer(cmd, "device", append(driver.Names(), "gpu")...)
 	offer(cmd, "resource", lineup.Names()...)
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
-		paths, err := r.paths(args)
-		if err == nil {
-			err = checkOutput(paths[0], *output)
-		}
+		path, err := r.pathFor(out, args)
 		if err != nil {
 			return err
 		}
-		return r.report(cmd.Context(), paths[0], *output)
+		return r.report(cmd.Context(), path, out)
 	}
 	return cmd
 }
 
-func (r *replayer) report(ctx context.Context, path, output string) (err error) {
+func (r *replayer) report(ctx context.Context, path string, out *outputFile) (err error) {
 	if r.target, err = lineup.Open(r.spec, r.capacity); err != nil {
 		return err
 	}
@@ -80,7 +75,7 @@ func (r *replayer) report(ctx context.Context, path, output string) (err error) 
 		}
 		opts.Comparisons = append(opts.Comparisons, c)
 	}
-	return r.writeOutput(ctx, output, func(w io.Writer) error { return t.WriteReport(ctx, w, opts) })
+	return out.write(ctx, func(w io.Writer) error { return t.WriteReport(ctx, w, opts) })
 }
 
 // compare measures a resource. Only for a pool does it map the blocks and search for the smallest device, since the
@@ -90,16 +85,8 @@ func (r *replayer) compare(ctx context.Context, t *trace.Trace, resource lineup.
 	if !resource.Pooled && r.target.Simulated() {
 		c.About += "; a real driver takes more"
 	}
-	c.Result, c.Err = r.target.Replay(ctx, t, resource, trace.ReplayOptions{
-		WarmPasses: 1, WarmTime: 50 * time.Millisecond, Timeline: resource.Pooled,
-		Progress: r.showing("replaying on " + c.Name),
-	})
-	if resource.Pooled && (c.Err == nil || errors.Is(c.Err, mr.ErrOutOfMemory)) {
-		var err error
-		c.MinCapacity, err = r.target.MinCapacity(ctx, t, resource, trace.ReplayOptions{
-			Progress: r.showing("trying devices for " + c.Name),
-		})
-		c.Err = errors.Join(c.Err, err)
-	}
+	opts := trace.ReplayOptions{WarmTime: 50 * time.Millisecond, Timeline: resource.Pooled}
+	o := r.measure(ctx, t, resource, opts, resource.Pooled)
+	c.Result, c.MinCapacity, c.Err = o.Result, o.minCapacity, o.err
 	return c
 }

@@ -3,6 +3,7 @@ package main
 import (
 	"fmt"
 	"io"
+	"io/fs"
 	"os"
 	"strconv"
 	"strings"
@@ -51,15 +52,19 @@ func count(n int, noun string) string {
 
 func size(bytes int64) string { return units.Format(int(bytes)) }
 
-// isTerminal reports whether a standard stream is a terminal.
-func isTerminal[T any](stream T) bool {
-	file, ok := any(stream).(*os.File)
-	if !ok {
-		return false
+// fileBehind describes the file that a standard stream is, or returns nil.
+func fileBehind(stream any) (info fs.FileInfo) {
+	if file, ok := stream.(*os.File); ok {
+		info, _ = file.Stat()
 	}
-	info, err := file.Stat()
+	return info
+}
+
+// isTerminal reports whether a standard stream is a terminal.
+func isTerminal(stream any) bool {
+	info := fileBehind(stream)
 	null, _ := os.Stat(os.DevNull)
-	return err == nil && info.Mode()&os.ModeCharDevice != 0 && !os.SameFile(info, null)
+	return info != nil && info.Mode()&os.ModeCharDevice != 0 && !os.SameFile(info, null)
 }
 
 // A progress is a line on a terminal that says what is going on. It uses no escape codes, so any terminal will do.

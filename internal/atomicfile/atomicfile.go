@@ -2,6 +2,7 @@
 package atomicfile
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 	"errors"
@@ -20,27 +21,54 @@ func Write(ctx context.Context, path string, write func(io.Writer) error) error 
 	if err == nil {
 		return nil
 	}
-	if pathErr, ok := err.(*fs.PathError); ok { //nolint:errorlint // only a bare one names just the temporary file
-		err = pathErr.Err
+	return fmt.Errorf("write %s: %w", path, cause(err))
+}
+
+// cause drops the file's name from an error of package os, since it may be the temporary file's.
+func cause(err error) error {
+	switch named := err.(type) { //nolint:errorlint // one that is wrapped has more to say
+	case *fs.PathError:
+		return named.Err
+	case *os.LinkError:
+		return named.Err
 	}
-	return fmt.Errorf("write %s: %w", path, err)
+	return err
+}
+
+// follow returns where a chain of links ends, even if nothing is there yet. The chain must not be a loop.
+func follow(path string) string {
+	target, err := os.Readlink(path)
+	if err != nil {
+		return path
+	}
+	if !filepath.IsAbs(target) {
+		dir, _ := filepath.Split(path)
+		target = dir + target // not Join, which would take ".." out of a folder that is itself a link
+	}
+	return follow(target)
 }
 
 func replace(ctx context.Context, path string, write func(io.Writer) error) error {
 	old, err := os.Stat(path)
 	exists := err == nil
-	if exists && !old.Mode().IsRegular() {
+	if !exists && !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	if exists {
+		// A rename would also replace a file that the user may not write.
 		f, err := os.OpenFile(path, os.O_WRONLY, 0)
 		if err != nil {
 			return err
 		}
-		return errors.Join(write(cancellable{ctx, f}), f.Close())
+		if !old.Mode().IsRegular() {
+			return errors.Join(write(cancellable{ctx, f}), cause(f.Close()))
+		}
+		_ = f.Close() // nothing was written
 	}
-	if target, err := filepath.EvalSymlinks(path); err == nil {
-		path = target
-	}
+	path = follow(path)
+	dir, _ := filepath.Split(path)
 	// Not os.CreateTemp, whose files ignore the umask.
-	temp := filepath.Join(filepath.Dir(path), ".gpumr-"+rand.Text()+".tmp")
+	temp := dir + ".gpumr-" + rand.Text() + ".tmp"
 	f, err := os.OpenFile(temp, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o666)
 	if err != nil {
 		return err
@@ -53,20 +81,21 @@ func replace(ctx context.Context, path string, write func(io.Writer) error) erro
 	if err := write(cancellable{ctx, f}); err != nil {
 		return err
 	}
-	if err := errors.Join(f.Sync(), f.Close(), ctx.Err()); err != nil {
+	if err := cmp.Or(f.Sync(), f.Close(), ctx.Err()); err != nil {
 		return err
 	}
 	return os.Rename(temp, path)
 }
 
 type cancellable struct {
-	ctx context.Context
-	w   io.Writer
+	ctx  context.Context
+	file *os.File
 }
 
 func (c cancellable) Write(p []byte) (int, error) {
 	if err := c.ctx.Err(); err != nil {
 		return 0, err
 	}
-	return c.w.Write(p)
+	n, err := c.file.Write(p)
+	return n, cause(err)
 }

@@ -2,6 +2,7 @@ package atomicfile
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"io/fs"
@@ -57,6 +58,25 @@ func TestErrorNamesTheTargetNotTheTemporaryFile(t *testing.T) {
 	require.ErrorIs(t, err, fs.ErrNotExist)
 	assert.NotContains(t, err.Error(), ".tmp")
 	require.ErrorContains(t, Write(t.Context(), dir, text("")), dir)
+
+	err = Write(t.Context(), filepath.Join(dir, "out"), func(w io.Writer) error {
+		require.NoError(t, w.(cancellable).file.Close()) // so that writes fail, as on a full disk
+		return errors.Join(text("lost")(w))
+	})
+	require.ErrorIs(t, err, fs.ErrClosed)
+	assert.NotContains(t, err.Error(), ".tmp")
+}
+
+func TestReadOnlyFileIsReplacedOnlyByWhoMayWriteIt(t *testing.T) {
+	path := filepath.Join(t.TempDir(), "out")
+	require.NoError(t, os.WriteFile(path, []byte("old"), 0o400))
+	if err := Write(t.Context(), path, text("new")); os.Geteuid() == 0 {
+		require.NoError(t, err)
+		requireHolds(t, path, "new")
+	} else {
+		require.ErrorIs(t, err, fs.ErrPermission)
+		requireHolds(t, path, "old")
+	}
 }
 
 func TestLinksPermissionsAndPipesSurvive(t *testing.T) {
@@ -71,6 +91,13 @@ func TestLinksPermissionsAndPipesSurvive(t *testing.T) {
 	info, err := os.Stat(target)
 	require.NoError(t, err)
 	assert.Equal(t, fs.FileMode(0o600), info.Mode().Perm())
+
+	require.NoError(t, os.Remove(target))
+	require.NoError(t, Write(t.Context(), link, text("again")))
+	requireHolds(t, target, "again")
+	require.NoError(t, os.Remove(target))
+	require.NoError(t, os.Symlink("target", target))
+	require.Error(t, Write(t.Context(), link, text("a loop")))
 
 	r, w, err := os.Pipe()
 	require.NoError(t, err)
