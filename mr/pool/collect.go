@@ -23,6 +23,9 @@ const (
 	smallLane = 1 << 20
 	// loopBudget is what all lanes together may keep beyond that, to spare loops from passing blocks back and forth.
 	loopBudget = 128 << 20
+	// With many lanes that would leave each too little. Each that comes back for more may then keep busyLane, up to
+	// a share of the device.
+	busyLane, busyShare = 8 << 20, 8
 )
 
 // fenceOf returns a fence that covers the free blocks of an owner.
@@ -103,6 +106,9 @@ func (e *engine) collectLane(ln *lane, thorough bool) error {
 	}
 	ln.heap.Age()
 	ln.seal, ln.sealed = f, true
+	if !thorough && !ln.stream.Closed() && len(e.all) > manyLanes {
+		e.spareLargest(ln)
+	}
 	return e.unseal(ln)
 }
 
@@ -136,12 +142,39 @@ func (e *engine) mayKeep(ln *lane) bool {
 	if size <= max(smallLane, ln.allowance) {
 		return true
 	}
-	if more := size - ln.allowance; ln.missed && size == ln.lastLoss && e.kept+more <= loopBudget {
-		ln.allowance, e.kept = size, e.kept+more
+	if ln.missed && size == ln.lastLoss && e.allow(ln, size, loopBudget) {
+		return true
+	}
+	if ln.missed && ln.lastLoss > 0 && size <= busyLane && len(e.all) > manyLanes &&
+		e.allow(ln, size, e.dev.Info().Memory/busyShare) {
 		return true
 	}
 	ln.lastLoss, ln.missed = size, false
 	return false
+}
+
+// spareLargest leaves a lane that has just been sealed the largest block within its allowance. If it lost that too,
+// it would collect a new set of ever larger blocks, and soon be sealed again.
+func (e *engine) spareLargest(ln *lane) {
+	var largest blocks.ID
+	for id := range e.table.From(ln.heap, 0) {
+		if size := e.table.At(id).Size; size <= ln.allowance && size > e.table.At(largest).Size {
+			largest = id
+		}
+	}
+	if largest != 0 {
+		e.table.Hold(largest)
+		e.table.Put(largest, ln.heap.Young())
+	}
+}
+
+// allow raises a lane's allowance to size, if all of them then stay within a budget.
+func (e *engine) allow(ln *lane, size, budget int) bool {
+	kept := e.kept + size - ln.allowance
+	if kept <= budget {
+		ln.allowance, e.kept = size, kept
+	}
+	return kept <= budget
 }
 
 func (e *engine) collectQueue(ln *lane) (err error) {

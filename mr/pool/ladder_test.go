@@ -3,6 +3,8 @@ package pool_test
 import (
 	"context"
 	"errors"
+	"io"
+	"log/slog"
 	"slices"
 	"sync"
 	"testing"
@@ -12,6 +14,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/gpumr/gpumr/mr"
+	"github.com/gpumr/gpumr/mr/adapt"
 	"github.com/gpumr/gpumr/mr/device"
 	"github.com/gpumr/gpumr/mr/driver"
 	"github.com/gpumr/gpumr/mr/driver/sim"
@@ -100,6 +103,11 @@ func TestAFreeThatWaitsIsLeftToTheRemedy(t *testing.T) {
 func TestPressureCallbacksRunUnlockedAndAreBounded(t *testing.T) {
 	eachBacking(t, func(t *testing.T, build maker[device.Ptr]) {
 		r := capped(t, build, 4*mib)
+		logged := 0
+		r.watched = adapt.Log(r.watched, slog.New(slog.NewTextHandler(io.Discard, &slog.HandlerOptions{
+			Level:       slog.LevelDebug,
+			ReplaceAttr: func(_ []string, attr slog.Attr) slog.Attr { logged = r.reserved(); return attr },
+		})))
 		spare := r.takeMany(2, 2*mib, r.a)[0]
 		remove := r.pool.OnPressure(func(size int) bool {
 			assert.Equal(t, []int{2 * mib, 4 * mib}, []int{size, r.reserved()})
@@ -108,6 +116,7 @@ func TestPressureCallbacksRunUnlockedAndAreBounded(t *testing.T) {
 			return true
 		})
 		r.take(2*mib, r.a)
+		assert.Equal(t, 4*mib, logged, "a log handler can read statistics too")
 		remove()
 
 		lies := 0

@@ -4,6 +4,8 @@ import (
 	"bytes"
 	"context"
 	"errors"
+	"log/slog"
+	"math/rand/v2"
 	"runtime"
 	"sync"
 	"testing"
@@ -15,6 +17,7 @@ import (
 	"github.com/gpumr/gpumr/internal/fakegpu"
 	"github.com/gpumr/gpumr/internal/testgpu"
 	"github.com/gpumr/gpumr/mr"
+	"github.com/gpumr/gpumr/mr/adapt"
 	"github.com/gpumr/gpumr/mr/device"
 	"github.com/gpumr/gpumr/mr/driver"
 	"github.com/gpumr/gpumr/mr/driver/sim"
@@ -72,19 +75,24 @@ func TestScratchIsReusedAtOnceOnItsStream(t *testing.T) {
 
 func TestNilStreamWaitsOnlyInAllocateContext(t *testing.T) {
 	eachBacking(t, func(t *testing.T, build maker[device.Ptr]) {
-		r := capped(t, build, 4*mib)
-		release := r.freeBusy(r.take(4*mib, r.a), r.a)
-		require.ErrorIs(t, r.refused(4*mib, nil).Wait(cancelled()), context.Canceled)
-		go func() {
-			for r.pool.Stats().HostWaits < 2 {
-				runtime.Gosched()
+		for _, stacked := range []bool{false, true} {
+			r := capped(t, build, 4*mib)
+			if stacked {
+				r.watched = adapt.Log(adapt.Limit(r.watched, 4*mib), slog.New(slog.DiscardHandler))
 			}
-			release()
-		}()
-		y := r.await(4*mib, nil)
-		assert.False(t, r.busy(r.a))
-		r.fill(y, 0xBB, r.b)
-		r.requireFilled(y, 0xBB)
+			release := r.freeBusy(r.take(4*mib, r.a), r.a)
+			require.ErrorIs(t, r.refused(4*mib, nil).Wait(cancelled()), context.Canceled)
+			go func() {
+				for r.pool.Stats().HostWaits < 2 {
+					runtime.Gosched()
+				}
+				release()
+			}()
+			y := r.await(4*mib, nil)
+			assert.False(t, r.busy(r.a))
+			r.fill(y, 0xBB, r.b)
+			r.requireFilled(y, 0xBB)
+		}
 	})
 }
 
@@ -291,8 +299,8 @@ func TestAStreamForEachRequestLeavesNothingBehind(t *testing.T) {
 
 func TestWarmPoolCallsNeitherTheDriverNorGosAllocator(t *testing.T) {
 	eachBacking(t, func(t *testing.T, build maker[device.Ptr]) {
-		for _, shape := range []struct{ streams, size int }{{1, 50 * mib}, {2, 8 * mib}, {1100, 4096}} {
-			r := capped(t, build, 0)
+		for _, shape := range []struct{ streams, size int }{{1, 50 * mib}, {2, 8 * mib}, {100, 4 * mib}, {1100, 4096}} {
+			r := newRig(t, build, sim.Config{Capacity: 8 << 30}, pool.Options{})
 			streams := make([]*mr.Stream, shape.streams)
 			for i := range streams {
 				streams[i] = r.stream(0)
@@ -327,6 +335,27 @@ func TestAStreamThatAllocatesAgainStopsBeingSealedAtItsFrees(t *testing.T) {
 	calls := r.gpu.Calls()
 	use()
 	assert.Equal(t, calls, r.gpu.Calls())
+}
+
+func TestManyStreamsWithBlocksOfAnySizeSettleDown(t *testing.T) {
+	r := newRig(t, paged, sim.Config{Capacity: 4 << 30}, pool.Options{})
+	streams, random := make([]*mr.Stream, 40), rand.New(rand.NewPCG(1, 2))
+	for i := range streams {
+		streams[i] = r.stream(0)
+	}
+	const rounds = 100
+	callsOfAPass := func() int {
+		before := r.gpu.CallsTo(sim.CallRecord)
+		for i := range rounds * len(streams) {
+			l, s := mr.Layout{Size: 1 + random.IntN(4*mib)}, streams[i%len(streams)]
+			p, err := r.pool.Allocate(l, s)
+			require.NoError(t, errors.Join(err, r.pool.Deallocate(p, l, s)))
+		}
+		return r.gpu.CallsTo(sim.CallRecord) - before
+	}
+	callsOfAPass()
+	assert.Less(t, callsOfAPass(), rounds)
+	assert.LessOrEqual(t, r.reserved(), len(streams)*8*mib)
 }
 
 func TestManyStreamsPassOneLargeBlockAround(t *testing.T) {

@@ -88,7 +88,7 @@ func (e *engine) gatherFromSome(r *request) blocks.ID {
 	}
 	for range e.all {
 		e.cursor = (e.cursor + 1) % len(e.all)
-		if ln := e.all[e.cursor]; e.holdsAny(ln) && e.collectLane(ln, false) == nil && !e.holdsAny(ln) {
+		if ln := e.all[e.cursor]; e.holdsAny(ln) && e.collectLane(ln, false) == nil && !e.clean.heap.Empty() {
 			if id := e.fit(r); id != 0 {
 				return id
 			}

@@ -4,6 +4,7 @@ package pool
 // or if a private pool or a pressure callback gives something up. Failing that, its error says what would help.
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -97,6 +98,7 @@ func (e *engine) refusal(r *request, cause error) error {
 	if remedy := e.remedy(r, now); remedy != nil {
 		refusal.Wait = remedy
 	}
+	refusal.Err = cmp.Or(refusal.Err, r.trouble)
 	_, paged := e.backing.(*pages)
 	refusal.PagingHelps = !paged && e.kind == mr.DeviceMemory && e.private == nil &&
 		refusal.Wait == nil && r.size-room <= now.Cached && now.Fragmented > 0
@@ -107,7 +109,11 @@ func (e *engine) refusal(r *request, cause error) error {
 func (e *engine) remedy(r *request, now mr.Stats) func(context.Context) error {
 	var wait func(context.Context) error
 	// A fence that cannot be read would end every wait at once.
-	fences := slices.DeleteFunc(e.awaited(false), func(f mr.Fence) bool { _, err := finished(f); return err != nil })
+	fences := slices.DeleteFunc(e.awaited(false), func(f mr.Fence) bool {
+		_, err := finished(f)
+		r.trouble = cmp.Or(r.trouble, err)
+		return err != nil
+	})
 	switch c, chunked := e.backing.(*chunks); {
 	case r.behindTransit && e.transit.calls > 0:
 		wait = e.transit.waiter()

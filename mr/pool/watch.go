@@ -33,8 +33,11 @@ func (e *engine) startWatch() {
 // noteGrowth starts a watch if competing streams make the pool grow beside much idle memory. A workload that settles
 // needs only one. One that does not gets a far longer one each time, so that its growth ends too.
 func (e *engine) noteGrowth(r *request) {
-	w := &e.watch
-	if !e.lazy || e.rivalry == 0 || e.cached() <= max(r.size, e.stats.Reserved.Current/8) {
+	w, idle := &e.watch, e.cached()
+	if len(e.all) > manyLanes { // what so many lanes are allowed would always look like much
+		idle -= e.kept
+	}
+	if !e.lazy || e.rivalry == 0 || idle <= max(r.size, e.stats.Reserved.Current/8) {
 		return
 	}
 	if w.growths++; w.growths >= needlessGrowths && w.requests == 0 {
