@@ -8,7 +8,6 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/gpumr/gpumr/mr"
-	"github.com/gpumr/gpumr/mr/device"
 	"github.com/gpumr/gpumr/mr/ipc"
 	"github.com/gpumr/gpumr/mr/mrtest"
 )
@@ -61,10 +60,12 @@ func importAndRead(c *trial, handle ipc.Handle) {
 	ctx := context.Background()
 	a, _, ok := c.streams()
 	var imported *ipc.Imported
-	if !ok || !c.try("importing", func() (err error) { imported, err = ipc.Import(ctx, c.dev, handle, a); return err }) {
+	open := func() (err error) { imported, err = ipc.Import(ctx, c.dev, handle, a); return err }
+	if !ok || !c.try("importing", open) {
 		return
 	}
 	c.cleanUps = append(c.cleanUps, imported.Close)
-	shared := block{Block: mr.Block[device.Ptr]{Ptr: imported.Ptr(), Layout: mr.Layout{Size: imported.Size()}}, value: 7}
+	shared := block{value: 7}
+	shared.Ptr, shared.Layout.Size = imported.Ptr(), imported.Size()
 	c.try("reading", func() error { return shared.check(c.gpu, a) })
 }

@@ -24,7 +24,7 @@ import (
 
 var (
 	soakSeed = flag.Uint64("soak.seed", 1, "the seed of the soak")
-	soakOps  = flag.Int("soak.ops", 120_000, "how many operations the soak does")
+	soakOps  = flag.Int("soak.ops", defaultOps, "how many operations the soak does")
 )
 
 const (
@@ -62,7 +62,8 @@ func randomStack(random *rand.Rand) stack {
 		layers = append(layers, pick("pool", "route", "StreamOrdered", "MultiStream", "Budget", "Scope", "Observe",
 			"Align", "Count", "Fallback", "Guard", "Limit", "Retry", "Watch", "Zero"))
 	}
-	return stack{strings.Join(layers, " "), sim.Config{FreeWaits: random.IntN(4) == 0, NoPageAlias: random.IntN(4) == 0}}
+	config := sim.Config{FreeWaits: random.IntN(4) == 0, NoPageAlias: random.IntN(4) == 0}
+	return stack{strings.Join(layers, " "), config}
 }
 
 // soak uses one stack in phases. Between them nothing is live, and nothing may have grown.

@@ -92,7 +92,8 @@ func (b *built) deviceBase(name string) (resource, error) {
 	case "paged":
 		return keep(pool.NewPaged(b.dev, b.poolOptions()))
 	case "caching":
-		return keep(caching.New(b.dev, caching.Options{Device: pool.Options{MaxSize: b.capacity * b.unit}, Logger: quiet}))
+		opts := caching.Options{Device: pool.Options{MaxSize: b.capacity * b.unit}, Logger: quiet}
+		return keep(caching.New(b.dev, opts))
 	case "Spill":
 		first, err := keep(pool.New(device.New(b.dev), pool.Options{MaxSize: 4 * b.unit}))
 		if err != nil {

@@ -194,7 +194,11 @@ func (g *GPU) checkBlocks(w work) {
 			if b.freed == nil && start <= lo && hi <= end {
 				continue
 			}
-			switch used := callers(); {
+			used := w.site
+			if used == nil {
+				used = callers()
+			}
+			switch {
 			case g.within(watcher|resource, used): // an allocator may clear, poison or guard its own memory
 			case b.Addr > o.Addr && b.freed != nil:
 				g.report("out of bounds: %v, used%v\n\trun into a block freed%v", o.Range, used, b.freed.site)

@@ -1,7 +1,7 @@
 package sim
 
-// Who is asking: the program, or the library for its own ends. Package mr says so through package witness. The resources
-// above it use the same calls as the program does, so they are known by the call stack.
+// Who is asking: the program, or the library for its own ends. Package mr says so through package witness. The
+// resources above it use the same calls as the program does, so they are known by the call stack.
 
 import (
 	"runtime"

@@ -1,0 +1,5 @@
+//go:build race
+
+package torture
+
+const defaultOps = 30_000
