@@ -9,6 +9,7 @@ import (
 
 	"github.com/gpumr/gpumr/internal/units"
 	"github.com/gpumr/gpumr/mr"
+	"github.com/gpumr/gpumr/mr/driver"
 )
 
 // An Arena is scratch memory: it hands out one chunk from front to back, and takes all of it back at [Arena.Reset].
@@ -256,6 +257,23 @@ func (a *Arena[P]) Upstream() mr.MemoryResource[P] { return a.orZero().upstream 
 
 // Lookup finds nothing: an arena keeps no record of its blocks, and the upstream would answer with the whole chunk.
 func (a *Arena[P]) Lookup(P) (mr.Block[P], bool) { return mr.Block[P]{}, false }
+
+// Segments returns the arena's chunk. All that has been handed out since the last reset is one live span.
+func (a *Arena[P]) Segments() []mr.Segment {
+	a = a.orZero()
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if !a.owned {
+		return nil
+	}
+	chunk := emptySegment(a.dev, a.base.Kind())
+	chunk.Addr, chunk.Size = driver.Addr(a.base), a.layout.Size
+	chunk.Spans = slices.DeleteFunc([]mr.Span{
+		{Addr: chunk.Addr, Size: a.used, Requested: a.stats.Live.Current, State: mr.SpanLive},
+		{Addr: chunk.Addr + driver.Addr(a.used), Size: chunk.Size - a.used, State: mr.SpanCached},
+	}, func(span mr.Span) bool { return span.Size == 0 })
+	return []mr.Segment{chunk}
+}
 
 // Stats returns the arena's figures. Allocated counts all that has been handed out since the last reset.
 func (a *Arena[P]) Stats() mr.Stats {

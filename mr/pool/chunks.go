@@ -110,9 +110,10 @@ func (c *chunks) take(size int, r *request) (id blocks.ID, err error) {
 		ch.layout.Align = r.align
 	}
 	// The upstream may order the chunk behind work on the stream, which the lane's next fence then covers.
-	// A volatile stream has no such fence, and a graph may run on any stream, so these ask for what anyone can use.
+	// A volatile stream has no such fence, a graph may run on any stream, and the rest of a chunk that the CPU can
+	// touch is clean at once. So these ask for memory that anyone can use.
 	s := r.stream
-	if c.private != nil || s.Volatile() {
+	if s.Volatile() || c.private != nil || !c.lazy {
 		s = nil
 	}
 	c.inTransit(size, func() { ch.addr, err = c.source.take(ch.layout, s) })

@@ -119,12 +119,16 @@ func (p *Pool[P]) Segments() []mr.Segment {
 	return e.describe()
 }
 
-func (e *engine) describe() []mr.Segment {
-	empty := mr.Segment{Kind: e.kind, Device: -1}
-	_, empty.Paged = e.backing.(*pages)
-	if e.dev != nil {
-		empty.Device = e.dev.Info().Ordinal
+func emptySegment(dev *mr.Device, kind mr.Kind) mr.Segment {
+	if dev == nil {
+		return mr.Segment{Kind: kind, Device: -1}
 	}
+	return mr.Segment{Kind: kind, Device: dev.Info().Ordinal}
+}
+
+func (e *engine) describe() []mr.Segment {
+	empty := emptySegment(e.dev, e.kind)
+	_, empty.Paged = e.backing.(*pages)
 	if e.private != nil {
 		empty.Pool = e.private.number
 	}

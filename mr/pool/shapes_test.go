@@ -13,7 +13,9 @@ import (
 	"github.com/gpumr/gpumr/internal/units"
 	"github.com/gpumr/gpumr/mr"
 	"github.com/gpumr/gpumr/mr/device"
+	"github.com/gpumr/gpumr/mr/driver"
 	"github.com/gpumr/gpumr/mr/driver/sim"
+	"github.com/gpumr/gpumr/mr/managed"
 	"github.com/gpumr/gpumr/mr/mrtest"
 	"github.com/gpumr/gpumr/mr/pinned"
 	"github.com/gpumr/gpumr/mr/pool"
@@ -159,6 +161,35 @@ func TestRouteDoesNotMistakeABinsChunkForABlock(t *testing.T) {
 	assert.ErrorIs(t, err, mr.ErrInvalidPointer)
 }
 
+func TestRouteTellsAnArenasChunkFromTheBlocksAroundIt(t *testing.T) {
+	dev, _ := mrtest.Device(t)
+	pooled := closedAtEnd(pool.New(device.New(dev), pool.Options{}))(t)
+	for _, rest := range []deviceResource{device.New(dev), pooled} {
+		arena := closedAtEnd(pool.NewArena(rest, 1024))(t)
+		r := must.Get(pool.Route(rest, pool.Bin[device.Ptr]{MaxSize: 100, Resource: arena}))
+		small, large := must.Get(r.Allocate(mr.Layout{Size: 8}, nil)), must.Get(r.Allocate(mr.Layout{Size: 200}, nil))
+		assert.ErrorIs(t, mr.Free(r, small, nil), mr.ErrInvalidPointer, "it would free the whole chunk")
+		assert.NoError(t, mr.Free(r, large, nil))
+		assert.Equal(t, []mr.Span{
+			{Addr: driver.Addr(small), Size: 8, Requested: 8, State: mr.SpanLive},
+			{Addr: driver.Addr(small + 8), Size: 1016, State: mr.SpanCached},
+		}, mr.SegmentsOf(arena)[0].Spans)
+		require.NoError(t, arena.Reset(nil))
+	}
+}
+
+func TestAPoolOverScratchMemoryFollowsTheWorkOnItsChunk(t *testing.T) {
+	r := newRig(t, over(managed.New), sim.Config{}, pool.Options{Scratch: true})
+	fixed := closedAtEnd(pool.NewFixed(r.pool, pool.FixedOptions{BlockSize: mib, BlocksPerChunk: 2}))(t)
+	defer r.freeBusy(r.take(2*mib, r.a), r.a)()
+	for _, s := range []*mr.Stream{r.a, r.b} {
+		buf := must.Get(mr.Make[byte](fixed, mib, s))
+		defer buf.Free()
+		require.NoError(t, buf.Fill(1, s))
+	}
+	assert.NoError(t, r.gpu.Err())
+}
+
 func TestShapesRefuseBadOptions(t *testing.T) {
 	devs, _ := mrtest.Devices(t, sim.Config{Devices: 2})
 	r := device.New(devs[0])
@@ -192,6 +223,7 @@ func TestZeroAndNilShapesGiveErrors(t *testing.T) {
 		stats, _ := mr.StatsOf(r)
 		assert.Zero(t, stats)
 		assert.Nil(t, mr.DeviceOf(r))
+		assert.Empty(t, mr.SegmentsOf(r))
 		assert.NoError(t, r.Close())
 	}
 	for _, arena := range arenas {
