@@ -24,12 +24,11 @@ const testMemory = 8 << 20
 
 var testTenants = []string{"a", "b", "c", "d"}
 
-func startServer(t *testing.T, patience time.Duration) (*server, *sim.GPU) {
-	devs, gpu := mrtest.Devices(t, sim.Config{Capacity: testMemory})
-	s, err := newServer(devs[0], testMemory, patience, testTenants...)
+func startServer(t *testing.T, dev *mr.Device) *server {
+	s, err := newServer(dev, testMemory, time.Hour, testTenants...)
 	require.NoError(t, err)
 	t.Cleanup(func() { assert.NoError(t, s.Close()) })
-	return s, gpu
+	return s
 }
 
 func answer(ctx context.Context, s *server, tenant string, size int) int {
@@ -52,7 +51,8 @@ func answerAfterQueueing(t *testing.T, s *server, tenant string, size int) int {
 }
 
 func TestStatusSaysWhoIsShortOfMemory(t *testing.T) {
-	s, gpu := startServer(t, time.Hour)
+	devs, gpu := mrtest.Devices(t, sim.Config{Capacity: testMemory})
+	s := startServer(t, devs[0])
 	assert.Equal(t, http.StatusOK, answer(t.Context(), s, "a", 0))
 	assert.Equal(t, http.StatusNotFound, answer(t.Context(), s, "nobody", 1))
 	assert.Equal(t, http.StatusBadRequest, answer(t.Context(), s, "a", maxInput+1))
