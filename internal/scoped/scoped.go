@@ -28,7 +28,7 @@ type Set[Stream any] struct {
 	buffers map[*Buffer[Stream]]struct{}
 }
 
-func (s *Set[Stream]) set() *Set[Stream] { return s }
+func (s *Set[Stream]) set() *Set[Stream] { return s } //nolint:unused // it is how a Set is an Owner
 
 // Add gives a new buffer to a scope. It reports false if that has ended, and so frees the block by itself.
 func Add[Stream any](o Owner[Stream], b *Buffer[Stream]) bool {

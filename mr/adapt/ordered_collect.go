@@ -32,7 +32,7 @@ func (o *Ordered[P]) makeReady(b *orderedBlock[P]) {
 	o.ready, o.readyBytes = append(o.ready, b), o.readyBytes+b.Layout.Size
 }
 
-// makeRoom collects before an allocation. If too much is left that only a caller who may wait can give back, it refuses.
+// makeRoom collects before an allocation. It refuses if too much is left that only a waiting caller can give back.
 func (o *Ordered[P]) makeRoom(l mr.Layout) error {
 	_ = o.collect(!o.freeWaits) // Trim and Close report it
 	if !o.freeWaits {
