@@ -121,7 +121,8 @@ func TestArenaIsHeldByAGraphThatItWasFreedIn(t *testing.T) {
 
 func TestFixedPoolReusesAnyBlockForAnyRequest(t *testing.T) {
 	dev, gpu := mrtest.Device(t)
-	fixed := closedAtEnd(pool.NewFixed(device.New(dev), pool.FixedOptions{BlockSize: 1000, BlocksPerChunk: 2, MaxSize: 2048}))(t)
+	opts := pool.FixedOptions{BlockSize: 1000, BlocksPerChunk: 2, MaxSize: 2048}
+	fixed := closedAtEnd(pool.NewFixed(device.New(dev), opts))(t)
 	small, other := must.Get(mr.Make[byte](fixed, 1, nil)), must.Get(mr.Make[byte](fixed, 1, nil))
 	defer other.Free()
 	assert.Equal(t, 2048, gpu.Used(0))
