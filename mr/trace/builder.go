@@ -2,12 +2,13 @@ package trace
 
 import (
 	"cmp"
-	"encoding/binary"
 	"fmt"
+	"hash/maphash"
 	"slices"
 	"time"
 
 	"github.com/gpumr/gpumr/internal/chunked"
+	"github.com/gpumr/gpumr/internal/raw"
 	"github.com/gpumr/gpumr/internal/rmmcsv"
 )
 
@@ -27,11 +28,12 @@ type builder struct {
 	streams interner[uint64]
 	frames  interner[Frame]
 	labels  interner[string]
-	stacks  map[string]int32
-	key     []byte
+	stacks  map[uint64]int32 // by hash, so that no stack is kept twice
 
 	warnings []warning
 }
+
+var stackSeed = maphash.MakeSeed()
 
 // A warning stands for every occurrence of one oddity, so that a long file cannot flood the user.
 type warning struct {
@@ -62,7 +64,7 @@ func newBuilder(name string, format Format) *builder {
 	b := &builder{
 		t:      &Trace{Name: name, Format: format, Stacks: [][]int32{nil}},
 		slotAt: map[uint64]int32{},
-		stacks: map[string]int32{"": 0},
+		stacks: map[uint64]int32{},
 	}
 	b.labels.id("")
 	return b
@@ -81,13 +83,19 @@ func (b *builder) stream(handle uint64) int32 {
 
 // stack returns the Event.Stack for frames that b.frames has numbered. It does not keep the slice.
 func (b *builder) stack(frames []int32) int32 {
-	b.key, _ = binary.Append(b.key[:0], binary.LittleEndian, frames) // it fails only for other types
-	id, ok := b.stacks[string(b.key)]
-	if !ok {
-		id = int32(len(b.t.Stacks))
-		b.t.Stacks, b.stacks[string(b.key)] = append(b.t.Stacks, slices.Clone(frames)), id
+	if len(frames) == 0 {
+		return 0
 	}
-	return id
+	for hash := maphash.Bytes(stackSeed, raw.Bytes(frames)); ; hash++ {
+		id, taken := b.stacks[hash]
+		if !taken {
+			id = int32(len(b.t.Stacks))
+			b.t.Stacks, b.stacks[hash] = append(b.t.Stacks, slices.Clone(frames)), id
+		}
+		if slices.Equal(b.t.Stacks[id], frames) {
+			return id
+		}
+	}
 }
 
 func (b *builder) len() int { return b.history.Len() + b.preexisting.Len() }

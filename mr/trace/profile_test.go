@@ -62,6 +62,7 @@ func TestAnotherDeviceCanBePicked(t *testing.T) {
 }
 
 func TestProfileIsReadAcrossEveryBufferBoundary(t *testing.T) {
+	t.Parallel()
 	want := story(mustRead(t, sampleProfile))
 	for shift := range 250 {
 		padded := "{" + strings.Repeat(" ", 64<<10-shift) + sampleProfile[1:]

@@ -39,6 +39,7 @@ func figuresOf(t *trace.Trace) map[string]any {
 }
 
 func TestRealTracesGiveTheirFiguresAndSurviveConversion(t *testing.T) {
+	t.Parallel()
 	for name, want := range testtraces.Expected[map[string]json.RawMessage](t) {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
@@ -66,6 +67,7 @@ func TestRealTracesGiveTheirFiguresAndSurviveConversion(t *testing.T) {
 }
 
 func TestRealSnapshotsKeepTheirReserveAndStacks(t *testing.T) {
+	t.Parallel()
 	for _, name := range realSnapshots {
 		data, err := os.ReadFile(testtraces.Path(t, name))
 		require.NoError(t, err)

@@ -218,6 +218,7 @@ func TestMinCapacityIsWithinHalfAPercent(t *testing.T) {
 }
 
 func TestGeneratedWorkloadsRepeatAndLeaveOnlyTheModel(t *testing.T) {
+	t.Parallel()
 	for streams, generate := range map[int]func(int) *trace.Trace{1: trace.GenerateTraining, 5: trace.GenerateServing} {
 		tr := generate(30)
 		require.Equal(t, tr, generate(30))

@@ -147,6 +147,7 @@ func TestReportNamesAHolderForTheFrameNearestTheProgram(t *testing.T) {
 }
 
 func TestReportMergesTheSmallestOfVeryManyHolders(t *testing.T) {
+	t.Parallel()
 	blocks := make([]trace.Event, 1003)
 	for i := range blocks {
 		blocks[i].Size = int64(i + 1)
@@ -172,6 +173,7 @@ func TestReportCarriesComparisonsAndNotes(t *testing.T) {
 }
 
 func TestReportOnRealFilesHoldsThePeakAndMapsEveryBlock(t *testing.T) {
+	t.Parallel()
 	for _, name := range []string{
 		"snapshot-attention.pickle", "snapshot-lm-late-history.pickle", "snapshot-vllm-no-history.pickle",
 		"profiler-norm-hip.json.gz", "minimalloc-a.csv",

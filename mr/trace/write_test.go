@@ -46,6 +46,7 @@ func checkViewerRules(t *testing.T, traces ...*trace.Trace) {
 }
 
 func TestWrittenSnapshotsMeetTheViewersRules(t *testing.T) {
+	t.Parallel()
 	block := pyDict{"size": 512, "state": "active_allocated"}
 	traces := []*trace.Trace{liveTrace(t), {}}
 	for _, data := range []string{
@@ -65,6 +66,7 @@ func TestWrittenSnapshotsMeetTheViewersRules(t *testing.T) {
 }
 
 func TestSnapshotsOfRealTracesMeetTheViewersRules(t *testing.T) {
+	t.Parallel()
 	var traces []*trace.Trace
 	for _, name := range append(realSnapshots, "raw/profiler-norm-hip.json.gz", "replay/static-iopddl-g.csv.gz") {
 		data, err := os.ReadFile(testtraces.Path(t, name))
@@ -75,6 +77,7 @@ func TestSnapshotsOfRealTracesMeetTheViewersRules(t *testing.T) {
 }
 
 func TestSnapshotIsReadInEveryProtocol(t *testing.T) {
+	t.Parallel()
 	const script = `import pickle, sys
 snapshot = pickle.load(sys.stdin.buffer)
 snapshot["allocator_settings"] = {"a": 0.5, "b": (), "c": (1, 2, 3, 4), "d": None, "e": True, "f": 2**80}
