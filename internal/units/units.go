@@ -6,6 +6,8 @@ import (
 	"math/big"
 	"regexp"
 	"strings"
+
+	"golang.org/x/exp/constraints"
 )
 
 // Binary sizes.
@@ -73,6 +75,6 @@ func Parse(text string) (int, error) {
 }
 
 // RoundUp returns the least multiple of unit, a power of two, that is n or more.
-func RoundUp[N ~int | ~uintptr](n N, unit int) N {
+func RoundUp[N constraints.Integer](n N, unit int) N {
 	return (n + N(unit) - 1) &^ (N(unit) - 1)
 }
