@@ -41,6 +41,9 @@ func figuresOf(t *trace.Trace) map[string]any {
 func TestRealTracesGiveTheirFiguresAndSurviveConversion(t *testing.T) {
 	t.Parallel()
 	for name, want := range testtraces.Expected[map[string]json.RawMessage](t) {
+		if raceEnabled && name == "raw/profiler-ddp-rank1.json.gz" {
+			continue // 54 MB on one goroutine: as slow there as all the other tests, and with no race to find
+		}
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
 			data, err := os.ReadFile(testtraces.Path(t, name))
