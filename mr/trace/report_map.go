@@ -48,7 +48,9 @@ func (t *Trace) blockMap(lives []life, addrs []uint64, coats []segmentChange) *r
 		m.Offsets.Append(offset(addrs[l.start]))
 	}
 	for _, c := range coats {
-		m.Coats = append(m.Coats, report.Coat{Offset: offset(c.addr), Size: c.size, Until: c.event, Reserved: c.release})
+		m.Coats = append(m.Coats, report.Coat{
+			Offset: offset(c.addr), Size: c.size, Until: c.event, Reserved: c.release,
+		})
 	}
 	return m
 }
