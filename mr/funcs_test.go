@@ -123,6 +123,8 @@ func TestARefusalNamesWhoIsFull(t *testing.T) {
 	assert.ErrorContains(t, err, "device refused 4 MiB with 3 MiB of 4 MiB free; something must be freed first")
 	stats, _ := mr.StatsOf(r)
 	assert.Equal(t, 1, stats.Failures)
+	_, err = r.Allocate(mr.Layout{Size: 5 * mib}, nil)
+	assert.ErrorContains(t, err, "it would not fit even if everything were freed")
 
 	gpu.Inject(sim.Fault{Call: sim.CallAlloc})
 	_, err = pinned.New(devs[0]).Allocate(mr.Layout{Size: 1}, nil)

@@ -77,10 +77,13 @@ func (e *OutOfMemoryError) remedy() string {
 	if e.PagingHelps {
 		remedies = append(remedies, "paging would help (use pool.NewPaged)")
 	}
-	if remedies == nil {
-		return "something must be freed first"
+	switch {
+	case remedies != nil:
+		return strings.Join(remedies, ", ")
+	case e.Limit > 0 && e.Requested > e.Limit:
+		return "it would not fit even if everything were freed"
 	}
-	return strings.Join(remedies, ", ")
+	return "something must be freed first"
 }
 
 // Is matches [ErrOutOfMemory].
