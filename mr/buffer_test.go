@@ -370,3 +370,38 @@ func TestCloningHostMemoryWaitsOnlyUntilItsContextEnds(t *testing.T) {
 	_, err := b.Clone(ctx, s)
 	assert.ErrorIs(t, err, context.Canceled)
 }
+
+func TestAFreeThatWaitsForAnotherUserStillFollowsItsOwnStream(t *testing.T) {
+	dev, gpu := mrtest.Device(t)
+	own, other, r := mrtest.Stream(t, dev), mrtest.Stream(t, dev), newLazy(t, device.New(dev))
+	b := buffer[byte](t, r, 8, own)
+	defer gpu.Hold(own.Handle())()
+	release := gpu.Hold(other.Handle())
+	defer release()
+	require.NoError(t, errors.Join(b.UseOn(other), b.Free()))
+	release()
+	require.NoError(t, other.Synchronize(t.Context()))
+	assert.Equal(t, 2, gpu.CallsTo(sim.CallWait), "one wait for each stream")
+	assert.False(t, done(t, r.fences[0]))
+}
+
+func TestHostMemoryOfNoDeviceIsFreedBehindTheStreamsThatUseIt(t *testing.T) {
+	dev, gpu := mrtest.Device(t)
+	s, r := mrtest.Stream(t, dev), newLazy(t, host.New())
+	b := buffer[byte](t, r, 8, nil)
+	defer gpu.Hold(s.Handle())()
+	require.NoError(t, errors.Join(b.UseOn(s), b.Free()))
+	assert.False(t, done(t, r.fences[0]))
+}
+
+func TestAFillThatFailsHalfWaySaysSoAndCanBeRepeated(t *testing.T) {
+	dev, gpu := mrtest.Device(t)
+	s, pattern := mrtest.Stream(t, dev), [3]byte{1, 2, 3}
+	for _, call := range []sim.Call{sim.CallFill, sim.CallCopy} {
+		b := buffer[[3]byte](t, device.New(dev), 5, s)
+		gpu.Inject(sim.Fault{Call: call, Nth: 2})
+		require.Error(t, b.Fill(pattern, s), call)
+		require.NoError(t, b.Fill(pattern, s))
+		assert.Equal(t, slices.Repeat([][3]byte{pattern}, 5), contents(t, b, s))
+	}
+}

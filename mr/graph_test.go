@@ -204,3 +204,36 @@ func TestABufferUsedByTwoGraphsIsFreedWithTheSecond(t *testing.T) {
 	require.NoError(t, second.Close())
 	assert.Zero(t, gpu.Used(0))
 }
+
+func TestAFreeInACaptureThatOutsideWorkPrecedesWaitsForTheGraph(t *testing.T) {
+	dev, gpu := mrtest.Device(t)
+	s, outside, r := mrtest.Stream(t, dev), mrtest.Stream(t, dev), newLazy(t, device.New(dev))
+	defer gpu.Hold(outside.Handle())()
+	g := capture(t, s, func() error {
+		b, err := mr.Make[byte](r, 8, s)
+		return errors.Join(err, b.UseOn(outside), b.Free())
+	})
+	assert.Empty(t, r.fences)
+	require.NoError(t, g.Close())
+	require.Len(t, r.fences, 1)
+	assert.False(t, done(t, r.fences[0]))
+}
+
+func TestACaptureRefusesNilsAndAStreamOfAnotherBackEnd(t *testing.T) {
+	dev, _ := mrtest.Device(t)
+	stranger, _ := mrtest.Device(t)
+	s, far := mrtest.Stream(t, dev), mrtest.Stream(t, stranger)
+	_, err := s.Capture(nil)
+	assert.ErrorContains(t, err, "nil")
+	_, err = (*mr.Stream)(nil).Capture(func() error { return nil })
+	assert.ErrorContains(t, err, "nil stream")
+	assert.ErrorIs(t, (*mr.Graph)(nil).Launch(s), mr.ErrClosed)
+
+	g := capture(t, s, func() error {
+		assert.ErrorIs(t, far.WaitStream(s), mr.ErrWrongDevice)
+		return nil
+	})
+	assert.False(t, far.Capturing())
+	assert.ErrorContains(t, g.Launch(nil), "nil stream")
+	assert.NoError(t, errors.Join(g.Launch(s), g.Close()))
+}

@@ -264,3 +264,28 @@ func TestEnqueueLendsTheHandleOnlyWhileWorkCanRun(t *testing.T) {
 	assert.ErrorIs(t, s.Enqueue(borrow), mr.ErrClosed)
 	assert.Equal(t, []driver.Stream{s.Handle()}, lent)
 }
+
+func TestAnEventThatCannotBeMadeKeepsNoContext(t *testing.T) {
+	dev, gpu := mrtest.Device(t)
+	gpu.Inject(sim.Fault{Call: sim.CallNewEvent})
+	_, err := dev.NewEvent()
+	require.Error(t, err)
+	require.NoError(t, dev.Close())
+	assert.Zero(t, gpu.Live())
+}
+
+func TestAWaitForAnEventSleepsUntilItsWorkIsDone(t *testing.T) {
+	dev, gpu := mrtest.Device(t)
+	s := mrtest.Stream(t, dev)
+	e, err := dev.NewEvent()
+	require.NoError(t, err)
+	defer e.Close()
+	release := gpu.Hold(s.Handle())
+	require.NoError(t, e.Record(s))
+	go func() {
+		until(func() bool { return gpu.CallsTo(sim.CallNotify) > 0 })
+		release()
+	}()
+	require.NoError(t, e.Wait(t.Context()))
+	assert.True(t, done(t, e))
+}

@@ -97,6 +97,14 @@ func TestNoLayerSwapsInTheDefaultAlignment(t *testing.T) {
 		recipe[device.Ptr]{name: "Fallback", build: func(_ testing.TB, r onDevice) onDevice {
 			return adapt.Fallback(adapt.Limit(r, 256), r)
 		}},
+		recipe[device.Ptr]{name: "Retry", build: func(_ testing.TB, r onDevice) onDevice {
+			return adapt.Retry(r, 1, func(*mr.OutOfMemoryError) bool { return false })
+		}},
+		recipe[device.Ptr]{name: "Spill to steered memory", build: func(t testing.TB, r onDevice) onDevice {
+			second := poolOver(t, managed.New(mr.DeviceOf(r)), pool.Options{})
+			advised := adapt.Advise(second, managed.ReadMostly, managed.OnDevice)
+			return adapt.Spill(adapt.Limit(r, 256), adapt.Prefetch(advised, managed.OnDevice))
+		}},
 		recipe[device.Ptr]{name: "watchers", build: func(_ testing.TB, r onDevice) onDevice {
 			r = adapt.Observe(adapt.Count(adapt.Inject(r, adapt.Faults{})), &adapt.Tracker{})
 			return adapt.Log(r, slog.New(slog.DiscardHandler))

@@ -253,3 +253,32 @@ func TestGuardsOfAGraphThatNeverRanRaiseNoAlarm(t *testing.T) {
 	require.NoError(t, graph.Close())
 	give(t, r, p, oneKiB, k.a)
 }
+
+func TestAGuardedBlockOutlastsABadFreeAndItsDevice(t *testing.T) {
+	devs, gpu := mrtest.Devices(t, sim.Config{Devices: 2})
+	marks := adapt.MultiStream(device.New(devs[0]))
+	r, s := adapt.Guard(marks), mrtest.Stream(t, devs[0])
+	p := take(t, r, 100, nil)
+	assert.ErrorIs(t, r.Deallocate(p, bytesOf(100), mrtest.Stream(t, devs[1])), mr.ErrWrongDevice)
+	require.NoError(t, marks.UseOn(p, s))
+	repair := gpu.Inject(sim.Fault{Call: sim.CallRecord, Sticky: true})
+	assert.Error(t, r.Deallocate(p, bytesOf(100), nil), "it cannot tell when the marked stream is done")
+	repair()
+
+	require.NoError(t, devs[0].Close())
+	give(t, r, p, 100, nil)
+	require.NoError(t, marks.Close())
+	assert.Zero(t, gpu.Used(0))
+}
+
+// curt refuses everything, with no figures.
+type curt struct{ unbacked }
+
+func (curt) Allocate(mr.Layout, *mr.Stream) (device.Ptr, error) { return 0, mr.ErrOutOfMemory }
+
+func TestFallbackKeepsTheRefusalThatExplainsItself(t *testing.T) {
+	explained, bare := adapt.Limit(unbacked{}, 0), curt{}
+	for _, r := range []onDevice{adapt.Fallback(explained, bare), adapt.Fallback(bare, explained)} {
+		assert.Equal(t, "limit", refusalOf(t, r, 1, nil).Layer)
+	}
+}

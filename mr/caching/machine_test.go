@@ -101,3 +101,15 @@ func TestAMissingMachine(t *testing.T) {
 	assert.Zero(t, m.Count())
 	assert.NoError(t, errors.Join(m.EmptyCache(t.Context()), m.Close()))
 }
+
+func TestAPinnedBlockStaysActiveUntilTheWorkBeforeItsFreeIsDone(t *testing.T) {
+	m, gpu := openMachine(t, caching.Options{})
+	s, err := m.Pinned().Device().NewStream()
+	require.NoError(t, err)
+	_, free := take(t, m.Pinned(), mib, s)
+	defer gpu.Hold(s.Handle())()
+	free()
+	assert.Subset(t, m.Pinned().TorchStats(), map[string]int{
+		"allocation.all.current": 0, "active.all.current": 1, "active.all.freed": 0, "active_bytes.all.current": mib,
+	})
+}

@@ -238,3 +238,52 @@ func TestAsyncNeverNamesAStreamThatClosesMeanwhile(t *testing.T) {
 	require.NoError(t, errors.Join(err, first.Synchronize(t.Context())))
 	assert.NoError(t, a.Deallocate(p, l, doomed()))
 }
+
+func TestAsyncKeepsNoMoreThanMaxIdleOnceTheStreamIsSynchronized(t *testing.T) {
+	synchronize := map[string]string{"cuda": "cuStreamSynchronize", "hip": "hipStreamSynchronize"}
+	testgpu.EachFake(t, func(t *testing.T, g testgpu.GPU) {
+		for maxIdle, kept := range map[int]int{0: 8 * mib, 4 * mib: 4 * mib, 1: 0} {
+			a := newAsync(t, g.Device(0), device.AsyncOptions{MaxIdle: maxIdle})
+			s, l := g.Stream(0), mr.Layout{Size: 2 * mib}
+			var blocks [4]device.Ptr
+			for i := range blocks {
+				var err error
+				blocks[i], err = a.Allocate(l, s)
+				require.NoError(t, err)
+			}
+			for _, p := range blocks {
+				require.NoError(t, a.Deallocate(p, l, s))
+			}
+			require.NoError(t, g.Device(0).Do(func() error { // as the user's own code would
+				assert.Zero(t, g.Fake.Call(synchronize[g.Driver.Name()], uintptr(s.Handle())))
+				return nil
+			}))
+			assert.Equal(t, []int{kept, kept}, []int{g.Used(0), a.Stats().Cached}, "MaxIdle %d", maxIdle)
+			require.NoError(t, a.Close())
+		}
+	})
+}
+
+func TestAsyncKeepsAClosedGraphsBlockUntilItsLaunchIsDone(t *testing.T) {
+	dev, gpu := mrtest.Device(t)
+	a, l := newAsync(t, dev, device.AsyncOptions{}), mr.Layout{Size: 2 * mib}
+	s, other := mrtest.Stream(t, dev), mrtest.Stream(t, dev)
+	p, err := a.Allocate(l, s)
+	require.NoError(t, err)
+	g, err := s.Capture(func() error { return a.Deallocate(p, l, s) })
+	require.NoError(t, err)
+	release := gpu.Hold(s.Handle())
+	defer release()
+	require.NoError(t, errors.Join(g.Launch(s), g.Close()))
+	touch := func() {
+		b, err := mr.Make[byte](a, 1, other)
+		require.NoError(t, errors.Join(err, b.Free()))
+	}
+
+	touch()
+	assert.Equal(t, 1, gpu.CallsTo(sim.CallFreeAsync))
+	release()
+	require.NoError(t, s.Synchronize(t.Context()))
+	touch()
+	assert.Equal(t, 3, gpu.CallsTo(sim.CallFreeAsync))
+}

@@ -10,6 +10,7 @@ import (
 	"github.com/gpumr/gpumr/internal/testgpu"
 	"github.com/gpumr/gpumr/mr"
 	"github.com/gpumr/gpumr/mr/device"
+	"github.com/gpumr/gpumr/mr/driver/sim"
 	"github.com/gpumr/gpumr/mr/host"
 	"github.com/gpumr/gpumr/mr/mrtest"
 	"github.com/gpumr/gpumr/mr/pinned"
@@ -66,4 +67,17 @@ func TestBadRegistrationsAreRefused(t *testing.T) {
 	assert.ErrorIs(t, err, mr.ErrNoDevice)
 	assert.Zero(t, none.Ptr())
 	assert.NoError(t, none.Close())
+}
+
+func TestARegistrationWhoseCloseFailsCanBeClosedAgain(t *testing.T) {
+	dev, gpu := mrtest.Device(t)
+	mapped, err := mr.Make[byte](host.New(), 4096, nil)
+	require.NoError(t, err)
+	defer mapped.Free()
+	registration, err := pinned.Register(dev, mr.Elements(mapped), pinned.RegisterOptions{})
+	require.NoError(t, err)
+	gpu.Inject(sim.Fault{Call: sim.CallUnregister})
+	require.Error(t, registration.Close())
+	require.NoError(t, errors.Join(registration.Close(), dev.Close()))
+	assert.Zero(t, gpu.Live())
 }

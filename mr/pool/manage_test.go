@@ -307,3 +307,50 @@ func TestZeroAndNilPoolsGiveErrors(t *testing.T) {
 		}
 	}
 }
+
+func TestABlockGrowsOnlyIntoWhatItsStreamMayUse(t *testing.T) {
+	eachBacking(t, func(t *testing.T, build maker[device.Ptr]) {
+		r := capped(t, build, 2*mib)
+		l := mr.Layout{Size: mib}
+		x, err := r.pool.Allocate(l, r.a)
+		require.NoError(t, err)
+		neighbour := r.take(mib, r.a)
+		require.Equal(t, x+mib, neighbour)
+		r.freeBusy(neighbour, r.b)
+
+		grew, err := r.pool.Grow(x, l, 2*mib, r.a)
+		require.NoError(t, err)
+		assert.False(t, grew)
+		require.NoError(t, r.a.Close())
+		_, err = r.pool.Grow(x, l, 2*mib, r.a)
+		assert.ErrorIs(t, err, mr.ErrClosed)
+		assert.NoError(t, mr.Free(r.pool, x, r.a))
+	})
+}
+
+func TestAPoolThatCannotMeasureItsHeadroomDoesNotGrow(t *testing.T) {
+	eachBacking(t, func(t *testing.T, build maker[device.Ptr]) {
+		r := newRig(t, build, sim.Config{}, pool.Options{Headroom: mib})
+		repair := r.gpu.Inject(sim.Fault{Call: sim.CallFreeMemory, Sticky: true})
+		_, err := r.try(mib, r.a)
+		require.Error(t, err)
+		assert.NotErrorIs(t, err, mr.ErrOutOfMemory)
+		assert.Zero(t, r.gpu.Used(0))
+		repair()
+		r.take(mib, r.a)
+	})
+}
+
+func TestAPoolClosedByAPressureCallbackHandsOutNothing(t *testing.T) {
+	eachBacking(t, func(t *testing.T, build maker[device.Ptr]) {
+		r := capped(t, build, 2*mib)
+		full := r.take(2*mib, r.a)
+		r.pool.OnPressure(func(int) bool {
+			r.free(full, r.a)
+			return assert.NoError(t, r.pool.Close())
+		})
+		_, err := r.try(mib, r.a)
+		assert.ErrorIs(t, err, mr.ErrClosed)
+		assert.Zero(t, r.gpu.Used(0))
+	})
+}

@@ -367,3 +367,19 @@ func TestManyStreamsPassOneLargeBlockAround(t *testing.T) {
 	}
 	assert.Equal(t, 200*mib, r.reserved())
 }
+
+func TestAnotherLibrarysCaptureIsNoFaultOfARequest(t *testing.T) {
+	eachBacking(t, func(t *testing.T, build maker[device.Ptr]) {
+		r := capped(t, build, 4*mib)
+		x := r.take(4*mib, r.a)
+		r.free(x, r.a)
+		capturer := r.devs[0].Driver().(driver.Capturer)
+		require.NoError(t, capturer.BeginCapture(r.a.Handle()))
+		_, refusal := r.try(4*mib, r.b)
+		graph, err := capturer.EndCapture(r.a.Handle())
+		require.NoError(t, errors.Join(err, capturer.DestroyGraph(graph)))
+		assert.ErrorIs(t, refusal, mr.ErrOutOfMemory)
+		assert.NotErrorIs(t, refusal, mr.ErrCapturing)
+		assert.Equal(t, x, r.take(4*mib, r.b))
+	})
+}

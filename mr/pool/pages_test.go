@@ -206,3 +206,28 @@ func TestAnUnmapThatKeepsFailingIsNothingToWaitFor(t *testing.T) {
 	repair()
 	r.take(4*mib, r.a)
 }
+
+func TestABlockFreedOnLoanStillWaitsForItsStream(t *testing.T) {
+	eachBacking(t, func(t *testing.T, build maker[device.Ptr]) {
+		r := newRig(t, build, sim.Config{}, pool.Options{Shareable: true, MaxSize: 2 * mib})
+		x := r.take(2*mib, r.a)
+		loan, err := r.pool.Lend(x)
+		require.NoError(t, err)
+		release := r.freeBusy(x, r.a)
+		require.NoError(t, loan.End())
+		assert.NotNil(t, r.refused(2*mib, nil).Wait)
+		release()
+		r.await(2*mib, nil)
+	})
+}
+
+func TestAGrantThatFailsCanBeRepeated(t *testing.T) {
+	r := newRig(t, paged, sim.Config{Devices: 2}, pool.Options{})
+	p := r.take(3*mib, nil)
+	assert.ErrorIs(t, r.pool.GrantPeer(nil), mr.ErrWrongDevice)
+	r.gpu.Inject(sim.Fault{Call: sim.CallGrant})
+	require.Error(t, mr.GrantPeer(r.watched, r.devs[1]))
+	require.NoError(t, mr.GrantPeer(r.watched, r.devs[1]))
+	r.fill(p, 7, r.stream(1))
+	r.requireFilled(p, 7)
+}

@@ -222,3 +222,30 @@ func TestRestoreBringsBackTheLiveBlocksOfACheckpoint(t *testing.T) {
 	_, _, err = p.Restore(checkpoint, r.b)
 	assert.ErrorContains(t, err, "given back")
 }
+
+func TestARestoreThatFailsChangesNothing(t *testing.T) {
+	for _, call := range []sim.Call{sim.CallRecord, sim.CallWait} {
+		r := capped(t, chunked, 0)
+		p := newPrivate(r, pool.PrivateOptions{})
+		first := takePrivate(r, p, 1000, r.a)
+		then := p.Live()
+		checkpoint, err := p.Checkpoint()
+		require.NoError(t, err)
+		takePrivate(r, p, 2000, r.a)
+		release := r.hold(r.a)
+		require.NoError(t, mr.Free(p, first, r.a))
+		now := p.Live()
+
+		repair := r.gpu.Inject(sim.Fault{Call: call, Sticky: true})
+		_, _, err = p.Restore(checkpoint, r.b)
+		repair()
+		assert.Error(t, err, call)
+		assert.Equal(t, now, p.Live())
+		_, created, err := p.Restore(checkpoint, r.b)
+		assert.NoError(t, errors.Join(err, p.Check()))
+		assert.Equal(t, then, created)
+		assert.True(t, r.busy(r.b))
+		release()
+		r.sync()
+	}
+}

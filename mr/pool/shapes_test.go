@@ -3,6 +3,7 @@ package pool_test
 import (
 	"errors"
 	"fmt"
+	"runtime"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -292,4 +293,29 @@ func ExampleRoute() {
 	stats, _ := mr.StatsOf(small)
 	fmt.Println(stats.Allocated.Current, large.Stats().Allocated.Current)
 	// Output: 4096 0
+}
+
+func TestAClosedArenaGivesBackItsChunkWithTheLastBlockOnceItsWorkIsDone(t *testing.T) {
+	devs, gpu := mrtest.Devices(t, sim.Config{Devices: 2})
+	s, far, l := mrtest.Stream(t, devs[0]), mrtest.Stream(t, devs[1]), mr.Layout{Size: 8}
+	arena := must.Get(pool.NewArena(device.New(devs[0]), 1024))
+	p := must.Get(arena.Allocate(l, s))
+	assert.ErrorContains(t, arena.Close(), "1 live block")
+	_, err := arena.Allocate(l, s)
+	assert.ErrorIs(t, err, mr.ErrClosed)
+	assert.ErrorIs(t, arena.Deallocate(p, l, far), mr.ErrWrongDevice)
+	assert.ErrorIs(t, arena.Reset(far), mr.ErrWrongDevice)
+	assert.Equal(t, 1024, gpu.Used(0))
+
+	release, notices := gpu.Hold(s.Handle()), gpu.CallsTo(sim.CallNotify)
+	defer release()
+	require.NoError(t, devs[0].Driver().Fill(driver.Addr(p), 1, l.Size, s.Handle()))
+	go func() {
+		for gpu.CallsTo(sim.CallNotify) == notices && gpu.CallsTo(sim.CallFree) == 0 {
+			runtime.Gosched()
+		}
+		release()
+	}()
+	require.NoError(t, arena.Deallocate(p, l, s))
+	assert.Zero(t, gpu.Used(0))
 }

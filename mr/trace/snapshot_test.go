@@ -192,3 +192,15 @@ func TestBadSnapshotNamesThePlaceAndTheCause(t *testing.T) {
 	}
 	require.Len(t, mustRead(t, withEntry(nil)).Events, 1)
 }
+
+func TestASegmentThatWasFreedIsStillFreedAfterConversion(t *testing.T) {
+	original := mustRead(t, pySnapshot(pyList{},
+		pyEntry("segment_alloc", 0x1000, 512), pyEntry("alloc", 0x1000, 8),
+		pyEntry("free_requested", 0x1000, 8), pyEntry("free_completed", 0x1000, 8),
+		pyEntry("segment_free", 0x1000, 512),
+	))
+	converted := written(t, original, trace.PyTorchSnapshot)
+	assert.Contains(t, converted, "segment_free")
+	assert.Equal(t, []trace.Level{{Bytes: 512}, {Event: 2}}, original.Reserved[len(original.Reserved)-2:])
+	assert.Equal(t, original.Reserved, mustRead(t, converted).Reserved)
+}

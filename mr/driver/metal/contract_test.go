@@ -6,6 +6,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/gpumr/gpumr/mr"
+	"github.com/gpumr/gpumr/mr/caching"
 	"github.com/gpumr/gpumr/mr/device"
 	"github.com/gpumr/gpumr/mr/driver"
 	"github.com/gpumr/gpumr/mr/driver/metal"
@@ -116,4 +117,49 @@ func TestAPoolGivesBackIdleBuffers(t *testing.T) {
 			require.Zero(t, r.usage().Driver)
 		})
 	}
+}
+
+func TestTheCachingAllocatorCountsReusesAndEmpties(t *testing.T) {
+	fake, backend := newBackend(t)
+	m, err := caching.OpenDriver(backend, caching.Options{})
+	require.NoError(t, err)
+	defer func() { require.NoError(t, m.Close()) }()
+	a, err := m.Allocator(0)
+	require.NoError(t, err)
+	r, s := &rig{a.Device().Driver(), t, fake, backend}, mrtest.Stream(t, a.Device())
+	require.Equal(t, "chunks", a.Name())
+
+	onDevice, err := mr.Make[byte](a, 1000, s)
+	r.ok(err)
+	onHost, err := mr.Make[byte](m.Pinned(), 1000, s)
+	r.ok(err)
+	require.Equal(t, []int{1000, 1000}, []int{a.Stats().Live.Current, m.Pinned().Stats().Live.Current})
+	reserved := a.Stats().Reserved.Current + m.Pinned().Stats().Reserved.Current
+	require.Equal(t, reserved, r.usage().Allocated)
+
+	r.ok(onDevice.Fill(7, s))
+	r.ok(mr.Copy(onHost, onDevice, s))
+	r.ok(s.Synchronize(t.Context()))
+	r.ok(m.EmptyCache(t.Context()))
+	require.EqualValues(t, 7, mr.Elements(onHost)[999], "live blocks stay")
+
+	release := r.hold(s.Handle())
+	defer release()
+	devicePtr, hostPtr := onDevice.Ptr(), onHost.Ptr()
+	r.ok(onDevice.Free())
+	r.ok(onHost.Free())
+	require.Zero(t, a.Stats().Live.Current+m.Pinned().Stats().Live.Current)
+	onDevice, err = mr.Make[byte](a, 1000, s)
+	r.ok(err)
+	onHost, err = mr.Make[byte](m.Pinned(), 1000, s)
+	r.ok(err)
+	require.Equal(t, devicePtr, onDevice.Ptr(), "its stream reuses device memory at once")
+	require.NotEqual(t, hostPtr, onHost.Ptr(), "pinned memory waits for the stream")
+	release()
+	r.ok(onDevice.Free())
+	r.ok(onHost.Free())
+	require.Equal(t, reserved, r.usage().Allocated)
+
+	r.ok(m.EmptyCache(t.Context()))
+	require.Zero(t, r.usage().Driver)
 }

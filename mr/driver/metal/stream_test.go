@@ -189,3 +189,22 @@ func TestManyGoroutinesShareAStream(t *testing.T) {
 	}
 	group.Wait()
 }
+
+func TestAWaitOrARecordWithNoCommandBufferFailsAndCanBeRepeated(t *testing.T) {
+	r := newRig(t, nil)
+	busy, waiter := r.stream(), r.stream()
+	release := r.hold(busy)
+	behind := r.record(0, busy)
+	timed, err := r.NewEvent(driver.Timed)
+	r.ok(err)
+	r.fake.Fail("commandBuffer", 1)
+	assert.ErrorIs(t, r.Wait(waiter, behind), driver.ErrOutOfMemory)
+	r.fake.Fail("commandBuffer", 1)
+	assert.ErrorIs(t, r.Record(timed, waiter), driver.ErrOutOfMemory)
+
+	r.ok(r.Wait(waiter, behind))
+	r.ok(r.Record(timed, waiter))
+	assert.False(t, r.done(timed))
+	release()
+	assert.True(t, r.done(timed))
+}

@@ -160,3 +160,13 @@ func TestDetectorStaysFlatAsStreamsComeAndGo(t *testing.T) {
 	require.Less(t, liveHeap()-before, rounds*16, "a stream alone takes over 100 bytes")
 	runtime.KeepAlive(r)
 }
+
+func TestAPollThatSeesTheWorkDoneCountsAsAWait(t *testing.T) {
+	r := racing(t)
+	x := r.alloc(1)
+	r.ok(r.Fill(x, 1, 1, r.a))
+	for e := r.mark(r.a); !must(r.Done(e)); {
+		runtime.Gosched()
+	}
+	r.ok(r.Fill(x, 2, 1, r.b), r.gpu.Err())
+}
