@@ -58,7 +58,7 @@ func TestWithTheCacheOffARefusalPointsToWhatItStillHolds(t *testing.T) {
 	free()
 	r.SetCaching(false)
 	assert.Regexp(t, `40 MiB cached.*trimming would help`, r.refusal(40*mib))
-	assert.ErrorContains(t, r.refusal(65*mib), "something must be freed first")
+	assert.ErrorContains(t, r.refusal(65*mib), "would not fit even if everything were freed")
 	require.NoError(t, r.EmptyCache(t.Context()))
 	take(t, r.allocator, 40*mib, r.s)
 }

@@ -26,8 +26,12 @@ func TestErrorsNameTheCallAndKeepTheirKind(t *testing.T) {
 }
 
 func TestKindsHaveNames(t *testing.T) {
-	assert.Equal(t, "[device managed pinned host Kind(0)]",
-		fmt.Sprint([]driver.Kind{driver.DeviceMemory, driver.ManagedMemory, driver.PinnedMemory, driver.HostMemory, 0}))
+	for kind, name := range map[driver.Kind]string{
+		driver.DeviceMemory: "device", driver.ManagedMemory: "managed", driver.PinnedMemory: "pinned",
+		driver.HostMemory: "host", 0: "Kind(0)",
+	} {
+		assert.Equal(t, name, kind.String())
+	}
 }
 
 func ExampleNames() {
