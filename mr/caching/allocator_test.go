@@ -38,7 +38,7 @@ var likeHIP = sim.Config{FreeWaits: true, NoPageAlias: true, OptIn: true}
 func TestMain(m *testing.M) {
 	// The user's own settings must not reach the tests.
 	_, _ = os.Unsetenv("GPUMR_ALLOC_CONF"), os.Unsetenv("GPUMR_NO_MEMORY_CACHING")
-	m.Run()
+	testgpu.Main(m)
 }
 
 // A rig is an allocator on a simulator, with a stream.

@@ -29,7 +29,7 @@ const importerVariable = "GPUMR_TEST_IMPORTER"
 func TestMain(m *testing.M) {
 	spec := os.Getenv(importerVariable)
 	if spec == "" {
-		m.Run()
+		testgpu.Main(m)
 		return
 	}
 	if err := runImporter(spec, os.Args[1:]); err != nil {
