@@ -14,9 +14,12 @@ import (
 	"github.com/gpumr/gpumr/mr/pinned"
 )
 
-// atRefusal returns r with f run at its nth refusal, on the goroutine that allocates.
+// atRefusal returns r with f run at its nth refusal, even one that waiting cures, on the goroutine that allocates.
 func atRefusal(r mr.MemoryResource[pinned.Ptr], n int, f func()) mr.MemoryResource[pinned.Ptr] {
-	return adapt.Observe(r, adapt.OnOutOfMemory(func(*mr.OutOfMemoryError) {
+	return adapt.Observe(r, adapt.SinkFunc(func(record mr.Record) {
+		if record.Action != mr.AllocateFailed {
+			return
+		}
 		if n--; n == 0 {
 			f()
 		}

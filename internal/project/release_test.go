@@ -18,7 +18,8 @@ func TestAnotherModuleCanUseTheLibrary(t *testing.T) {
 	if os.Getenv("GPUMR_TEST_RELEASE") == "" {
 		t.Skip("set GPUMR_TEST_RELEASE=1 on Linux; it needs git and takes a minute")
 	}
-	run(t, root, nil, "go", "mod", "download", "all")
+	run(t, root, nil, "go", "mod", "download")
+	run(t, root, nil, "go", "mod", "graph") // fetches the go.mod files of their dependencies
 	downloads := func(cache string) string { return "file://" + filepath.Join(cache, "cache", "download") }
 	ourCache := downloads(strings.TrimSpace(run(t, root, nil, "go", "env", "GOMODCACHE")))
 	environment := func(cache, proxy string, more ...string) []string {
