@@ -3,7 +3,7 @@ package mr_test
 import (
 	"testing"
 
-	"github.com/gpumr/gpumr/internal/testgpu"
+	"github.com/gpumr/gpumr/internal/testkit/testgpu"
 )
 
 func TestMain(m *testing.M) { testgpu.Main(m) }

@@ -10,7 +10,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/gpumr/gpumr/internal/testtraces"
+	"github.com/gpumr/gpumr/internal/testkit/testtraces"
 )
 
 // replayThenBlock starts the command, and returns once it has replayed a file and waits for a silent standard input.

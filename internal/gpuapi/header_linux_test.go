@@ -11,7 +11,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/gpumr/gpumr/internal/cbuild"
+	"github.com/gpumr/gpumr/internal/testkit/cbuild"
 	"github.com/gpumr/gpumr/mr/driver"
 )
 

@@ -10,8 +10,8 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
-	"github.com/gpumr/gpumr/internal/fakegpu"
 	"github.com/gpumr/gpumr/internal/raw"
+	"github.com/gpumr/gpumr/internal/testkit/fakegpu"
 	"github.com/gpumr/gpumr/mr/driver"
 )
 

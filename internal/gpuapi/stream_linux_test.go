@@ -9,7 +9,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/gpumr/gpumr/internal/fakegpu"
+	"github.com/gpumr/gpumr/internal/testkit/fakegpu"
 	"github.com/gpumr/gpumr/mr/driver"
 )
 

@@ -12,7 +12,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/gpumr/gpumr/internal/lineup"
-	"github.com/gpumr/gpumr/internal/testtraces"
+	"github.com/gpumr/gpumr/internal/testkit/testtraces"
 	"github.com/gpumr/gpumr/internal/units"
 	"github.com/gpumr/gpumr/mr"
 	"github.com/gpumr/gpumr/mr/driver"

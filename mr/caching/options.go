@@ -10,7 +10,7 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/gpumr/gpumr/internal/allocconf"
+	"github.com/gpumr/gpumr/mr/caching/internal/allocconf"
 	"github.com/gpumr/gpumr/mr/pool"
 )
 

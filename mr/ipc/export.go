@@ -7,10 +7,10 @@ import (
 	"os"
 	"sync"
 
-	"github.com/gpumr/gpumr/internal/lease"
 	"github.com/gpumr/gpumr/mr"
 	"github.com/gpumr/gpumr/mr/device"
 	"github.com/gpumr/gpumr/mr/driver"
+	"github.com/gpumr/gpumr/mr/ipc/internal/lease"
 )
 
 // Exported is a block on offer to other processes.

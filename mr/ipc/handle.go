@@ -8,8 +8,8 @@ import (
 	"hash/crc32"
 	"math"
 
-	"github.com/gpumr/gpumr/internal/lease"
 	"github.com/gpumr/gpumr/mr/driver"
+	"github.com/gpumr/gpumr/mr/ipc/internal/lease"
 )
 
 // ErrBadHandle matches the error for a handle that is empty, damaged or of an unknown version.

@@ -8,10 +8,10 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/gpumr/gpumr/internal/lease"
 	"github.com/gpumr/gpumr/mr"
 	"github.com/gpumr/gpumr/mr/device"
 	"github.com/gpumr/gpumr/mr/driver"
+	"github.com/gpumr/gpumr/mr/ipc/internal/lease"
 )
 
 // Imported is another process's block, mapped in this one. Use it through [mr.ViewOf].

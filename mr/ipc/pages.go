@@ -5,9 +5,9 @@ import (
 	"errors"
 	"fmt"
 
-	"github.com/gpumr/gpumr/internal/lease"
 	"github.com/gpumr/gpumr/mr"
 	"github.com/gpumr/gpumr/mr/driver"
+	"github.com/gpumr/gpumr/mr/ipc/internal/lease"
 )
 
 // mapPages maps the pages that come with a lease, span bytes in all, side by side at new addresses.

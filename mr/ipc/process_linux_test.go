@@ -14,8 +14,8 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/gpumr/gpumr/internal/fakegpu"
-	"github.com/gpumr/gpumr/internal/testgpu"
+	"github.com/gpumr/gpumr/internal/testkit/fakegpu"
+	"github.com/gpumr/gpumr/internal/testkit/testgpu"
 	"github.com/gpumr/gpumr/mr"
 	"github.com/gpumr/gpumr/mr/device"
 	"github.com/gpumr/gpumr/mr/driver"

@@ -3,7 +3,7 @@ package pinned_test
 import (
 	"fmt"
 
-	"github.com/gpumr/gpumr/internal/must"
+	"github.com/gpumr/gpumr/internal/testkit/must"
 	"github.com/gpumr/gpumr/mr"
 	_ "github.com/gpumr/gpumr/mr/driver/sim"
 	"github.com/gpumr/gpumr/mr/pinned"

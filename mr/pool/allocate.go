@@ -14,9 +14,9 @@ import (
 	"errors"
 	"fmt"
 
-	"github.com/gpumr/gpumr/internal/blocks"
 	"github.com/gpumr/gpumr/internal/units"
 	"github.com/gpumr/gpumr/mr"
+	"github.com/gpumr/gpumr/mr/pool/internal/blocks"
 )
 
 // maxBlock is more than any machine has, and leaves sums of a few sizes far from overflow.

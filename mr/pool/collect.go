@@ -12,8 +12,8 @@ import (
 	"errors"
 	"slices"
 
-	"github.com/gpumr/gpumr/internal/blocks"
 	"github.com/gpumr/gpumr/mr"
+	"github.com/gpumr/gpumr/mr/pool/internal/blocks"
 )
 
 const (

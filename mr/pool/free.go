@@ -7,8 +7,8 @@ import (
 	"context"
 	"fmt"
 
-	"github.com/gpumr/gpumr/internal/blocks"
 	"github.com/gpumr/gpumr/mr"
+	"github.com/gpumr/gpumr/mr/pool/internal/blocks"
 )
 
 // deallocate is the slow path. It takes the lock.

@@ -6,9 +6,9 @@ import (
 	"slices"
 	"sort"
 
-	"github.com/gpumr/gpumr/internal/blocks"
 	"github.com/gpumr/gpumr/mr"
 	"github.com/gpumr/gpumr/mr/driver"
+	"github.com/gpumr/gpumr/mr/pool/internal/blocks"
 )
 
 // Stats returns the pool's figures. It takes time in proportion to the number of free blocks.

@@ -8,8 +8,8 @@ package pool
 // lane's queue, and every lane allocates from the clean heap.
 
 import (
-	"github.com/gpumr/gpumr/internal/blocks"
 	"github.com/gpumr/gpumr/mr"
+	"github.com/gpumr/gpumr/mr/pool/internal/blocks"
 )
 
 // quickLanes is the size of the fast path's table of lanes. Stream IDs count up, so they rarely collide in it.

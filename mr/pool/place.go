@@ -6,9 +6,9 @@ package pool
 import (
 	"cmp"
 
-	"github.com/gpumr/gpumr/internal/blocks"
 	"github.com/gpumr/gpumr/internal/units"
 	"github.com/gpumr/gpumr/mr"
+	"github.com/gpumr/gpumr/mr/pool/internal/blocks"
 )
 
 // shape cuts r's block from new memory, if there is any, and leaves the rest to r's lane.

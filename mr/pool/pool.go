@@ -28,9 +28,9 @@ import (
 	"fmt"
 	"math"
 
-	"github.com/gpumr/gpumr/internal/blocks"
 	"github.com/gpumr/gpumr/internal/spin"
 	"github.com/gpumr/gpumr/mr"
+	"github.com/gpumr/gpumr/mr/pool/internal/blocks"
 )
 
 // A Pool is a stream-ordered resource that keeps freed memory for reuse. Once it is warm, allocating and freeing

@@ -11,8 +11,8 @@ import (
 	"slices"
 	"sync/atomic"
 
-	"github.com/gpumr/gpumr/internal/blocks"
 	"github.com/gpumr/gpumr/mr"
+	"github.com/gpumr/gpumr/mr/pool/internal/blocks"
 )
 
 // A Private is a pool for graphs: it may allocate on a stream in [mr.Stream.Capture], and its addresses stay valid for

@@ -12,8 +12,8 @@ import (
 	"slices"
 	"sync"
 
-	"github.com/gpumr/gpumr/internal/blocks"
 	"github.com/gpumr/gpumr/mr"
+	"github.com/gpumr/gpumr/mr/pool/internal/blocks"
 )
 
 // maxTries ends a request whose callbacks keep claiming to have helped.

@@ -10,10 +10,10 @@ import (
 	"cmp"
 	"slices"
 
-	"github.com/gpumr/gpumr/internal/blocks"
 	"github.com/gpumr/gpumr/internal/units"
 	"github.com/gpumr/gpumr/mr"
 	"github.com/gpumr/gpumr/mr/driver"
+	"github.com/gpumr/gpumr/mr/pool/internal/blocks"
 )
 
 // wholePages returns the part of a range that is whole pages.

@@ -6,8 +6,8 @@ package pool
 import (
 	"math/bits"
 
-	"github.com/gpumr/gpumr/internal/blocks"
 	"github.com/gpumr/gpumr/mr"
+	"github.com/gpumr/gpumr/mr/pool/internal/blocks"
 )
 
 const (

@@ -8,7 +8,7 @@ package pool
 //   - Moves leave a paged pool in islands. Later blocks settle a few to an island, each island wasting the rest of its
 //     last page, and a pool that lives at its cap would slowly lose room. So when many islands are idle, it joins them.
 
-import "github.com/gpumr/gpumr/internal/blocks"
+import "github.com/gpumr/gpumr/mr/pool/internal/blocks"
 
 const (
 	watchedRequests = 1 << 16 // the length of a first watch

@@ -7,9 +7,9 @@ import (
 	"slices"
 	"time"
 
-	"github.com/gpumr/gpumr/internal/chunked"
 	"github.com/gpumr/gpumr/internal/raw"
 	"github.com/gpumr/gpumr/internal/rmmcsv"
+	"github.com/gpumr/gpumr/mr/trace/internal/chunked"
 )
 
 // A builder makes a Trace from operations in order. Every source goes through one.

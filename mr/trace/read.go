@@ -11,8 +11,8 @@ import (
 	"math"
 	"slices"
 
-	"github.com/gpumr/gpumr/internal/pickle"
-	"github.com/gpumr/gpumr/internal/unpack"
+	"github.com/gpumr/gpumr/mr/trace/internal/pickle"
+	"github.com/gpumr/gpumr/mr/trace/internal/unpack"
 )
 
 // ErrTooLarge matches a refusal of input for its size, nesting or expansion.

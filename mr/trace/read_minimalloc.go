@@ -8,7 +8,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/gpumr/gpumr/internal/chunked"
+	"github.com/gpumr/gpumr/mr/trace/internal/chunked"
 )
 
 // A lifetime is a buffer of a static problem, live over [lower, upper).

@@ -12,7 +12,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/gpumr/gpumr/internal/chunked"
+	"github.com/gpumr/gpumr/mr/trace/internal/chunked"
 )
 
 // profileEventJSON is a [memory] or [OutOfMemory] event as written. Missing totals stay at -1.

@@ -7,7 +7,7 @@ import (
 	"math"
 	"slices"
 
-	"github.com/gpumr/gpumr/internal/pickle"
+	"github.com/gpumr/gpumr/mr/trace/internal/pickle"
 )
 
 // madeUpSegmentsKey marks a snapshot of ours whose segments exist only for the viewer, and say nothing about what

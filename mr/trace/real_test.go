@@ -10,7 +10,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/gpumr/gpumr/internal/testtraces"
+	"github.com/gpumr/gpumr/internal/testkit/testtraces"
 	"github.com/gpumr/gpumr/mr/trace"
 )
 

@@ -17,7 +17,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/gpumr/gpumr/internal/report"
-	"github.com/gpumr/gpumr/internal/testtraces"
+	"github.com/gpumr/gpumr/internal/testkit/testtraces"
 	"github.com/gpumr/gpumr/mr/trace"
 )
 

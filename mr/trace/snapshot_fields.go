@@ -4,7 +4,7 @@ import (
 	"fmt"
 	"slices"
 
-	"github.com/gpumr/gpumr/internal/pickle"
+	"github.com/gpumr/gpumr/mr/trace/internal/pickle"
 )
 
 // The memo lets a small pickle name one object any number of times. A walk may therefore visit at most

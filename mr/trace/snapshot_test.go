@@ -12,8 +12,8 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/gpumr/gpumr/internal/pickle"
 	"github.com/gpumr/gpumr/mr/trace"
+	"github.com/gpumr/gpumr/mr/trace/internal/pickle"
 )
 
 type (

@@ -7,7 +7,7 @@ import (
 	"io"
 	"time"
 
-	"github.com/gpumr/gpumr/internal/pickle"
+	"github.com/gpumr/gpumr/mr/trace/internal/pickle"
 )
 
 type snapshotWriter struct {

@@ -10,8 +10,8 @@ import (
 	"slices"
 	"unsafe"
 
-	"github.com/gpumr/gpumr/internal/objc"
 	"github.com/gpumr/gpumr/mr/driver"
+	"github.com/gpumr/gpumr/mr/driver/metal/internal/objc"
 )
 
 // MTLResourceOptions. Only tracked buffers are ordered between the encoders of a command buffer.

@@ -4,8 +4,8 @@ import (
 	"math"
 	"time"
 
-	"github.com/gpumr/gpumr/internal/objc"
 	"github.com/gpumr/gpumr/mr/driver"
+	"github.com/gpumr/gpumr/mr/driver/metal/internal/objc"
 )
 
 // word is what a blit's offsets and length must be multiples of. A kernel does the rest, in the same command buffer.

@@ -6,8 +6,8 @@ import (
 	"regexp"
 	"sync"
 
-	"github.com/gpumr/gpumr/internal/objc"
 	"github.com/gpumr/gpumr/mr/driver"
+	"github.com/gpumr/gpumr/mr/driver/metal/internal/objc"
 )
 
 // device is the open MTLDevice, shared by all references to it.

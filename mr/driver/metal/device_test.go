@@ -10,10 +10,10 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/gpumr/gpumr/internal/cbuild"
-	"github.com/gpumr/gpumr/internal/fakemetal"
+	"github.com/gpumr/gpumr/internal/testkit/cbuild"
 	"github.com/gpumr/gpumr/mr/driver"
 	"github.com/gpumr/gpumr/mr/driver/metal"
+	"github.com/gpumr/gpumr/mr/driver/metal/internal/fakemetal"
 )
 
 // replacing returns a back end that finds one library at another path.

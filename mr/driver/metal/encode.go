@@ -1,8 +1,8 @@
 package metal
 
 import (
-	"github.com/gpumr/gpumr/internal/objc"
 	"github.com/gpumr/gpumr/mr/driver"
+	"github.com/gpumr/gpumr/mr/driver/metal/internal/objc"
 )
 
 // Queue returns a stream's MTLCommandQueue, which is valid until the stream is closed. Stream 0 is the default one.

@@ -4,7 +4,7 @@ import (
 	_ "embed"
 	"unsafe"
 
-	"github.com/gpumr/gpumr/internal/objc"
+	"github.com/gpumr/gpumr/mr/driver/metal/internal/objc"
 )
 
 //go:embed bytes.metal

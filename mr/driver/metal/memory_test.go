@@ -8,9 +8,9 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/gpumr/gpumr/internal/fakemetal"
 	"github.com/gpumr/gpumr/mr/driver"
 	"github.com/gpumr/gpumr/mr/driver/metal"
+	"github.com/gpumr/gpumr/mr/driver/metal/internal/fakemetal"
 )
 
 func TestEachKindGetsItsStorageMode(t *testing.T) {

@@ -19,8 +19,8 @@ import (
 	"github.com/ebitengine/purego"
 
 	"github.com/gpumr/gpumr/internal/dl"
-	"github.com/gpumr/gpumr/internal/objc"
 	"github.com/gpumr/gpumr/mr/driver"
+	"github.com/gpumr/gpumr/mr/driver/metal/internal/objc"
 )
 
 const name = "metal"

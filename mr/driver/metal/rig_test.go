@@ -5,10 +5,10 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/gpumr/gpumr/internal/fakemetal"
-	"github.com/gpumr/gpumr/internal/objc"
 	"github.com/gpumr/gpumr/mr/driver"
 	"github.com/gpumr/gpumr/mr/driver/metal"
+	"github.com/gpumr/gpumr/mr/driver/metal/internal/fakemetal"
+	"github.com/gpumr/gpumr/mr/driver/metal/internal/objc"
 )
 
 const mib = 1 << 20

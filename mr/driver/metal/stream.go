@@ -8,8 +8,8 @@ package metal
 // and the timeline keeps the order.
 
 import (
-	"github.com/gpumr/gpumr/internal/objc"
 	"github.com/gpumr/gpumr/mr/driver"
+	"github.com/gpumr/gpumr/mr/driver/metal/internal/objc"
 )
 
 const (

@@ -9,9 +9,9 @@ import (
 
 	"github.com/stretchr/testify/assert"
 
-	"github.com/gpumr/gpumr/internal/fakemetal"
 	"github.com/gpumr/gpumr/mr/driver"
 	"github.com/gpumr/gpumr/mr/driver/metal"
+	"github.com/gpumr/gpumr/mr/driver/metal/internal/fakemetal"
 )
 
 func TestWorkStartsOnCommit(t *testing.T) {

@@ -3,9 +3,9 @@ package metal
 import (
 	"slices"
 
-	"github.com/gpumr/gpumr/internal/objc"
 	"github.com/gpumr/gpumr/internal/raw"
 	"github.com/gpumr/gpumr/mr/driver"
+	"github.com/gpumr/gpumr/mr/driver/metal/internal/objc"
 )
 
 // stagingLimit bounds the shared buffer through which Go memory reaches a private one.

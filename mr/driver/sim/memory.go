@@ -4,8 +4,8 @@ import (
 	"github.com/gpumr/gpumr/internal/hostmem"
 	"github.com/gpumr/gpumr/internal/raw"
 	"github.com/gpumr/gpumr/internal/spans"
-	"github.com/gpumr/gpumr/internal/sparse"
 	"github.com/gpumr/gpumr/mr/driver"
+	"github.com/gpumr/gpumr/mr/driver/sim/internal/sparse"
 )
 
 const (

@@ -4,8 +4,8 @@ import (
 	"crypto/rand"
 	"sync"
 
-	"github.com/gpumr/gpumr/internal/sparse"
 	"github.com/gpumr/gpumr/mr/driver"
+	"github.com/gpumr/gpumr/mr/driver/sim/internal/sparse"
 )
 
 // exports holds what simulators have shared. Each simulator stands for a process.

@@ -3,8 +3,8 @@ package sim
 import (
 	"fmt"
 
-	"github.com/gpumr/gpumr/internal/sparse"
 	"github.com/gpumr/gpumr/mr/driver"
+	"github.com/gpumr/gpumr/mr/driver/sim/internal/sparse"
 )
 
 // A Range is a run of bytes that the simulator knows.

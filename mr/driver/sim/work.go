@@ -5,8 +5,8 @@ import (
 	"math"
 	"slices"
 
-	"github.com/gpumr/gpumr/internal/sparse"
 	"github.com/gpumr/gpumr/mr/driver"
+	"github.com/gpumr/gpumr/mr/driver/sim/internal/sparse"
 )
 
 // A work is what a stream runs or a graph keeps.

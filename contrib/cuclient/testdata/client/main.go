@@ -13,8 +13,8 @@ import (
 
 	"gorgonia.org/cu"
 
-	"github.com/gpumr/gpumr/internal/fakegpu"
-	"github.com/gpumr/gpumr/internal/must"
+	"github.com/gpumr/gpumr/internal/testkit/fakegpu"
+	"github.com/gpumr/gpumr/internal/testkit/must"
 	"github.com/gpumr/gpumr/mr"
 	"github.com/gpumr/gpumr/mr/device"
 	"github.com/gpumr/gpumr/mr/driver"

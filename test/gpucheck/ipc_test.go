@@ -1,0 +1,112 @@
+//go:build linux
+
+package gpucheck
+
+import (
+	"bufio"
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"log"
+	"os"
+	"os/exec"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+
+	"github.com/gpumr/gpumr/internal/testkit/fakegpu"
+	"github.com/gpumr/gpumr/mr"
+	"github.com/gpumr/gpumr/mr/device"
+	"github.com/gpumr/gpumr/mr/driver"
+	"github.com/gpumr/gpumr/mr/ipc"
+	"github.com/gpumr/gpumr/mr/pool"
+)
+
+// importerEnv makes this program the second process, on the device that it names.
+const importerEnv = "GPUCHECK_IMPORTER"
+
+func TestMain(m *testing.M) {
+	if spec := os.Getenv(importerEnv); spec == "" {
+		m.Run()
+	} else if err := importAndCopy(spec); err != nil {
+		log.Fatal(err)
+	}
+}
+
+func TestSharingWithAnotherProcess(t *testing.T) {
+	eachPool(t, pool.Options{Shareable: true}, func(r rig, p *pool.Pool[device.Ptr]) {
+		ability[driver.Sharer](r)
+		if r.Sim != nil {
+			r.t.Skip("a simulated device exists in one process only")
+		}
+		s, late := r.Stream(0), newStraggler(r)
+		var block device.Ptr
+		for range 2 { // The second does not start its chunk or page.
+			buffer, err := mr.Make[uint32](p, 2, s)
+			r.must(err)
+			r.later(buffer.Free)
+			r.must(buffer.Fill(0, s))
+			block = buffer.Ptr()
+		}
+		late.store(driver.Addr(block), fresh, s)
+		exported, err := ipc.Export(p, block, s)
+		r.must(err)
+		defer exported.Close()
+		handle, err := exported.Handle().MarshalBinary()
+		r.must(err)
+
+		ctx, cancel := context.WithTimeout(r.t.Context(), 3*patience)
+		defer cancel()
+		var complaints bytes.Buffer
+		child := exec.CommandContext(ctx, "/proc/self/exe")
+		child.Stdin, child.Stderr = bytes.NewReader(handle), &complaints
+		child.Env = append(os.Environ(), importerEnv+"="+r.dev.String())
+		if r.Fake != nil {
+			child.Env = append(child.Env, fakegpu.Flavour(r.Driver.Name()).Env()+"="+r.Fake.Path())
+		}
+		output, err := child.StdoutPipe()
+		r.must(err)
+		r.must(child.Start())
+		_, _ = bufio.NewReader(output).ReadString('\n') // If the child has failed instead, Wait says so.
+		late.release()
+		r.sync(s)
+		assert.NoError(r.t, child.Wait(), &complaints)
+		assert.NotContains(r.t, complaints.String(), "fakegpu: violation")
+		r.must(exported.Close())
+		r.must(exported.Wait(ctx))
+		assert.Equal(r.t, fourOf(fresh), r.word(driver.Addr(block)+4), "the importer ran ahead of the exporter")
+	})
+}
+
+// importAndCopy copies the first word of the block on standard input to its second, and prints a line once that is
+// queued. It uses one of two imports after closing the other, since HIP may not count repeated imports.
+func importAndCopy(spec string) error {
+	ctx := context.Background()
+	var handle ipc.Handle
+	data, err := io.ReadAll(os.Stdin)
+	if err := errors.Join(err, handle.UnmarshalBinary(data)); err != nil {
+		return err
+	}
+	dev, err := mr.Open(spec)
+	if err != nil {
+		return err
+	}
+	s, err := dev.NewStream()
+	if err != nil {
+		return err
+	}
+	var imports [2]*ipc.Imported
+	for i := range imports {
+		if imports[i], err = ipc.Import(ctx, dev, handle, s); err != nil {
+			return err
+		}
+	}
+	block := driver.Addr(imports[1].Ptr())
+	if err := dev.Driver().Copy(block+4, block, 4, s.Handle()); err != nil {
+		return err
+	}
+	fmt.Println("queued")
+	return errors.Join(imports[0].Close(), dev.Driver().Read(make([]byte, 4), block), imports[1].Close(), dev.Close())
+}
