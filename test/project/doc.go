@@ -1,2 +1,2 @@
-// Package project holds the tests of the repository as a whole: its layering, its manual, and its use from outside.
+// Package project holds the tests of the repository as a whole: its layering, manual, API and use from outside.
 package project
