@@ -11,8 +11,6 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
-
-	"github.com/gpumr/gpumr/internal/report"
 )
 
 // fragmenting leaves a hole of 64 MiB and then asks for 96 MiB, with 160 MiB live at most.
@@ -29,7 +27,20 @@ func runReport(ctx context.Context, stdin string, args ...string) (status int, s
 	return status, out.String(), messages.String()
 }
 
-func dataOfReport(t *testing.T, page string) (data report.Data) {
+// reportData is the part of a page's data that the command decides.
+type reportData struct {
+	Name, ReplayedOn string
+	Peak             int64
+	Allocators       []struct {
+		Name, About, Error string
+		PeakReserved       int64
+		MinCapacity        int
+		Reserved           []struct{}
+		Map                *struct{}
+	}
+}
+
+func dataOfReport(t *testing.T, page string) (data reportData) {
 	match := regexp.MustCompile(`"application/json">([^<]*)`).FindStringSubmatch(page)
 	require.NotNil(t, match)
 	require.NoError(t, json.Unmarshal([]byte(match[1]), &data))

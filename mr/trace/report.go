@@ -8,8 +8,8 @@ import (
 	"io"
 	"slices"
 
-	"github.com/gpumr/gpumr/internal/report"
 	"github.com/gpumr/gpumr/internal/units"
+	"github.com/gpumr/gpumr/mr/trace/internal/report"
 )
 
 // ReportOptions configure [Trace.WriteReport]. The zero value reports on the trace alone.

@@ -6,7 +6,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/gpumr/gpumr/internal/report"
+	"github.com/gpumr/gpumr/mr/trace/internal/report"
 )
 
 func (t *Trace) reportFrames() []report.Frame {

@@ -6,7 +6,7 @@ import (
 	"slices"
 	"sort"
 
-	"github.com/gpumr/gpumr/internal/report"
+	"github.com/gpumr/gpumr/mr/trace/internal/report"
 )
 
 // coats lists the final segments and then the changes, newest first. Painted in that order, each from the start until

@@ -16,9 +16,9 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/gpumr/gpumr/internal/report"
 	"github.com/gpumr/gpumr/internal/testkit/testtraces"
 	"github.com/gpumr/gpumr/mr/trace"
+	"github.com/gpumr/gpumr/mr/trace/internal/report"
 )
 
 // A column is a [report.Column], read back.

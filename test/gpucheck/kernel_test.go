@@ -9,9 +9,8 @@ import (
 
 	"github.com/ebitengine/purego"
 
-	"github.com/gpumr/gpumr/internal/dl"
-	"github.com/gpumr/gpumr/internal/gpuapi"
 	"github.com/gpumr/gpumr/internal/raw"
+	"github.com/gpumr/gpumr/internal/testkit/testgpu"
 	"github.com/gpumr/gpumr/mr"
 	"github.com/gpumr/gpumr/mr/driver"
 )
@@ -65,7 +64,6 @@ func newStraggler(r rig) straggler {
 // A kernel is spin.ptx, loaded the way that a user's own code would load it.
 type kernel struct {
 	dev      *mr.Device
-	library  *dl.Library
 	function uintptr
 }
 
@@ -77,9 +75,7 @@ type arguments struct {
 }
 
 func loadKernel(r rig) *kernel {
-	library, err := gpuapi.CUDA.Open(r.library())
-	r.must(err)
-	k := &kernel{dev: r.dev, library: library}
+	k := &kernel{dev: r.dev}
 	var module uintptr
 	image, name := []byte(ptx+"\x00"), []byte("spin_then_store\x00")
 	r.must(k.call("cuModuleLoadData", uintptr(unsafe.Pointer(&module)), uintptr(unsafe.Pointer(&image[0]))))
@@ -103,7 +99,7 @@ func (k *kernel) launch(s *mr.Stream, a arguments) error {
 
 //go:uintptrescapes
 func (k *kernel) call(symbol string, args ...uintptr) error {
-	function, err := k.library.Symbol(symbol)
+	function, err := k.dev.Backend().(testgpu.VendorDriver).Symbol(symbol)
 	if err != nil {
 		return err
 	}

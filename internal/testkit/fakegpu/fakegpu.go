@@ -23,7 +23,6 @@ import (
 
 	"github.com/ebitengine/purego"
 
-	"github.com/gpumr/gpumr/internal/dl"
 	"github.com/gpumr/gpumr/mr/driver"
 )
 
@@ -49,7 +48,10 @@ type Config struct {
 
 // A GPU is one loaded copy of the fake, with its own state. Its methods are safe on any goroutine, and none but
 // [GPU.Call] counts as a driver call.
-type GPU struct{ library *dl.Library }
+type GPU struct {
+	path   string
+	symbol func(name string) (uintptr, error)
+}
 
 // Load gives a test a private fake with the default settings. When the test ends, it fails unless [GPU.Check] passes.
 // Load skips the test if there is no C compiler.
@@ -84,14 +86,14 @@ func New(path string, f Flavour, c Config) (*GPU, error) {
 // Attach controls the fake at path, which is the same copy that a back end in this process gets from that path.
 // A child process given [GPU.Path] has a fresh fake with the default settings, bar the hidden symbols.
 func Attach(path string) (*GPU, error) {
-	library, err := dl.Open(path)
+	symbol, err := load(path)
 	if err != nil {
 		return nil, err
 	}
-	if _, err := library.Symbol("fake_set"); err != nil {
+	if _, err := symbol("fake_set"); err != nil {
 		return nil, fmt.Errorf("fakegpu: not a fake driver: %w", err)
 	}
-	g := &GPU{library}
+	g := &GPU{path, symbol}
 	g.set("quiet", 1)
 	return g, nil
 }
@@ -125,7 +127,7 @@ func configure(path string, c Config) (*GPU, error) {
 }
 
 // Path returns the library's file, for a back end to load.
-func (g *GPU) Path() string { return g.library.Path() }
+func (g *GPU) Path() string { return g.path }
 
 // Hold queues work on a stream that lasts until release is called. Stream 0 is the default stream of device 0, or of
 // the thread's context if it has one.
@@ -221,7 +223,7 @@ func (g *GPU) Call(symbol string, args ...uintptr) int { return int(int32(g.call
 
 //go:uintptrescapes
 func (g *GPU) call(symbol string, args ...uintptr) int {
-	function, err := g.library.Symbol(symbol)
+	function, err := g.symbol(symbol)
 	if err != nil {
 		panic(err)
 	}

@@ -228,7 +228,7 @@ func (r *rig) symbol(name string) uintptr {
 	if other := hipNames[name]; r.hip && other != "" {
 		name = other
 	}
-	function, err := r.library.Symbol(name)
+	function, err := r.GPU.symbol(name)
 	require.NoError(r.t, err)
 	return function
 }

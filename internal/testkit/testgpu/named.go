@@ -8,7 +8,6 @@ import (
 
 	"github.com/ebitengine/purego"
 
-	"github.com/gpumr/gpumr/internal/gpuapi"
 	"github.com/gpumr/gpumr/internal/raw"
 	"github.com/gpumr/gpumr/internal/testkit/fakegpu"
 	"github.com/gpumr/gpumr/mr"
@@ -16,6 +15,12 @@ import (
 	_ "github.com/gpumr/gpumr/mr/driver/all" // GPUMR_DEVICE may name any back end
 	"github.com/gpumr/gpumr/mr/driver/sim"
 )
+
+// A VendorDriver is the CUDA or the HIP back end, with the methods that it has only for tests.
+type VendorDriver interface {
+	RefuseOversubscription()
+	Symbol(name string) (uintptr, error)
+}
 
 // named opens the device of a spec, and the next one if there is another.
 func named(t testing.TB, spec string) GPU {
@@ -27,15 +32,13 @@ func named(t testing.TB, spec string) GPU {
 	if _, simulated := g.Driver.(*sim.GPU); simulated {
 		return Sim(t, sim.Config{Devices: 2})
 	}
-	if backend, ok := g.Driver.(*gpuapi.Driver); ok { // Metal's memory fraction does the same
-		backend.RefuseOversubscription()
-	}
 	if count, _ := g.Driver.Count(); count > 1 {
 		g.add(mr.OpenDriver(g.Driver, (first.Info().Ordinal+1)%count))
 	}
 	g.controls = hardware{t, first}
-	// The library may be a fake that stands in for a GPU. The whole process shares it, so leaks are nobody's.
 	if flavour := fakegpu.Flavour(g.Driver.Name()); flavour == fakegpu.CUDA || flavour == fakegpu.HIP {
+		g.Driver.(VendorDriver).RefuseOversubscription() // Metal's memory fraction does the same
+		// The library may be a fake that stands in for a GPU. The whole process shares it, so leaks are nobody's.
 		if fake, err := fakegpu.Attach(os.Getenv(flavour.Env())); err == nil {
 			g.controls = fake
 			t.Cleanup(func() {
@@ -65,26 +68,16 @@ func (h hardware) Used(int) int {
 }
 
 // valueWaits names each vendor's call that stops a stream until a word in memory has risen.
-var valueWaits = map[string]struct {
-	vendor *gpuapi.Vendor
-	symbol string
-}{
-	"cuda": {gpuapi.CUDA, "cuStreamWaitValue32_v2"},
-	"hip":  {gpuapi.HIP, "hipStreamWaitValue32"},
-}
+var valueWaits = map[string]string{"cuda": "cuStreamWaitValue32_v2", "hip": "hipStreamWaitValue32"}
 
 // Hold has the stream wait for a word of pinned memory. A host function would stall every other stream's too.
 func (h hardware) Hold(s driver.Stream) (release func()) {
 	h.t.Helper()
-	wait, known := valueWaits[h.dev.Backend().Name()]
+	symbol, known := valueWaits[h.dev.Backend().Name()]
 	if !known {
 		h.t.Skipf("a stream of %v cannot be held", h.dev)
 	}
-	library, err := wait.vendor.Open("")
-	if err != nil {
-		h.t.Fatal(err)
-	}
-	entry, err := library.Symbol(wait.symbol)
+	entry, err := h.dev.Backend().(VendorDriver).Symbol(symbol)
 	if err != nil {
 		h.t.Skip(err)
 	}
@@ -102,7 +95,7 @@ func (h hardware) Hold(s driver.Stream) (release func()) {
 		return nil
 	})
 	if err != nil || int32(result) != 0 {
-		h.t.Skipf("%s gave %d, %v", wait.symbol, int32(result), err)
+		h.t.Skipf("%s gave %d, %v", symbol, int32(result), err)
 	}
 	return sync.OnceFunc(func() { word.Store(1) })
 }

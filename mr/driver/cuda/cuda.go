@@ -10,8 +10,8 @@
 package cuda
 
 import (
-	"github.com/gpumr/gpumr/internal/gpuapi"
 	"github.com/gpumr/gpumr/mr/driver"
+	"github.com/gpumr/gpumr/mr/driver/internal/gpuapi"
 )
 
 func init() { driver.Register(New(Options{})) }

@@ -12,8 +12,8 @@
 package hip
 
 import (
-	"github.com/gpumr/gpumr/internal/gpuapi"
 	"github.com/gpumr/gpumr/mr/driver"
+	"github.com/gpumr/gpumr/mr/driver/internal/gpuapi"
 )
 
 func init() { driver.Register(New(Options{})) }

@@ -18,8 +18,8 @@ import (
 
 	"github.com/ebitengine/purego"
 
-	"github.com/gpumr/gpumr/internal/dl"
 	"github.com/gpumr/gpumr/mr/driver"
+	"github.com/gpumr/gpumr/mr/driver/internal/dl"
 	"github.com/gpumr/gpumr/mr/driver/metal/internal/objc"
 )
 

@@ -5,8 +5,8 @@ import (
 
 	"github.com/ebitengine/purego"
 
-	"github.com/gpumr/gpumr/internal/dl"
 	"github.com/gpumr/gpumr/mr/driver"
+	"github.com/gpumr/gpumr/mr/driver/internal/dl"
 )
 
 // TraceMode says what a trace shows. Combine the flags with |.

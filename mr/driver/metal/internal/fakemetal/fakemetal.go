@@ -18,8 +18,8 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/gpumr/gpumr/internal/dl"
 	"github.com/gpumr/gpumr/internal/testkit/cbuild"
+	"github.com/gpumr/gpumr/mr/driver/internal/dl"
 )
 
 //go:embed c

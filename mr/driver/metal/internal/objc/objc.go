@@ -10,8 +10,8 @@ import (
 
 	"github.com/ebitengine/purego"
 
-	"github.com/gpumr/gpumr/internal/dl"
 	"github.com/gpumr/gpumr/internal/raw"
+	"github.com/gpumr/gpumr/mr/driver/internal/dl"
 )
 
 // A Runtime is a loaded Objective-C runtime.

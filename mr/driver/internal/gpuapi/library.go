@@ -4,13 +4,14 @@ import (
 	"os"
 	"runtime"
 
-	"github.com/gpumr/gpumr/internal/dl"
 	"github.com/gpumr/gpumr/mr/driver"
+	"github.com/gpumr/gpumr/mr/driver/internal/dl"
 )
 
 // A library is a vendor's library, loaded and initialized. It does not change afterwards.
 type library struct {
 	*Vendor
+	file    *dl.Library
 	entries [functionCount]uintptr // 0 where the library has none
 	lacks   traits                 // the features with a function missing
 	version version
@@ -22,23 +23,23 @@ func load(v *Vendor, path string) (*library, error) {
 	if !platformSupported {
 		return nil, v.refuse("load", driver.ErrNoDevice, "not available on %s/%s", runtime.GOOS, runtime.GOARCH)
 	}
-	file, err := v.Open(path)
+	file, err := v.open(path)
 	if err != nil {
 		return nil, err
 	}
 	if v.fragileExit {
 		defer skipExitHandlers() // afterwards, so as to cover those that starting adds
 	}
-	lib := &library{Vendor: v}
-	missing := lib.resolve(file)
+	lib := &library{Vendor: v, file: file}
+	missing := lib.resolve()
 	if err := lib.run(func(t *thread) error { return lib.start(t, missing) }); err != nil {
 		return nil, matching(err, driver.ErrNoDevice)
 	}
 	return lib, nil
 }
 
-// Open loads the library at path or, if that is empty, the one in the environment, or else the system's.
-func (v *Vendor) Open(path string) (*dl.Library, error) {
+// open loads the library at path or, if that is empty, the one in the environment, or else the system's.
+func (v *Vendor) open(path string) (*dl.Library, error) {
 	if path == "" {
 		path = os.Getenv(v.variable)
 	}
@@ -54,13 +55,13 @@ func (v *Vendor) Open(path string) (*dl.Library, error) {
 }
 
 // resolve finds the functions, and returns the error for the first that is required and missing.
-func (l *library) resolve(file *dl.Library) (missing error) {
+func (l *library) resolve() (missing error) {
 	for f := range functionCount {
 		name := l.symbol(f)
 		if name == "" {
 			continue
 		}
-		entry, err := file.Symbol(name)
+		entry, err := l.file.Symbol(name)
 		switch feature := symbols[f].traits & features; {
 		case err == nil:
 			l.entries[f] = entry

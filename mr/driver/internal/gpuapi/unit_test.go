@@ -49,7 +49,7 @@ func TestWhereLibrariesAreLookedFor(t *testing.T) {
 	}, HIP.libraries())
 
 	absent := Vendor{variable: "GPUMR_UNSET", libraries: func() []string { return []string{"libabsent.so"} }}
-	_, err := absent.Open("")
+	_, err := absent.open("")
 	assert.ErrorIs(t, err, driver.ErrNoDevice)
 	assert.ErrorContains(t, err, "install the driver or set GPUMR_UNSET")
 }

@@ -65,6 +65,15 @@ func (d *Driver) library() (*library, error) {
 // driver grants far more, and its bookkeeping alone can then exhaust the host.
 func (d *Driver) RefuseOversubscription() { d.modest.Store(true) }
 
+// Symbol returns the address of a function in the vendor's library, for tests that call it as another library would.
+func (d *Driver) Symbol(name string) (uintptr, error) {
+	lib, err := d.library()
+	if err != nil {
+		return 0, err
+	}
+	return lib.file.Symbol(name)
+}
+
 // Name implements [driver.Driver].
 func (d *Driver) Name() string { return d.vendor.name }
 

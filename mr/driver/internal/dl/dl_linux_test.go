@@ -8,7 +8,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/gpumr/gpumr/internal/dl"
+	"github.com/gpumr/gpumr/mr/driver/internal/dl"
 )
 
 func TestOpenTakesTheFirstLibraryThatLoads(t *testing.T) {

@@ -15,10 +15,10 @@ import (
 
 	"github.com/ebitengine/purego"
 
-	"github.com/gpumr/gpumr/internal/dl"
 	"github.com/gpumr/gpumr/mr/driver"
 	"github.com/gpumr/gpumr/mr/driver/cuda"
 	"github.com/gpumr/gpumr/mr/driver/hip"
+	"github.com/gpumr/gpumr/mr/driver/internal/dl"
 )
 
 type report struct {

@@ -2,7 +2,7 @@
 
 package gpuapi
 
-import "github.com/gpumr/gpumr/internal/dl"
+import "github.com/gpumr/gpumr/mr/driver/internal/dl"
 
 // skipExitHandlers makes the program end as it would without the race detector.
 //
