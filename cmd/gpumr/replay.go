@@ -10,8 +10,8 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/gpumr/gpumr/internal/bytesize"
 	"github.com/gpumr/gpumr/internal/lineup"
-	"github.com/gpumr/gpumr/internal/units"
 	"github.com/gpumr/gpumr/mr"
 	"github.com/gpumr/gpumr/mr/driver"
 	"github.com/gpumr/gpumr/mr/trace"
@@ -90,7 +90,7 @@ func (r *replayer) choose(names string) error {
 }
 
 func (r *replayer) setCapacity(text string) (err error) {
-	if r.capacity, err = units.Parse(text); err == nil && r.capacity == 0 {
+	if r.capacity, err = bytesize.Parse(text); err == nil && r.capacity == 0 {
 		return errors.New("a capacity must be above 0")
 	}
 	return err

@@ -11,6 +11,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/gpumr/gpumr/internal/bytesize"
 	"github.com/gpumr/gpumr/internal/lineup"
 	"github.com/gpumr/gpumr/internal/testkit/testtraces"
 	"github.com/gpumr/gpumr/internal/units"
@@ -75,7 +76,7 @@ func TestLastingCapacityIsShownExactlyAndLasts(t *testing.T) {
 	tooLittle := int(tr.Summary().PeakLive) * 9 / 10
 	capacity, err := on.LastingCapacity(t.Context(), tr, r, tooLittle, warm)
 	require.NoError(t, err)
-	shown, err := units.Parse(units.Format(capacity))
+	shown, err := bytesize.Parse(units.Format(capacity))
 	require.NoError(t, err)
 	require.Equal(t, capacity, shown)
 	_, err = on.Model(capacity).Replay(t.Context(), tr, r, warm)

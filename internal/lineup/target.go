@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/gpumr/gpumr/internal/bytesize"
 	"github.com/gpumr/gpumr/internal/units"
 	"github.com/gpumr/gpumr/mr"
 	"github.com/gpumr/gpumr/mr/driver"
@@ -127,7 +128,7 @@ func (on Target) LastingCapacity(
 	ctx context.Context, t *trace.Trace, r Resource, least int, opts trace.ReplayOptions,
 ) (int, error) {
 	for capacity, rise := least, 0; ; capacity += rise {
-		shown, err := units.Parse(units.Format(capacity))
+		shown, err := bytesize.Parse(units.Format(capacity))
 		if err != nil {
 			return 0, err
 		}

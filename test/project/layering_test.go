@@ -1,6 +1,10 @@
 package project
 
 import (
+	"go/ast"
+	"go/parser"
+	"go/token"
+	"go/types"
 	"slices"
 	"strings"
 	"testing"
@@ -30,7 +34,7 @@ func dependencies(t *testing.T) map[string][]string {
 	all := map[string][]string{}
 	listing := run(t, root, nil, "go", "list", "-f", `{{.ImportPath}} {{join .Deps " "}}`, "./mr/...")
 	for line := range strings.Lines(strings.ReplaceAll(listing, module+"/", "")) {
-		if words := strings.Fields(line); !strings.Contains(words[0], "/internal/") {
+		if words := strings.Fields(line); !isInternal(words[0]) {
 			all[words[0]] = words[1:]
 		}
 	}
@@ -54,6 +58,48 @@ func TestOnlyTheRealBackEndsLinkPurego(t *testing.T) {
 			assert.NotContains(t, deps, "github.com/ebitengine/purego", pkg)
 		}
 	}
+}
+
+func TestTheCorePackageLinksNoSizeParser(t *testing.T) {
+	deps := dependencies(t)["mr"]
+	require.Contains(t, deps, "internal/units")
+	assert.NotContains(t, deps, "regexp")
+	assert.NotContains(t, deps, "math/big")
+}
+
+// Anything else in an init function would let a package change another's behaviour merely by being imported.
+func TestInitFunctionsOnlyRegisterDrivers(t *testing.T) {
+	positions, registrations := token.NewFileSet(), 0
+	for path, text := range files(t, ".go") {
+		if strings.HasSuffix(path, "_test.go") {
+			continue
+		}
+		file, err := parser.ParseFile(positions, path, text, parser.SkipObjectResolution)
+		require.NoError(t, err)
+		for _, declaration := range file.Decls {
+			function, ok := declaration.(*ast.FuncDecl)
+			if !ok || function.Name.Name != "init" || function.Recv != nil {
+				continue
+			}
+			for _, statement := range function.Body.List {
+				if registersDriver(statement) {
+					registrations++
+				} else {
+					t.Errorf("%v: init does more than call driver.Register", positions.Position(statement.Pos()))
+				}
+			}
+		}
+	}
+	assert.Positive(t, registrations)
+}
+
+func registersDriver(statement ast.Stmt) bool {
+	expression, ok := statement.(*ast.ExprStmt)
+	if !ok {
+		return false
+	}
+	call, ok := expression.X.(*ast.CallExpr)
+	return ok && types.ExprString(call.Fun) == "driver.Register"
 }
 
 func TestHeavyDependenciesStayOutOfTheModuleGraph(t *testing.T) {

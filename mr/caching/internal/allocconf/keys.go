@@ -7,6 +7,7 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/gpumr/gpumr/internal/bytesize"
 	"github.com/gpumr/gpumr/internal/units"
 )
 
@@ -92,7 +93,7 @@ func mebibytes(text string) (int, error) {
 	if strings.Trim(text, "0123456789.") == "" {
 		text += "MiB"
 	}
-	return units.Parse(text)
+	return bytesize.Parse(text)
 }
 
 func mebibytesOver(bound int) func(string) (int, error) {
