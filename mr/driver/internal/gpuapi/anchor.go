@@ -207,7 +207,7 @@ func (d anchoredDevice) hidden(r record) (bool, error) {
 	return d.Capturing(r.stream)
 }
 
-func (d anchoredDevice) errHidden(f function) error {
+func (d anchoredDevice) errHidden(f *function) error {
 	return d.lib.refuse(d.lib.symbol(f), driver.ErrCapturing, "the event is out of reach while its stream captures")
 }
 

@@ -15,7 +15,7 @@ func (d *Device) Copy(dst, src driver.Addr, size int, s driver.Stream) error {
 	return d.run(func(t *thread) error { return queueCopy(t, uintptr(dst), uintptr(src), size, s) })
 }
 
-func (v *Vendor) copier() function {
+func (v *Vendor) copier() *function {
 	if v.copyKind {
 		return copyKindAsync
 	}
@@ -42,7 +42,7 @@ func (d *Device) FillWords(dst driver.Addr, value uint32, count int, s driver.St
 	return d.fill(fillWords, dst, value, count, s)
 }
 
-func (d *Device) fill(f function, dst driver.Addr, value uint32, count int, s driver.Stream) error {
+func (d *Device) fill(f *function, dst driver.Addr, value uint32, count int, s driver.Stream) error {
 	if err := d.checkSize(f, count, 0); err != nil || count == 0 {
 		return err
 	}

@@ -69,17 +69,17 @@ func (d *Device) run(calls func(*thread) error) error {
 }
 
 // call runs [thread.call].
-func (d *Device) call(f function, args ...uintptr) error {
+func (d *Device) call(f *function, args ...uintptr) error {
 	return d.run(func(t *thread) error { return t.call(f, args...) })
 }
 
 // query runs [thread.query].
-func (d *Device) query(f function, handle uintptr) (bool, error) {
+func (d *Device) query(f *function, handle uintptr) (bool, error) {
 	return ask(d, func(t *thread) (bool, error) { return t.query(f, handle) })
 }
 
 // get runs [thread.get].
-func get[T ~uintptr](d *Device, f function, args ...uintptr) (T, error) {
+func get[T ~uintptr](d *Device, f *function, args ...uintptr) (T, error) {
 	result, err := ask(d, func(t *thread) (uintptr, error) { return t.get(f, args...) })
 	return T(result), err
 }
@@ -97,7 +97,7 @@ func ask[T any](d *Device, calls func(*thread) (T, error)) (result T, err error)
 }
 
 // checkSize refuses a size below least, which C would take as a huge one.
-func (d *Device) checkSize(f function, size, least int) error {
+func (d *Device) checkSize(f *function, size, least int) error {
 	if size < least {
 		return d.lib.refuse(d.lib.symbol(f), driver.ErrInvalidLayout, "size %d is less than %d", size, least)
 	}

@@ -167,7 +167,7 @@ func (d *Driver) Current() (driver.Context, error) {
 }
 
 // get makes one call that needs no context, and returns its result.
-func (l *library) get(f function, args ...uintptr) (result uintptr, err error) {
+func (l *library) get(f *function, args ...uintptr) (result uintptr, err error) {
 	err = l.run(func(t *thread) (err error) {
 		result, err = t.get(f, args...)
 		return err

@@ -39,13 +39,13 @@ func TestHeaderCheckCanFail(t *testing.T) {
 
 func TestSignaturesMatchTheHeader(t *testing.T) {
 	var source strings.Builder
-	for f := range functionCount {
+	for _, f := range functions {
 		name := CUDA.symbol(f)
 		if name == "" {
 			continue
 		}
 		require.Contains(t, parameters, f, name)
-		assert.Len(t, strings.Split(parameters[f], ","), symbols[f].arity, name)
+		assert.Len(t, strings.Split(parameters[f], ","), f.arity, name)
 		source.WriteString(staticAssert(
 			fmt.Sprintf("__builtin_types_compatible_p(__typeof__(%s), CUresult(%s))", name, parameters[f])))
 	}
@@ -70,7 +70,7 @@ func TestNumbersAndLayoutsMatchTheHeader(t *testing.T) {
 }
 
 // parameters are the arguments that the Go code passes, in its order.
-var parameters = map[function]string{
+var parameters = map[*function]string{
 	initialize:        "unsigned",
 	getVersion:        "int*",
 	deviceCount:       "int*",

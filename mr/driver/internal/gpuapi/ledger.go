@@ -61,7 +61,7 @@ func takeAligned(
 }
 
 // release gives a holding back through the driver's function f.
-func (d *Device) release(f function, h holding, giveBack func(*thread, extent) error) error {
+func (d *Device) release(f *function, h holding, giveBack func(*thread, extent) error) error {
 	// The entry goes first: once the driver has the address, another goroutine can be given it.
 	e, ok := d.driver.ledger.remove(h)
 	if !ok {

@@ -12,8 +12,8 @@ import (
 type library struct {
 	*Vendor
 	file    *dl.Library
-	entries [functionCount]uintptr // 0 where the library has none
-	lacks   traits                 // the features with a function missing
+	entries []uintptr // by function.index; 0 where the library has none
+	lacks   traits    // the features with a function missing
 	version version
 	devices int
 }
@@ -30,7 +30,7 @@ func load(v *Vendor, path string) (*library, error) {
 	if v.fragileExit {
 		defer skipExitHandlers() // afterwards, so as to cover those that starting adds
 	}
-	lib := &library{Vendor: v, file: file}
+	lib := &library{Vendor: v, file: file, entries: make([]uintptr, len(functions))}
 	missing := lib.resolve()
 	if err := lib.run(func(t *thread) error { return lib.start(t, missing) }); err != nil {
 		return nil, matching(err, driver.ErrNoDevice)
@@ -56,15 +56,15 @@ func (v *Vendor) open(path string) (*dl.Library, error) {
 
 // resolve finds the functions, and returns the error for the first that is required and missing.
 func (l *library) resolve() (missing error) {
-	for f := range functionCount {
+	for _, f := range functions {
 		name := l.symbol(f)
 		if name == "" {
 			continue
 		}
 		entry, err := l.file.Symbol(name)
-		switch feature := symbols[f].traits & features; {
+		switch feature := f.traits & features; {
 		case err == nil:
-			l.entries[f] = entry
+			l.entries[f.index] = entry
 		case feature != 0:
 			l.lacks |= feature
 		case missing == nil:
@@ -79,7 +79,7 @@ func (l *library) resolve() (missing error) {
 
 // start checks the version before it reports a missing function, since age is the likelier cause.
 func (l *library) start(t *thread, missing error) error {
-	if l.entries[getVersion] == 0 {
+	if l.entries[getVersion.index] == 0 {
 		return missing
 	}
 	reported, err := t.get(getVersion)

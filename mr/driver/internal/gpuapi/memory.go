@@ -7,7 +7,7 @@ const alignment = 256
 
 // allocators gives the functions for each kind of memory.
 var allocators = map[driver.Kind]struct {
-	alloc, free function
+	alloc, free *function
 	what        string
 }{
 	driver.DeviceMemory:  {memAlloc, memFree, "device memory"},
@@ -97,7 +97,7 @@ func (d *Device) Prefetch(addr driver.Addr, size, ordinal int, s driver.Stream) 
 	return d.call(managedPrefetch, uintptr(addr), uintptr(size), uintptr(ordinal), uintptr(s))
 }
 
-func (d *Device) checkHint(f function, size, ordinal int) error {
+func (d *Device) checkHint(f *function, size, ordinal int) error {
 	if err := d.checkSize(f, size, 0); err != nil || ordinal == driver.CPU {
 		return err
 	}

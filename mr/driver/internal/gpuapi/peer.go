@@ -43,9 +43,9 @@ func (d *Device) CopyPeer(
 }
 
 // sibling returns the context of an open device of the same library.
-func (d *Device) sibling(f function, device driver.Device) (*context, error) {
+func (d *Device) sibling(f *function, device driver.Device) (*context, error) {
 	other, ok := device.(reference)
-	if !ok || other.base().lib.entries[initialize] != d.lib.entries[initialize] {
+	if !ok || other.base().lib.entries[initialize.index] != d.lib.entries[initialize.index] {
 		return nil, d.lib.refuse(d.lib.symbol(f), driver.ErrWrongDevice, "the peer is not a device of this back end")
 	}
 	if other.base().closed.Load() {

@@ -49,7 +49,7 @@ func (d *Driver) Pinned(addr driver.Addr) (pinned bool) {
 
 func isPinned(t *thread, addr driver.Addr) (bool, error) {
 	s := &t.scratch
-	if t.lib.entries[pointerInfo] != 0 {
+	if t.lib.entries[pointerInfo.index] != 0 {
 		s.facts = pointerFacts{}
 		err := t.call(pointerInfo, address(&s.facts), uintptr(addr))
 		return s.facts.memoryType == memoryTypeHost && s.facts.isManaged == 0, err

@@ -60,7 +60,7 @@ func TestRealLibraries(t *testing.T) {
 }
 
 func names(v *Vendor) (all []string) {
-	for f := range functionCount {
+	for _, f := range functions {
 		if name := v.symbol(f); name != "" {
 			all = append(all, name)
 		}

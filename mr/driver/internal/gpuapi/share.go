@@ -24,7 +24,7 @@ func (d *Device) ExportEvent(e driver.Event) (driver.Token, error) {
 	return d.export(eventExport, uintptr(e))
 }
 
-func (d *Device) export(f function, object uintptr) (driver.Token, error) {
+func (d *Device) export(f *function, object uintptr) (driver.Token, error) {
 	return ask(d, func(t *thread) (driver.Token, error) {
 		t.scratch.token = driver.Token{} // a driver may not write every byte, and equal tokens must compare equal
 		err := t.call(f, address(&t.scratch.token), object)

@@ -1,98 +1,21 @@
 package gpuapi
 
 // A function is an entry point of the vendor's library.
-type function uint8
+type function struct {
+	cuda, hip string // its symbols, with "" for a vendor that does not use it
+	arity     int
+	traits    traits
+	index     int // its place in functions, and in a library's entries
+}
 
-const (
-	initialize function = iota
-	getVersion
-	deviceCount
-	deviceAttribute
-	deviceName
-	deviceUUID
-	deviceMemory
+// functions lists every function, in the order of their declarations.
+var functions []*function
 
-	primaryRetain
-	primaryRelease
-	primaryState
-	contextPush
-	contextPop
-	contextCurrent
-	getDevice
-	setDevice
-
-	memInfo
-	memAlloc
-	memFree
-	memRange
-	managedAlloc
-	managedAdvise
-	managedPrefetch
-	hostAlloc
-	hostFree
-	hostRegister
-	hostUnregister
-	hostDeviceAddr
-	pointerAttributes
-	pointerInfo
-
-	copyAsync
-	copyKindAsync
-	copyPeerAsync
-	fillBytes
-	fillWords
-	peerCanAccess
-	peerEnable
-
-	streamCreate
-	streamDestroy
-	streamQuery
-	streamSynchronize
-	streamWait
-	streamOwner
-	eventCreate
-	eventDestroy
-	eventRecord
-	eventQuery
-	eventElapsed
-
-	poolCreate
-	poolDefault
-	poolDestroy
-	poolSet
-	poolGet
-	poolTrim
-	poolAlloc
-	poolFree
-
-	pageGranularity
-	addressReserve
-	addressFree
-	pageCreate
-	pageRelease
-	pageMap
-	pageGrant
-	pageUnmap
-
-	captureMode
-	captureStatus
-	captureBegin
-	captureEnd
-	graphInstantiate
-	graphDestroy
-	execLaunch
-	execDestroy
-
-	memExport
-	memImport
-	memClose
-	eventExport
-	eventImport
-	pageExport
-	pageImport
-
-	functionCount
-)
+func declare(cuda, hip string, arity int, traits traits) *function {
+	f := &function{cuda, hip, arity, traits, len(functions)}
+	functions = append(functions, f)
+	return f
+}
 
 // traits say how a function is called.
 type traits uint8
@@ -110,97 +33,93 @@ const (
 	features = advising | pooling | paging | sharing
 )
 
-// symbols names each function, with "" for a vendor that does not use it. A CUDA name with the wrong suffix still
-// resolves but takes other arguments: these are the ones that CUDA 11.8 binds.
-var symbols = [functionCount]struct {
-	cuda, hip string
-	arity     int
-	traits    traits
-}{
-	initialize:      {"cuInit", "hipInit", 1, 0},
-	getVersion:      {"cuDriverGetVersion", "hipRuntimeGetVersion", 1, 0},
-	deviceCount:     {"cuDeviceGetCount", "hipGetDeviceCount", 1, 0},
-	deviceAttribute: {"cuDeviceGetAttribute", "hipDeviceGetAttribute", 3, 0},
-	deviceName:      {"cuDeviceGetName", "hipDeviceGetName", 3, 0},
-	deviceUUID:      {"cuDeviceGetUuid_v2", "hipDeviceGetUuid", 2, 0},
-	deviceMemory:    {"cuDeviceTotalMem_v2", "hipDeviceTotalMem", 2, 0},
+// The symbol table. A CUDA name with the wrong suffix still resolves but takes other arguments: these are the ones that
+// CUDA 11.8 binds.
+var (
+	initialize      = declare("cuInit", "hipInit", 1, 0)
+	getVersion      = declare("cuDriverGetVersion", "hipRuntimeGetVersion", 1, 0)
+	deviceCount     = declare("cuDeviceGetCount", "hipGetDeviceCount", 1, 0)
+	deviceAttribute = declare("cuDeviceGetAttribute", "hipDeviceGetAttribute", 3, 0)
+	deviceName      = declare("cuDeviceGetName", "hipDeviceGetName", 3, 0)
+	deviceUUID      = declare("cuDeviceGetUuid_v2", "hipDeviceGetUuid", 2, 0)
+	deviceMemory    = declare("cuDeviceTotalMem_v2", "hipDeviceTotalMem", 2, 0)
 
-	primaryRetain:  {"cuDevicePrimaryCtxRetain", "", 2, 0},
-	primaryRelease: {"cuDevicePrimaryCtxRelease_v2", "", 1, always},
-	primaryState:   {"cuDevicePrimaryCtxGetState", "", 3, 0},
-	contextPush:    {"cuCtxPushCurrent_v2", "", 1, always},
-	contextPop:     {"cuCtxPopCurrent_v2", "", 1, always},
-	contextCurrent: {"cuCtxGetCurrent", "", 1, 0},
-	getDevice:      {"cuCtxGetDevice", "hipGetDevice", 1, always},
-	setDevice:      {"", "hipSetDevice", 1, always},
+	primaryRetain  = declare("cuDevicePrimaryCtxRetain", "", 2, 0)
+	primaryRelease = declare("cuDevicePrimaryCtxRelease_v2", "", 1, always)
+	primaryState   = declare("cuDevicePrimaryCtxGetState", "", 3, 0)
+	contextPush    = declare("cuCtxPushCurrent_v2", "", 1, always)
+	contextPop     = declare("cuCtxPopCurrent_v2", "", 1, always)
+	contextCurrent = declare("cuCtxGetCurrent", "", 1, 0)
+	getDevice      = declare("cuCtxGetDevice", "hipGetDevice", 1, always)
+	setDevice      = declare("", "hipSetDevice", 1, always)
 
-	memInfo:           {"cuMemGetInfo_v2", "hipMemGetInfo", 2, relax},
-	memAlloc:          {"cuMemAlloc_v2", "hipMalloc", 2, relax},
-	memFree:           {"cuMemFree_v2", "hipFree", 1, relax | always},
-	memRange:          {"cuMemGetAddressRange_v2", "hipMemGetAddressRange", 3, 0},
-	managedAlloc:      {"cuMemAllocManaged", "hipMallocManaged", 3, relax},
-	managedAdvise:     {"cuMemAdvise", "hipMemAdvise", 4, relax | advising},
-	managedPrefetch:   {"cuMemPrefetchAsync", "hipMemPrefetchAsync", 4, relax | advising},
-	hostAlloc:         {"cuMemHostAlloc", "hipHostMalloc", 3, relax},
-	hostFree:          {"cuMemFreeHost", "hipHostFree", 1, relax | always},
-	hostRegister:      {"cuMemHostRegister_v2", "hipHostRegister", 3, relax},
-	hostUnregister:    {"cuMemHostUnregister", "hipHostUnregister", 1, relax | always},
-	hostDeviceAddr:    {"cuMemHostGetDevicePointer_v2", "hipHostGetDevicePointer", 3, 0},
-	pointerAttributes: {"cuPointerGetAttributes", "", 4, 0},
-	pointerInfo:       {"", "hipPointerGetAttributes", 2, 0},
+	memInfo           = declare("cuMemGetInfo_v2", "hipMemGetInfo", 2, relax)
+	memAlloc          = declare("cuMemAlloc_v2", "hipMalloc", 2, relax)
+	memFree           = declare("cuMemFree_v2", "hipFree", 1, relax|always)
+	memRange          = declare("cuMemGetAddressRange_v2", "hipMemGetAddressRange", 3, 0)
+	managedAlloc      = declare("cuMemAllocManaged", "hipMallocManaged", 3, relax)
+	managedAdvise     = declare("cuMemAdvise", "hipMemAdvise", 4, relax|advising)
+	managedPrefetch   = declare("cuMemPrefetchAsync", "hipMemPrefetchAsync", 4, relax|advising)
+	hostAlloc         = declare("cuMemHostAlloc", "hipHostMalloc", 3, relax)
+	hostFree          = declare("cuMemFreeHost", "hipHostFree", 1, relax|always)
+	hostRegister      = declare("cuMemHostRegister_v2", "hipHostRegister", 3, relax)
+	hostUnregister    = declare("cuMemHostUnregister", "hipHostUnregister", 1, relax|always)
+	hostDeviceAddr    = declare("cuMemHostGetDevicePointer_v2", "hipHostGetDevicePointer", 3, 0)
+	pointerAttributes = declare("cuPointerGetAttributes", "", 4, 0)
+	pointerInfo       = declare("", "hipPointerGetAttributes", 2, 0)
 
-	copyAsync:     {"cuMemcpyAsync", "", 4, 0},
-	copyKindAsync: {"", "hipMemcpyAsync", 5, 0},
-	copyPeerAsync: {"cuMemcpyPeerAsync", "hipMemcpyPeerAsync", 6, 0},
-	fillBytes:     {"cuMemsetD8Async", "hipMemsetD8Async", 4, 0},
-	fillWords:     {"cuMemsetD32Async", "hipMemsetD32Async", 4, 0},
-	peerCanAccess: {"cuDeviceCanAccessPeer", "hipDeviceCanAccessPeer", 3, 0},
-	peerEnable:    {"cuCtxEnablePeerAccess", "hipDeviceEnablePeerAccess", 2, relax},
+	copyAsync     = declare("cuMemcpyAsync", "", 4, 0)
+	copyKindAsync = declare("", "hipMemcpyAsync", 5, 0)
+	copyPeerAsync = declare("cuMemcpyPeerAsync", "hipMemcpyPeerAsync", 6, 0)
+	fillBytes     = declare("cuMemsetD8Async", "hipMemsetD8Async", 4, 0)
+	fillWords     = declare("cuMemsetD32Async", "hipMemsetD32Async", 4, 0)
+	peerCanAccess = declare("cuDeviceCanAccessPeer", "hipDeviceCanAccessPeer", 3, 0)
+	peerEnable    = declare("cuCtxEnablePeerAccess", "hipDeviceEnablePeerAccess", 2, relax)
 
-	streamCreate:      {"cuStreamCreateWithPriority", "hipStreamCreateWithPriority", 3, relax},
-	streamDestroy:     {"cuStreamDestroy_v2", "hipStreamDestroy", 1, relax | always},
-	streamQuery:       {"", "hipStreamQuery", 1, relax},
-	streamSynchronize: {"cuStreamSynchronize", "hipStreamSynchronize", 1, relax},
-	streamWait:        {"cuStreamWaitEvent", "hipStreamWaitEvent", 3, 0},
-	streamOwner:       {"cuStreamGetCtx", "hipStreamGetDevice", 2, 0},
-	eventCreate:       {"cuEventCreate", "hipEventCreateWithFlags", 2, relax},
-	eventDestroy:      {"cuEventDestroy_v2", "hipEventDestroy", 1, relax | always},
-	eventRecord:       {"cuEventRecord", "hipEventRecord", 2, 0},
-	eventQuery:        {"cuEventQuery", "hipEventQuery", 1, relax},
-	eventElapsed:      {"cuEventElapsedTime", "hipEventElapsedTime", 3, relax},
+	streamCreate      = declare("cuStreamCreateWithPriority", "hipStreamCreateWithPriority", 3, relax)
+	streamDestroy     = declare("cuStreamDestroy_v2", "hipStreamDestroy", 1, relax|always)
+	streamQuery       = declare("", "hipStreamQuery", 1, relax)
+	streamSynchronize = declare("cuStreamSynchronize", "hipStreamSynchronize", 1, relax)
+	streamWait        = declare("cuStreamWaitEvent", "hipStreamWaitEvent", 3, 0)
+	streamOwner       = declare("cuStreamGetCtx", "hipStreamGetDevice", 2, 0)
+	eventCreate       = declare("cuEventCreate", "hipEventCreateWithFlags", 2, relax)
+	eventDestroy      = declare("cuEventDestroy_v2", "hipEventDestroy", 1, relax|always)
+	eventRecord       = declare("cuEventRecord", "hipEventRecord", 2, 0)
+	eventQuery        = declare("cuEventQuery", "hipEventQuery", 1, relax)
+	eventElapsed      = declare("cuEventElapsedTime", "hipEventElapsedTime", 3, relax)
 
-	poolCreate:  {"cuMemPoolCreate", "hipMemPoolCreate", 2, relax | pooling},
-	poolDefault: {"cuDeviceGetDefaultMemPool", "hipDeviceGetDefaultMemPool", 2, relax | pooling},
-	poolDestroy: {"cuMemPoolDestroy", "hipMemPoolDestroy", 1, relax | always | pooling},
-	poolSet:     {"cuMemPoolSetAttribute", "hipMemPoolSetAttribute", 3, relax | pooling},
-	poolGet:     {"cuMemPoolGetAttribute", "hipMemPoolGetAttribute", 3, relax | pooling},
-	poolTrim:    {"cuMemPoolTrimTo", "hipMemPoolTrimTo", 2, relax | pooling},
-	poolAlloc:   {"cuMemAllocFromPoolAsync", "hipMallocFromPoolAsync", 4, relax | pooling},
-	poolFree:    {"cuMemFreeAsync", "hipFreeAsync", 2, relax | always | pooling},
+	poolCreate  = declare("cuMemPoolCreate", "hipMemPoolCreate", 2, relax|pooling)
+	poolDefault = declare("cuDeviceGetDefaultMemPool", "hipDeviceGetDefaultMemPool", 2, relax|pooling)
+	poolDestroy = declare("cuMemPoolDestroy", "hipMemPoolDestroy", 1, relax|always|pooling)
+	poolSet     = declare("cuMemPoolSetAttribute", "hipMemPoolSetAttribute", 3, relax|pooling)
+	poolGet     = declare("cuMemPoolGetAttribute", "hipMemPoolGetAttribute", 3, relax|pooling)
+	poolTrim    = declare("cuMemPoolTrimTo", "hipMemPoolTrimTo", 2, relax|pooling)
+	poolAlloc   = declare("cuMemAllocFromPoolAsync", "hipMallocFromPoolAsync", 4, relax|pooling)
+	poolFree    = declare("cuMemFreeAsync", "hipFreeAsync", 2, relax|always|pooling)
 
-	pageGranularity: {"cuMemGetAllocationGranularity", "hipMemGetAllocationGranularity", 3, paging},
-	addressReserve:  {"cuMemAddressReserve", "hipMemAddressReserve", 5, relax | paging},
-	addressFree:     {"cuMemAddressFree", "hipMemAddressFree", 2, relax | always | paging},
-	pageCreate:      {"cuMemCreate", "hipMemCreate", 4, relax | paging},
-	pageRelease:     {"cuMemRelease", "hipMemRelease", 1, relax | always | paging},
-	pageMap:         {"cuMemMap", "hipMemMap", 5, relax | paging},
-	pageGrant:       {"cuMemSetAccess", "hipMemSetAccess", 4, relax | paging},
-	pageUnmap:       {"cuMemUnmap", "hipMemUnmap", 2, relax | always | paging},
+	pageGranularity = declare("cuMemGetAllocationGranularity", "hipMemGetAllocationGranularity", 3, paging)
+	addressReserve  = declare("cuMemAddressReserve", "hipMemAddressReserve", 5, relax|paging)
+	addressFree     = declare("cuMemAddressFree", "hipMemAddressFree", 2, relax|always|paging)
+	pageCreate      = declare("cuMemCreate", "hipMemCreate", 4, relax|paging)
+	pageRelease     = declare("cuMemRelease", "hipMemRelease", 1, relax|always|paging)
+	pageMap         = declare("cuMemMap", "hipMemMap", 5, relax|paging)
+	pageGrant       = declare("cuMemSetAccess", "hipMemSetAccess", 4, relax|paging)
+	pageUnmap       = declare("cuMemUnmap", "hipMemUnmap", 2, relax|always|paging)
 
-	captureMode:      {"cuThreadExchangeStreamCaptureMode", "hipThreadExchangeStreamCaptureMode", 1, always},
-	captureStatus:    {"cuStreamIsCapturing", "hipStreamIsCapturing", 2, 0},
-	captureBegin:     {"cuStreamBeginCapture_v2", "hipStreamBeginCapture", 2, 0},
-	captureEnd:       {"cuStreamEndCapture", "hipStreamEndCapture", 2, always},
-	graphInstantiate: {"cuGraphInstantiateWithFlags", "hipGraphInstantiateWithFlags", 3, relax},
-	graphDestroy:     {"cuGraphDestroy", "hipGraphDestroy", 1, relax | always},
-	execLaunch:       {"cuGraphLaunch", "hipGraphLaunch", 2, 0},
-	execDestroy:      {"cuGraphExecDestroy", "hipGraphExecDestroy", 1, relax | always},
+	captureMode      = declare("cuThreadExchangeStreamCaptureMode", "hipThreadExchangeStreamCaptureMode", 1, always)
+	captureStatus    = declare("cuStreamIsCapturing", "hipStreamIsCapturing", 2, 0)
+	captureBegin     = declare("cuStreamBeginCapture_v2", "hipStreamBeginCapture", 2, 0)
+	captureEnd       = declare("cuStreamEndCapture", "hipStreamEndCapture", 2, always)
+	graphInstantiate = declare("cuGraphInstantiateWithFlags", "hipGraphInstantiateWithFlags", 3, relax)
+	graphDestroy     = declare("cuGraphDestroy", "hipGraphDestroy", 1, relax|always)
+	execLaunch       = declare("cuGraphLaunch", "hipGraphLaunch", 2, 0)
+	execDestroy      = declare("cuGraphExecDestroy", "hipGraphExecDestroy", 1, relax|always)
 
-	memExport:   {"cuIpcGetMemHandle", "hipIpcGetMemHandle", 2, relax | sharing},
-	memImport:   {"cuIpcOpenMemHandle_v2", "hipIpcOpenMemHandle", 3, relax | sharing},
-	memClose:    {"cuIpcCloseMemHandle", "hipIpcCloseMemHandle", 1, relax | always | sharing},
-	eventExport: {"cuIpcGetEventHandle", "hipIpcGetEventHandle", 2, relax | sharing},
-	eventImport: {"cuIpcOpenEventHandle", "hipIpcOpenEventHandle", 2, relax | sharing},
-	pageExport:  {"cuMemExportToShareableHandle", "hipMemExportToShareableHandle", 4, relax | sharing},
-	pageImport:  {"cuMemImportFromShareableHandle", "hipMemImportFromShareableHandle", 3, relax | sharing},
-}
+	memExport   = declare("cuIpcGetMemHandle", "hipIpcGetMemHandle", 2, relax|sharing)
+	memImport   = declare("cuIpcOpenMemHandle_v2", "hipIpcOpenMemHandle", 3, relax|sharing)
+	memClose    = declare("cuIpcCloseMemHandle", "hipIpcCloseMemHandle", 1, relax|always|sharing)
+	eventExport = declare("cuIpcGetEventHandle", "hipIpcGetEventHandle", 2, relax|sharing)
+	eventImport = declare("cuIpcOpenEventHandle", "hipIpcOpenEventHandle", 2, relax|sharing)
+	pageExport  = declare("cuMemExportToShareableHandle", "hipMemExportToShareableHandle", 4, relax|sharing)
+	pageImport  = declare("cuMemImportFromShareableHandle", "hipMemImportFromShareableHandle", 3, relax|sharing)
+)

@@ -105,7 +105,7 @@ func insist(step func() error) error {
 }
 
 // call makes one driver call.
-func (t *thread) call(f function, args ...uintptr) error {
+func (t *thread) call(f *function, args ...uintptr) error {
 	result, err := t.try(f, args)
 	if err != nil {
 		return err
@@ -114,18 +114,18 @@ func (t *thread) call(f function, args ...uintptr) error {
 }
 
 // tidy gives back something that the caller has never seen, and so could not give back itself after a failure.
-func (t *thread) tidy(f function, args ...uintptr) error {
+func (t *thread) tidy(f *function, args ...uintptr) error {
 	return insist(func() error { return t.call(f, args...) })
 }
 
 // get calls a function whose first argument, left out of args, points to its one result.
-func (t *thread) get(f function, args ...uintptr) (uintptr, error) {
+func (t *thread) get(f *function, args ...uintptr) (uintptr, error) {
 	all := append(append(make([]uintptr, 0, len(t.args)), t.out(0)), args...)
 	return t.result(t.call(f, all...))
 }
 
 // query calls a function that answers "not yet" with a code.
-func (t *thread) query(f function, handle uintptr) (ready bool, err error) {
+func (t *thread) query(f *function, handle uintptr) (ready bool, err error) {
 	result, err := t.try(f, []uintptr{handle})
 	if err != nil || result == codeNotReady {
 		return false, err
@@ -134,26 +134,26 @@ func (t *thread) query(f function, handle uintptr) (ready bool, err error) {
 }
 
 // open calls a function that takes a token by value, and returns its one result.
-func (t *thread) open(f function, token driver.Token, flags uint32) (uintptr, error) {
+func (t *thread) open(f *function, token driver.Token, flags uint32) (uintptr, error) {
 	if err := t.prepare(f); err != nil {
 		return 0, err
 	}
-	return t.result(t.check(f, ccallWithHandle(t.lib.entries[f], t.out(0), ipcHandle{token}, flags)))
+	return t.result(t.check(f, ccallWithHandle(t.lib.entries[f.index], t.out(0), ipcHandle{token}, flags)))
 }
 
-func (t *thread) try(f function, args []uintptr) (code, error) {
-	if len(args) != symbols[f].arity {
-		return 0, t.lib.refuse(t.lib.symbol(f), nil, "takes %d arguments, not %d", symbols[f].arity, len(args))
+func (t *thread) try(f *function, args []uintptr) (code, error) {
+	if len(args) != f.arity {
+		return 0, t.lib.refuse(t.lib.symbol(f), nil, "takes %d arguments, not %d", f.arity, len(args))
 	}
 	if err := t.prepare(f); err != nil {
 		return 0, err
 	}
-	return ccall(t.lib.entries[f], t.args[:copy(t.args[:], args)]), nil
+	return ccall(t.lib.entries[f.index], t.args[:copy(t.args[:], args)]), nil
 }
 
 // prepare does what f's traits ask for.
-func (t *thread) prepare(f function) error {
-	traits, lacks := symbols[f].traits, t.lib.lacks
+func (t *thread) prepare(f *function) error {
+	traits, lacks := f.traits, t.lib.lacks
 	if t.context != nil {
 		if lost := t.context.lost.Load(); lost != nil && traits&always == 0 {
 			return lost
@@ -174,7 +174,7 @@ func (t *thread) prepare(f function) error {
 }
 
 // check turns a code into an error, and latches one that has killed the context.
-func (t *thread) check(f function, result code) error {
+func (t *thread) check(f *function, result code) error {
 	if result == codeSuccess {
 		return nil
 	}

@@ -19,7 +19,7 @@ type Vendor struct {
 	name      string
 	variable  string          // names the library in the environment
 	libraries func() []string // where the library is looked for otherwise
-	symbol    func(function) string
+	symbol    func(*function) string
 	failures  map[code]failure // besides the common ones
 
 	versionOf    func(reported int) version
@@ -46,7 +46,7 @@ var CUDA = &Vendor{
 	name:      "cuda",
 	variable:  "GPUMR_CUDA_LIBRARY",
 	libraries: cudaLibraries,
-	symbol:    func(f function) string { return symbols[f].cuda },
+	symbol:    func(f *function) string { return f.cuda },
 	failures:  cudaFailures,
 	versionOf: func(n int) version { return version{n / 1000, n % 1000 / 10} },
 	floor:     version{11, 8},
@@ -61,7 +61,7 @@ var HIP = &Vendor{
 	name:           "hip",
 	variable:       "GPUMR_HIP_LIBRARY",
 	libraries:      hipLibraries,
-	symbol:         func(f function) string { return symbols[f].hip },
+	symbol:         func(f *function) string { return f.hip },
 	failures:       hipFailures,
 	versionOf:      func(n int) version { return version{n / 1e7, n % 1e7 / 1e5} },
 	floor:          version{6, 0},
