@@ -1,6 +1,7 @@
 package gpuapi
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 
@@ -90,13 +91,7 @@ var hipFailures = map[code]failure{
 }
 
 func (v *Vendor) failure(c code) failure {
-	if f, ok := v.failures[c]; ok {
-		return f
-	}
-	if f, ok := commonFailures[c]; ok {
-		return f
-	}
-	return failure{text: "driver error"}
+	return cmp.Or(v.failures[c], commonFailures[c], failure{text: "driver error"})
 }
 
 // refuse makes the error for a call that was not made.

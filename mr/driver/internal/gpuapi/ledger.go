@@ -60,14 +60,19 @@ func takeAligned(
 	return driver.Addr((e.base + mask) &^ mask), e, nil
 }
 
-// release gives a holding back through the driver's function f.
-func (d *Device) release(f *function, h holding, giveBack func(*thread, extent) error) error {
+// release gives a holding back through the driver's function f. The arguments of f are the address that the driver
+// returned, then the size if the holding has one, and then more.
+func (d *Device) release(f *function, h holding, more ...uintptr) error {
 	// The entry goes first: once the driver has the address, another goroutine can be given it.
 	e, ok := d.driver.ledger.remove(h)
 	if !ok {
 		return d.lib.refuse(d.lib.symbol(f), driver.ErrInvalidPointer, "no such %s starts at %#x", h.what, h.addr)
 	}
-	err := d.run(func(t *thread) error { return giveBack(t, e) })
+	args := append(make([]uintptr, 0, maxArguments), e.base)
+	if h.size != 0 {
+		args = append(args, e.size)
+	}
+	err := d.call(f, append(args, more...)...)
 	if err == nil {
 		return nil
 	}

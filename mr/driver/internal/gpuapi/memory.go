@@ -73,9 +73,7 @@ func (d *Device) Free(kind driver.Kind, addr driver.Addr) error {
 	if !known {
 		return d.lib.refuse("free", driver.ErrUnsupported, "the device has no %v memory", kind)
 	}
-	return d.release(a.free, holding{what: a.what, addr: addr}, func(t *thread, e extent) error {
-		return t.call(a.free, e.base)
-	})
+	return d.release(a.free, holding{what: a.what, addr: addr})
 }
 
 // Advise implements [driver.Advisor]. The kinds of advice have the vendors' numbers.
@@ -122,9 +120,7 @@ func (d *Device) Register(addr driver.Addr, size int, readOnly bool) error {
 
 // Unregister implements [driver.Registrar].
 func (d *Device) Unregister(addr driver.Addr) error {
-	return d.release(hostUnregister, registration(addr), func(t *thread, e extent) error {
-		return t.call(hostUnregister, e.base)
-	})
+	return d.release(hostUnregister, registration(addr))
 }
 
 func registration(addr driver.Addr) holding { return holding{what: "registered memory", addr: addr} }

@@ -51,9 +51,7 @@ func (d *Device) Reserve(size, align int) (driver.Addr, error) {
 
 // Unreserve implements [driver.Pager].
 func (d *Device) Unreserve(addr driver.Addr, size int) error {
-	return d.release(addressFree, reservation(addr, size), func(t *thread, e extent) error {
-		return t.call(addressFree, e.base, e.size)
-	})
+	return d.release(addressFree, reservation(addr, size))
 }
 
 func reservation(addr driver.Addr, size int) holding { return holding{"reservation", addr, size} }
@@ -108,9 +106,7 @@ func (d *Device) Grant(addr driver.Addr, size int, ordinals ...int) error {
 
 // Unmap implements [driver.Pager].
 func (d *Device) Unmap(addr driver.Addr, size int) error {
-	return d.release(pageUnmap, mapping(addr, size), func(t *thread, e extent) error {
-		return t.call(pageUnmap, e.base, e.size)
-	})
+	return d.release(pageUnmap, mapping(addr, size))
 }
 
 func mapping(addr driver.Addr, size int) holding { return holding{"mapping", addr, size} }

@@ -56,9 +56,7 @@ func (d *Device) AllocAsync(p driver.Pool, size int, s driver.Stream) (driver.Ad
 
 // FreeAsync implements [driver.AsyncAllocator].
 func (d *Device) FreeAsync(addr driver.Addr, s driver.Stream) error {
-	return d.release(poolFree, pooled(addr), func(t *thread, e extent) error {
-		return t.call(poolFree, e.base, uintptr(s))
-	})
+	return d.release(poolFree, pooled(addr), uintptr(s))
 }
 
 func pooled(addr driver.Addr) holding { return holding{what: "pool memory", addr: addr} }

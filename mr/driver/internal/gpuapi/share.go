@@ -43,7 +43,7 @@ func (d *Device) ImportMemory(token driver.Token) (driver.Addr, error) {
 
 // CloseMemory implements [driver.Sharer].
 func (d *Device) CloseMemory(base driver.Addr) error {
-	return d.release(memClose, imported(base), func(t *thread, e extent) error { return t.call(memClose, e.base) })
+	return d.release(memClose, imported(base))
 }
 
 func imported(base driver.Addr) holding { return holding{what: "imported memory", addr: base} }

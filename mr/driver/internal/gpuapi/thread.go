@@ -9,6 +9,8 @@ import (
 	"github.com/gpumr/gpumr/mr/driver"
 )
 
+const maxArguments = 6
+
 // A thread makes the calls of one operation. The current context and the capture mode belong to the OS thread, so the
 // goroutine is locked to it meanwhile, and both are put back at the end.
 //
@@ -23,7 +25,7 @@ type thread struct {
 	relaxed    bool    // mode must be put back
 	mode       uint32
 
-	args    [6]uintptr
+	args    [maxArguments]uintptr
 	results [3]uintptr // a 32-bit result fills the low half
 	scratch scratch
 }
@@ -120,7 +122,7 @@ func (t *thread) tidy(f *function, args ...uintptr) error {
 
 // get calls a function whose first argument, left out of args, points to its one result.
 func (t *thread) get(f *function, args ...uintptr) (uintptr, error) {
-	all := append(append(make([]uintptr, 0, len(t.args)), t.out(0)), args...)
+	all := append(append(make([]uintptr, 0, maxArguments), t.out(0)), args...)
 	return t.result(t.call(f, all...))
 }
 
