@@ -94,6 +94,20 @@ func (m *Map[V]) Update(lo, hi int, change func(V) V) {
 	}
 }
 
+// A Set holds positions as maximal ranges. The zero Set is empty.
+type Set struct{ Map[struct{}] }
+
+// Add puts a range in the set, and merges it with the ranges that it touches.
+func (s *Set) Add(lo, hi int) {
+	if below, ok := s.At(lo - 1); ok {
+		lo = below.Lo
+	}
+	if above, ok := s.At(hi); ok {
+		hi = above.Hi
+	}
+	s.Put(lo, hi, struct{}{})
+}
+
 // without returns the trees on either side of a range.
 func (m *Map[V]) without(lo, hi int) (below, above *node[V]) {
 	below, rest := cut(m.root, lo)

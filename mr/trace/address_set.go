@@ -3,18 +3,9 @@ package trace
 import "github.com/gpumr/gpumr/internal/spans"
 
 // An addressSet keeps addresses below 2^63 as maximal ranges. The zero value is empty.
-type addressSet struct{ ranges spans.Map[struct{}] }
+type addressSet struct{ ranges spans.Set }
 
-func (a *addressSet) add(s span) {
-	lo, hi := int(s.addr), int(s.end())
-	if below, ok := a.ranges.At(lo - 1); ok {
-		lo = below.Lo
-	}
-	if above, ok := a.ranges.At(hi); ok {
-		hi = above.Hi
-	}
-	a.ranges.Put(lo, hi, struct{}{})
-}
+func (a *addressSet) add(s span) { a.ranges.Add(int(s.addr), int(s.end())) }
 
 func (a *addressSet) remove(s span) { a.ranges.Delete(int(s.addr), int(s.end())) }
 

@@ -4,6 +4,8 @@ import (
 	"cmp"
 	"errors"
 	"slices"
+
+	"github.com/gpumr/gpumr/internal/units"
 )
 
 // This file places blocks for outputs that draw them, where no two live blocks may overlap. A source may have no
@@ -15,8 +17,6 @@ const (
 	blockGrain   = 512     // PyTorch's rounding of a block
 	segmentGrain = 2 << 20 // and its smallest segment
 )
-
-func roundUp(n, grain uint64) uint64 { return (n + grain - 1) / grain * grain }
 
 // extent is the range that a block of some size takes up. An empty one still needs an address to itself.
 func extent(addr uint64, size int64) span { return span{addr, max(size, 1)} }
@@ -60,7 +60,7 @@ func (t *Trace) pack() ([]uint64, error) {
 	free.add(span{packBase, addressLimit - packBase})
 	addrs, held := make([]uint64, len(t.Events)), make([]uint64, t.Slots)
 	for i, e := range t.Events {
-		switch size := int64(roundUp(uint64(max(e.Size, 1)), blockGrain)); e.Action {
+		switch size := units.RoundUp(max(e.Size, 1), blockGrain); e.Action {
 		case Allocate:
 			addr, ok := free.firstFit(size)
 			if !ok {
@@ -138,7 +138,7 @@ func (t *Trace) coveringSegments(addrs []uint64, known []segment) []segment {
 			continue
 		}
 		lo := addrs[i] / grain * grain
-		if s := (span{lo, int64(roundUp(extent(addrs[i], e.Size).end(), grain) - lo)}); !seen[s] {
+		if s := (span{lo, int64(units.RoundUp(extent(addrs[i], e.Size).end(), int(grain)) - lo)}); !seen[s] {
 			seen[s], segments = true, append(segments, segment{span: s, stream: t.handle(e.Stream)})
 		}
 	}

@@ -7,6 +7,7 @@ import (
 	"io"
 	"time"
 
+	"github.com/gpumr/gpumr/internal/units"
 	"github.com/gpumr/gpumr/mr/trace/internal/pickle"
 )
 
@@ -97,7 +98,7 @@ func (w *snapshotWriter) segment(seg segment, blocks []placedBlock) {
 				if i+1 < len(blocks) {
 					limit = blocks[i+1].addr
 				}
-				b.size = int64(min(roundUp(uint64(b.size), blockGrain), limit-b.addr))
+				b.size = int64(min(units.RoundUp(uint64(b.size), blockGrain), limit-b.addr))
 				gapUntil(b.addr)
 				next()
 				w.block(b.span, "active_allocated", b.event)

@@ -5,11 +5,10 @@ package metal
 // host's, because its GPU address belongs to another space and may equal some host address.
 
 import (
-	"cmp"
 	"os"
-	"slices"
 	"unsafe"
 
+	"github.com/gpumr/gpumr/internal/spans"
 	"github.com/gpumr/gpumr/mr/driver"
 	"github.com/gpumr/gpumr/mr/driver/metal/internal/objc"
 )
@@ -43,40 +42,29 @@ type place struct {
 
 func (p place) plus(n int) place { return place{p.buffer, p.offset + n} }
 
-// bufferTable is sorted by address.
-type bufferTable []*buffer
-
-func (t bufferTable) search(addr driver.Addr) (int, bool) {
-	return slices.BinarySearchFunc(t, addr, func(b *buffer, addr driver.Addr) int { return cmp.Compare(b.addr, addr) })
-}
+// A bufferTable finds the buffer that holds an address.
+type bufferTable struct{ spans.Map[*buffer] }
 
 // find resolves a range, which must lie in one buffer.
-func (t bufferTable) find(call string, addr driver.Addr, size int) (place, error) {
+func (t *bufferTable) find(call string, addr driver.Addr, size int) (place, error) {
 	if size < 0 {
 		return place{}, fail(call, driver.ErrInvalidLayout, "the size %d is negative", size)
 	}
-	i, exact := t.search(addr)
-	if !exact {
-		i--
-	}
-	if i < 0 || addr-t[i].addr >= driver.Addr(t[i].size) {
+	span, ok := t.At(int(addr))
+	if !ok {
 		return place{}, fail(call, driver.ErrInvalidPointer, "%#x is in no buffer of this device", addr)
 	}
-	at := place{t[i], int(addr - t[i].addr)}
+	at := place{span.Value, int(addr) - span.Lo}
 	if size > at.size-at.offset {
 		return place{}, fail(call, driver.ErrInvalidPointer, "%d bytes at %#x run past their buffer's end", size, addr)
 	}
 	return at, nil
 }
 
-func (t *bufferTable) add(b *buffer) {
-	i, _ := t.search(b.addr)
-	*t = slices.Insert(*t, i, b)
-}
+func (t *bufferTable) add(b *buffer) { t.Put(int(b.addr), int(b.addr)+b.size, b) }
 
 func (t *bufferTable) remove(b *buffer) error {
-	i, _ := t.search(b.addr)
-	*t = slices.Delete(*t, i, i+1)
+	t.Delete(int(b.addr), int(b.addr)+b.size)
 	b.object.Release()
 	if b.reserved == nil {
 		return nil

@@ -4,6 +4,7 @@ import (
 	"encoding/binary"
 	"errors"
 	"regexp"
+	"slices"
 	"sync"
 
 	"github.com/gpumr/gpumr/mr/driver"
@@ -163,8 +164,8 @@ func (d *device) Close() error {
 			kernel.Release()
 		}
 		var err error
-		for len(d.buffers) > 0 {
-			err = errors.Join(err, d.buffers.remove(d.buffers[0]))
+		for _, span := range slices.Collect(d.buffers.All()) {
+			err = errors.Join(err, d.buffers.remove(span.Value))
 		}
 		d.object.Release()
 		return err

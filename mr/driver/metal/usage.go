@@ -97,8 +97,8 @@ func (d *device) usage() Usage {
 	if u.Limit > 0 {
 		u.LowWatermark = min(u.LowWatermark, u.Limit)
 	}
-	for _, b := range d.buffers {
-		u.Allocated += b.size
+	for span := range d.buffers.All() {
+		u.Allocated += span.Value.size
 	}
 	return u
 }

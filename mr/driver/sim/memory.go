@@ -4,6 +4,7 @@ import (
 	"github.com/gpumr/gpumr/internal/hostmem"
 	"github.com/gpumr/gpumr/internal/raw"
 	"github.com/gpumr/gpumr/internal/spans"
+	"github.com/gpumr/gpumr/internal/units"
 	"github.com/gpumr/gpumr/mr/driver"
 	"github.com/gpumr/gpumr/mr/driver/sim/internal/sparse"
 )
@@ -21,7 +22,7 @@ const (
 )
 
 // An addressSpace holds the free addresses of one range.
-type addressSpace struct{ free spans.Map[struct{}] }
+type addressSpace struct{ free spans.Set }
 
 // take returns the lowest addresses that fit. Slack is how much more than size may be needed to align them.
 func (a *addressSpace) take(size, align, slack int) (int, bool) {
@@ -32,22 +33,12 @@ func (a *addressSpace) take(size, align, slack int) (int, bool) {
 	if !ok {
 		return 0, false
 	}
-	base := roundUp(s.Lo, align)
+	base := units.RoundUp(s.Lo, align)
 	a.free.Delete(base, base+size)
 	return base, true
 }
 
-func (a *addressSpace) give(lo, hi int) {
-	if below, ok := a.free.At(lo - 1); ok {
-		lo = below.Lo
-	}
-	if above, ok := a.free.At(hi); ok {
-		hi = above.Hi
-	}
-	a.free.Put(lo, hi, struct{}{})
-}
-
-func roundUp(n, align int) int { return (n + align - 1) &^ (align - 1) }
+func (a *addressSpace) give(lo, hi int) { a.free.Add(lo, hi) }
 
 // A source says which call made a region, in the words of a report.
 type source string
@@ -170,7 +161,7 @@ func (g *GPU) rounded(size int) (int, error) {
 	case size > importEnd:
 		return 0, g.refuse(driver.ErrOutOfMemory, "out of memory: %d bytes wanted", size)
 	}
-	return roundUp(size, alignment), nil
+	return units.RoundUp(size, alignment), nil
 }
 
 // place gives addresses to an allocation of device memory.
