@@ -56,7 +56,7 @@ func addressOf(b []byte) int { return int(uintptr(unsafe.Pointer(unsafe.SliceDat
 // New returns an allocator over r, which is best a pool: Arrow makes many small requests. It has nothing to close.
 func New[P mr.HostPointer](r mr.MemoryResource[P], opts Options) (*Allocator[P], error) {
 	if r == nil {
-		return nil, errNoResource
+		return nil, errors.New("arrowmr: the allocator has no resource")
 	}
 	if opts.WhenFull > UseHeap {
 		return nil, fmt.Errorf("arrowmr: WhenFull is %d, not Panic, Wait or UseHeap", opts.WhenFull)
@@ -69,8 +69,6 @@ func New[P mr.HostPointer](r mr.MemoryResource[P], opts Options) (*Allocator[P],
 	}
 	return &Allocator[P]{resource: r, opts: opts}, nil
 }
-
-var errNoResource = errors.New("arrowmr: the allocator has no resource")
 
 // Allocate returns size zeroed bytes. If it cannot, it panics with an error that wraps the resource's; see [Policy].
 func (a *Allocator[P]) Allocate(size int) []byte { return a.Reallocate(size, nil) }

@@ -263,7 +263,6 @@ func TestBadArgumentsAreNamed(t *testing.T) {
 	for _, size := range []int{-1, math.MaxInt} {
 		assert.ErrorIs(t, panicOf(func() { a.Allocate(size) }), mr.ErrInvalidLayout)
 	}
-	assert.ErrorContains(t, panicOf(func() { new(arrowmr.Allocator[pinned.Ptr]).Allocate(1) }), "no resource")
 }
 
 func TestGoroutinesResizeAtRandomWithoutDisturbingEachOther(t *testing.T) {

@@ -34,10 +34,7 @@ const retryEvery = 20 * time.Millisecond
 
 // allocate gets a block by the allocator's policy, for a caller who keeps held bytes until it has.
 func (a *Allocator[P]) allocate(size, held int) (block, error) {
-	switch {
-	case a.resource == nil:
-		return block{}, errNoResource
-	case a.opts.WhenFull == UseHeap:
+	if a.opts.WhenFull == UseHeap {
 		b, err := a.tryAllocate(size)
 		if errors.Is(err, mr.ErrOutOfMemory) {
 			return block{bytes: memory.NewGoAllocator().Allocate(size), onHeap: true}, nil

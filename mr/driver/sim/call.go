@@ -1,7 +1,6 @@
 package sim
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 
@@ -121,8 +120,8 @@ func askGPU[T any](g *GPU, c Call, serve func() (T, error)) (none T, err error) 
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	g.begin(c)
-	if len(g.chips) == 0 {
-		return none, cmp.Or(g.invalid, g.refuse(driver.ErrNoDevice, "a GPU must be made by sim.New"))
+	if g.invalid != nil {
+		return none, g.invalid
 	}
 	if err := g.injected(nil, 0); err != nil {
 		return none, err

@@ -30,7 +30,6 @@ func TestBadConfigurationIsNamedOnOpening(t *testing.T) {
 		require.ErrorContains(t, err, text)
 	}
 	require.ErrorIs(t, errOf(sim.New(sim.Config{}).Open(1)), driver.ErrNoDevice)
-	require.ErrorContains(t, errOf(new(sim.GPU).Count()), "sim.New")
 }
 
 func TestSwitchesShowInInfoAndTakeFeaturesAway(t *testing.T) {
