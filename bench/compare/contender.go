@@ -101,14 +101,14 @@ func peer(dir, name string) contender {
 	}
 	who := contender{name: name, whole: name == "rmm-pool-whole" || name == "rmm-arena", run: run}
 	if program == "thrust" {
-		return impatient(who)
+		return withSearchTimeout(who)
 	}
 	return who
 }
 
-// impatient has the search for the smallest device made here, where a try can be cut short. On a device that it barely
-// fits, Thrust's pool can take minutes over a pass of milliseconds. That counts as not fitting.
-func impatient(who contender) contender {
+// withSearchTimeout searches for a peer's smallest device in this process, so that each try can have a timeout. On a
+// device that it barely fits, Thrust's pool can take minutes over a pass of milliseconds. That counts as not fitting.
+func withSearchTimeout(who contender) contender {
 	const patience = 3 * time.Second
 	run := who.run
 	who.run = func(ctx context.Context, w *workload, j job) (sample, error) {

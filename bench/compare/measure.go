@@ -30,14 +30,14 @@ var (
 )
 
 const (
-	leastPeak = 100 * units.MiB // below it, a ratio shows only the size of an allocator's first chunk
-	crowd     = 50_000          // with more live blocks, one pass takes some peers seconds
+	leastPeak  = 100 * units.MiB // below it, a ratio shows only the size of an allocator's first chunk
+	manyBlocks = 50_000          // with more live blocks, one pass takes some peers seconds
 )
 
 // Pages are counted on devices that are so many times the live peak, for these two contenders.
 var (
-	squeezes = []float64{1.02, 1.10}
-	pagers   = []string{"paged", "torch-expandable"}
+	smallDeviceFactors = []float64{1.02, 1.10}
+	pagers             = []string{"paged", "torch-expandable"}
 )
 
 // A workload is a trace, with what has been measured on it.
@@ -48,11 +48,11 @@ type workload struct {
 	ops        int
 	peakLive   int64
 
-	samples  map[string][]sample // by contender, one a round; only the first has a smallest capacity
-	squeezed map[squeeze]sample  // one that ran out of memory is absent
+	samples       map[string][]sample       // by contender, one a round; only the first has a smallest capacity
+	onSmallDevice map[smallDeviceRun]sample // one that ran out of memory is absent
 }
 
-type squeeze struct {
+type smallDeviceRun struct {
 	contender string
 	factor    float64
 }
@@ -106,7 +106,7 @@ func (w *workload) read(ctx context.Context) error {
 
 func (c *comparison) measure(ctx context.Context, log io.Writer) error {
 	for _, w := range c.workloads {
-		w.samples, w.squeezed = map[string][]sample{}, map[squeeze]sample{}
+		w.samples, w.onSmallDevice = map[string][]sample{}, map[smallDeviceRun]sample{}
 	}
 	// Rounds are the outer loop, so that a busy moment spoils one sample of a trace and not all of them.
 	for round := range c.rounds {
@@ -125,11 +125,11 @@ func (c *comparison) measure(ctx context.Context, log io.Writer) error {
 }
 
 func (c *comparison) takeTurn(ctx context.Context, w *workload, who contender, round int) error {
-	crowded := w.trace.Slots > crowd
-	if crowded && !who.ours && (round > 0 || who.name == "rmm-pool-whole") {
+	hasManyBlocks := w.trace.Slots > manyBlocks
+	if hasManyBlocks && !who.ours && (round > 0 || who.name == "rmm-pool-whole") {
 		return nil
 	}
-	s, err := who.run(ctx, w, job{lineup.DefaultCapacity, c.warmTime, round == 0 && !crowded})
+	s, err := who.run(ctx, w, job{lineup.DefaultCapacity, c.warmTime, round == 0 && !hasManyBlocks})
 	if err != nil {
 		return err
 	}
@@ -137,10 +137,10 @@ func (c *comparison) takeTurn(ctx context.Context, w *workload, who contender, r
 	if round > 0 || !w.real || !slices.Contains(pagers, who.name) {
 		return nil
 	}
-	for _, factor := range squeezes {
+	for _, factor := range smallDeviceFactors {
 		s, err := who.run(ctx, w, job{capacity: int(factor * float64(w.peakLive)), warmTime: c.warmTime})
 		if err == nil {
-			w.squeezed[squeeze{who.name, factor}] = s
+			w.onSmallDevice[smallDeviceRun{who.name, factor}] = s
 		} else if !errors.Is(err, mr.ErrOutOfMemory) {
 			return err
 		}

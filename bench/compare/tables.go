@@ -73,7 +73,7 @@ func (c *comparison) metricTable(p *page, title string, m metric, format string)
 
 func (c *comparison) pagesTable(p *page) {
 	headings := []string{"trace"}
-	for _, factor := range squeezes {
+	for _, factor := range smallDeviceFactors {
 		for _, name := range pagers {
 			headings = append(headings, fmt.Sprintf("%s at %.2f", name, factor))
 		}
@@ -81,9 +81,9 @@ func (c *comparison) pagesTable(p *page) {
 	p.table("Map calls (and bytes moved) in a warm pass, on a device little larger than the live peak", 1, headings...)
 	for _, w := range c.realWorkloads() {
 		cells := []string{w.name}
-		for _, factor := range squeezes {
+		for _, factor := range smallDeviceFactors {
 			for _, name := range pagers {
-				s, fitted := w.squeezed[squeeze{name, factor}]
+				s, fitted := w.onSmallDevice[smallDeviceRun{name, factor}]
 				cells = append(cells, describeMoves(s, fitted, c.named(name)))
 			}
 		}

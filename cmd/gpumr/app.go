@@ -117,8 +117,8 @@ func printJSON[T replayLine | statsLine](a *app, line T) error {
 	return a.print(string(text) + "\n")
 }
 
-// offer has the shell complete a flag with a fixed list.
-func offer(cmd *cobra.Command, flag string, choices ...string) {
+// completeFlag has the shell complete a flag with a fixed list.
+func completeFlag(cmd *cobra.Command, flag string, choices ...string) {
 	// It fails only for a flag that does not exist, which the tests of completion would show.
 	_ = cmd.RegisterFlagCompletionFunc(flag, cobra.FixedCompletions(choices, cobra.ShellCompDirectiveNoFileComp))
 }

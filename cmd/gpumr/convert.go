@@ -30,7 +30,7 @@ snapshot, and .gz after either to compress it. OUT appears whole or not at all.`
 	in := a.newInput(cmd)
 	out := a.newOutputFile(cmd)
 	to := cmd.Flags().String("to", "", "the `format` to write, rmm or snapshot (default: by the name of OUT)")
-	offer(cmd, "to", string(trace.RMMLog), string(trace.PyTorchSnapshot))
+	completeFlag(cmd, "to", string(trace.RMMLog), string(trace.PyTorchSnapshot))
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
 		path, err := in.pathFor(out, args)
 		if err != nil {

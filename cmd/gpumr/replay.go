@@ -61,8 +61,8 @@ Resources:` + listResources(),
 	flags.BoolVar(&r.minCapacity, "min-capacity", false, "find the smallest device that each resource fits, and advise")
 	flags.DurationVar(&r.warmTime, "warm-time", 200*time.Millisecond, "how long to go on with warm passes")
 	flags.BoolVar(&r.asJSON, "json", false, "print one JSON object a line, with sizes in bytes")
-	offer(cmd, "device", append(driver.Names(), "gpu")...)
-	offer(cmd, "resource", lineup.Names()...)
+	completeFlag(cmd, "device", append(driver.Names(), "gpu")...)
+	completeFlag(cmd, "resource", lineup.Names()...)
 	cmd.RunE = func(cmd *cobra.Command, paths []string) error {
 		return r.run(cmd.Context(), paths, cmd.Flags().Changed("device"))
 	}

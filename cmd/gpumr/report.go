@@ -36,8 +36,8 @@ Resources:` + listResources(),
 	flags.StringVar(&r.spec, "device", "sim", "where to replay: a `spec` such as gpu, cuda:0, hip:1 or metal")
 	flags.Func("resource", "compare these `names`, with commas between (default on sim: the pools)", r.choose)
 	flags.Func("capacity", "the simulator's `size` (default 80GiB), or a cap on a real GPU", r.setCapacity)
-	offer(cmd, "device", append(driver.Names(), "gpu")...)
-	offer(cmd, "resource", lineup.Names()...)
+	completeFlag(cmd, "device", append(driver.Names(), "gpu")...)
+	completeFlag(cmd, "resource", lineup.Names()...)
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
 		path, err := r.pathFor(out, args)
 		if err != nil {

@@ -90,7 +90,7 @@ func (a *Allocator[P]) Free(b []byte) {
 	if cap(b) == 0 {
 		return
 	}
-	// Out of the books first: once it is freed, another goroutine may be given the same address.
+	// The entry goes first: once the block is freed, another goroutine may be given the same address.
 	entry, ok := a.take(b)
 	if !ok {
 		return
@@ -167,16 +167,16 @@ func (a *Allocator[P]) resize(size int, b []byte) []byte {
 	case known && need <= len(old.bytes)/2:
 		// Worth moving, to give the rest back, but not worth waiting or failing for.
 		if next, err = a.tryAllocate(need); err != nil {
-			return a.enter(old, size)
+			return a.markLive(old, size)
 		}
 	case known && (need <= len(old.bytes) || a.grow(&old, need)):
-		return a.enter(old, size)
+		return a.markLive(old, size)
 	default:
 		if next, err = a.allocate(need, len(old.bytes)); err != nil {
 			panic(fmt.Errorf("arrowmr: %w", err))
 		}
 	}
-	moved := a.enter(next, size)
+	moved := a.markLive(next, size)
 	copy(moved, b)
 	a.Free(b)
 	return moved
@@ -201,8 +201,8 @@ func blockAt[P mr.HostPointer](p P, size int) block {
 	return block{bytes: unsafe.Slice((*byte)(p.Host()), size)}
 }
 
-// enter puts the first size bytes of a block in the books, and returns them.
-func (a *Allocator[P]) enter(b block, size int) []byte {
+// markLive puts the first size bytes of a block in the table of live slices, and returns them.
+func (a *Allocator[P]) markLive(b block, size int) []byte {
 	start := addressOf(b.bytes)
 	a.mu.Lock()
 	defer a.mu.Unlock()
@@ -221,7 +221,7 @@ func (a *Allocator[P]) find(b []byte) (block, bool) {
 	return block{}, false
 }
 
-// take removes the block that b starts from the books, or notes that there is none.
+// take removes the block that b starts from the table of live slices, or notes that there is none.
 func (a *Allocator[P]) take(b []byte) (spans.Span[block], bool) {
 	a.mu.Lock()
 	defer a.mu.Unlock()

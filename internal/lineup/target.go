@@ -23,9 +23,9 @@ type Target struct {
 	// Capacity is the size of the simulator or, on a real device, the resource's cap.
 	Capacity int
 
-	real    *mr.Device
-	model   sim.Config      // a simulator with the real device's abilities
-	doubted map[string]bool // the resources that it lacks, or that are opt-in there
+	real     *mr.Device
+	model    sim.Config      // a simulator with the real device's abilities
+	excluded map[string]bool // the resources that it lacks, or that are opt-in there
 }
 
 // Open returns the target for a device spec, such as "gpu,sim". The caller closes it.
@@ -42,7 +42,7 @@ func Open(spec string, capacity int) (Target, error) {
 		FreeWaits: info.FreeWaits, NoPageAlias: !info.PagesAlias, OptIn: info.Paging == driver.OptIn,
 		NoPaging: info.Paging == driver.Unsupported, NoAsyncPools: info.AsyncPools == driver.Unsupported,
 	}}
-	on.doubted = map[string]bool{
+	on.excluded = map[string]bool{
 		"paged": on.model.NoPaging || on.model.OptIn,
 		"async": on.model.NoAsyncPools || info.AsyncPools == driver.OptIn,
 	}
@@ -72,7 +72,7 @@ func (on Target) Simulated() bool { return on.real == nil }
 
 // Resources returns those of [All] that are safe to use on the target unasked.
 func (on Target) Resources() []Resource {
-	return slices.DeleteFunc(slices.Clone(All), func(r Resource) bool { return on.doubted[r.Name] })
+	return slices.DeleteFunc(slices.Clone(All), func(r Resource) bool { return on.excluded[r.Name] })
 }
 
 // String describes the device and its size.

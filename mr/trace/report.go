@@ -58,17 +58,17 @@ func (t *Trace) reportData(ctx context.Context, opts ReportOptions) (*report.Dat
 	for _, handle := range t.Streams {
 		data.Streams = append(data.Streams, fmt.Sprintf("stream %#x", handle))
 	}
-	lives := t.lives()
-	t.listEvents(data, lives)
-	t.listHolders(data, lives)
+	liveRanges := t.liveRanges()
+	t.listEvents(data, liveRanges)
+	t.listHolders(data, liveRanges)
 
-	recorded, err := t.recordedAllocator(lives, summary)
+	recorded, err := t.recordedAllocator(liveRanges, summary)
 	if err != nil {
 		return nil, err
 	}
 	data.Allocators = append(data.Allocators, recorded)
 	for _, c := range opts.Comparisons {
-		replayed, err := t.replayedAllocator(lives, c)
+		replayed, err := t.replayedAllocator(liveRanges, c)
 		if err = cmp.Or(ctx.Err(), err); err != nil {
 			return nil, err
 		}
@@ -99,23 +99,25 @@ func (t *Trace) notes() []string {
 	return notes
 }
 
-// A life has the events that allocate and free a block. One that is never freed ends after the last event.
-type life struct{ start, end int }
+// A liveRange has the indices of the events that allocate and free a block. If the block is never freed, the range ends
+// after the last event.
+type liveRange struct{ start, end int }
 
-func (t *Trace) lives() (lives []life) {
+// liveRanges returns the range of every block, in the order of their allocations.
+func (t *Trace) liveRanges() (liveRanges []liveRange) {
 	held := make([]int, t.Slots)
 	for i := range t.Events {
 		switch e := &t.Events[i]; e.Action {
 		case Allocate:
-			held[e.Slot], lives = len(lives), append(lives, life{i, len(t.Events)})
+			held[e.Slot], liveRanges = len(liveRanges), append(liveRanges, liveRange{i, len(t.Events)})
 		case Free:
-			lives[held[e.Slot]].end = i
+			liveRanges[held[e.Slot]].end = i
 		}
 	}
-	return lives
+	return liveRanges
 }
 
-func (t *Trace) listEvents(data *report.Data, lives []life) {
+func (t *Trace) listEvents(data *report.Data, liveRanges []liveRange) {
 	for i := range t.Events {
 		e := &t.Events[i]
 		data.Times.Append(int64(e.Time))
@@ -123,7 +125,7 @@ func (t *Trace) listEvents(data *report.Data, lives []life) {
 			data.Failures = append(data.Failures, report.Level{Event: i, Bytes: e.Size})
 		}
 	}
-	for _, l := range lives {
+	for _, l := range liveRanges {
 		e, blocks := &t.Events[l.start], &data.Blocks
 		blocks.Start.Append(int64(l.start))
 		blocks.End.Append(int64(l.end))
@@ -134,16 +136,16 @@ func (t *Trace) listEvents(data *report.Data, lives []life) {
 	}
 }
 
-func (t *Trace) recordedAllocator(lives []life, summary Summary) (report.Allocator, error) {
+func (t *Trace) recordedAllocator(liveRanges []liveRange, summary Summary) (report.Allocator, error) {
 	addrs, own, err := t.addresses()
 	if err != nil {
 		return report.Allocator{}, err
 	}
-	var coats []segmentChange
+	var ranges []segmentChange
 	if own {
-		coats = t.coats()
+		ranges = t.reservedRanges()
 	}
-	placed := t.blockMap(lives, addrs, coats)
+	placed := t.blockMap(liveRanges, addrs, ranges)
 	placed.MadeUp = !own
 	return report.Allocator{
 		Name: "recorded", About: "the traced program's own, with all that it did before",
@@ -152,7 +154,7 @@ func (t *Trace) recordedAllocator(lives []life, summary Summary) (report.Allocat
 	}, nil
 }
 
-func (t *Trace) replayedAllocator(lives []life, c Comparison) (report.Allocator, error) {
+func (t *Trace) replayedAllocator(liveRanges []liveRange, c Comparison) (report.Allocator, error) {
 	replayed, result := report.Allocator{Name: c.Name, About: c.About, MinCapacity: c.MinCapacity}, c.Result
 	if c.Err != nil {
 		replayed.Error, result = c.Err.Error(), Result{}
@@ -162,7 +164,7 @@ func (t *Trace) replayedAllocator(lives []life, c Comparison) (report.Allocator,
 	switch len(result.Addrs) {
 	case 0:
 	case len(t.Events):
-		replayed.Map = t.blockMap(lives, result.Addrs, nil)
+		replayed.Map = t.blockMap(liveRanges, result.Addrs, nil)
 	default:
 		return replayed, fmt.Errorf("the result of %q is of another trace: it has %d addresses for %d events",
 			c.Name, len(result.Addrs), len(t.Events))

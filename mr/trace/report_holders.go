@@ -28,7 +28,7 @@ const (
 	backwardStep // all there is to go by in PyTorch's backward pass, which has no Python frames
 	framework
 	operator
-	plumbing
+	internals
 )
 
 const autograd = "torch::autograd::generated::"
@@ -46,7 +46,7 @@ func (f Frame) distance() int {
 	case strings.HasPrefix(f.Function, "at::native::") || strings.HasPrefix(f.Function, "at::_ops::"):
 		return operator
 	}
-	return plumbing
+	return internals
 }
 
 var namespaces = strings.NewReplacer("(anonymous namespace)::", "", autograd+"details::", "", autograd, "")
@@ -106,7 +106,7 @@ func (t *Trace) holderOf(o origin, frames []report.Frame) report.Holder {
 const maxHolders = 1000
 
 // listHolders groups the blocks by origin, and ranks the groups by what they hold at the peak.
-func (t *Trace) listHolders(data *report.Data, lives []life) {
+func (t *Trace) listHolders(data *report.Data, liveRanges []liveRange) {
 	type tally struct {
 		report.Holder
 		largest int64   // block at the peak
@@ -114,8 +114,8 @@ func (t *Trace) listHolders(data *report.Data, lives []life) {
 		rank    int
 	}
 	var tallies []*tally
-	originOf, byOrigin, byBlock := t.origins(), map[origin]*tally{}, make([]*tally, len(lives))
-	for i, l := range lives {
+	originOf, byOrigin, byBlock := t.origins(), map[origin]*tally{}, make([]*tally, len(liveRanges))
+	for i, l := range liveRanges {
 		e := &t.Events[l.start]
 		o := originOf(e)
 		sum := byOrigin[o]

@@ -9,26 +9,28 @@ import (
 	"github.com/gpumr/gpumr/mr/trace/internal/report"
 )
 
-// coats lists the final segments and then the changes, newest first. Painted in that order, each from the start until
-// its event, they undo the history: what a change released was reserved before it.
-func (t *Trace) coats() (coats []segmentChange) {
+// reservedRanges lists the final segments, and then the changes to them, newest first. The page draws each range over
+// the ones before it, from the start of the trace until the range's event. That undoes the history: what a change
+// released was reserved before it.
+func (t *Trace) reservedRanges() (ranges []segmentChange) {
 	for _, seg := range t.segments {
-		coats = append(coats, segmentChange{segment: seg, event: len(t.Events), release: true})
+		ranges = append(ranges, segmentChange{segment: seg, event: len(t.Events), release: true})
 	}
 	for _, change := range slices.Backward(t.segmentChanges) {
-		coats = append(coats, change)
+		ranges = append(ranges, change)
 	}
-	return coats
+	return ranges
 }
 
-// blockMap places blocks and coats on one line. Real addresses lie terabytes apart, so it closes the wide gaps.
-func (t *Trace) blockMap(lives []life, addrs []uint64, coats []segmentChange) *report.Map {
+// blockMap places blocks and reserved ranges on one line of offsets. Real addresses lie terabytes apart, so it closes
+// the wide gaps.
+func (t *Trace) blockMap(liveRanges []liveRange, addrs []uint64, ranges []segmentChange) *report.Map {
 	used := map[span]bool{}
-	for _, l := range lives {
+	for _, l := range liveRanges {
 		used[span{addrs[l.start], t.Events[l.start].Size}] = true
 	}
-	for _, coat := range coats {
-		used[coat.span] = true
+	for _, change := range ranges {
+		used[change.span] = true
 	}
 	m := &report.Map{}
 	var end uint64
@@ -44,11 +46,11 @@ func (t *Trace) blockMap(lives []life, addrs []uint64, coats []segmentChange) *r
 		band := m.Bands[sort.Search(len(m.Bands), func(i int) bool { return m.Bands[i].Addr > addr })-1]
 		return band.Offset + int64(addr-band.Addr)
 	}
-	for _, l := range lives {
+	for _, l := range liveRanges {
 		m.Offsets.Append(offset(addrs[l.start]))
 	}
-	for _, c := range coats {
-		m.Coats = append(m.Coats, report.Coat{
+	for _, c := range ranges {
+		m.ReservedRanges = append(m.ReservedRanges, report.ReservedRange{
 			Offset: offset(c.addr), Size: c.size, Until: c.event, Reserved: c.release,
 		})
 	}

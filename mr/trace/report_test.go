@@ -98,11 +98,11 @@ func TestReportShowsWhenSegmentsWereReserved(t *testing.T) {
 		pyEntry("alloc", gone, 512), pyEntry("free_completed", gone, 512),
 		pyEntry("segment_free", gone, size), pyEntry("segment_alloc", kept, size),
 		pyEntry("alloc", kept, 512), pyEntry("free_completed", kept, 512))))
-	assert.Equal(t, []report.Coat{
+	assert.Equal(t, []report.ReservedRange{
 		{Offset: size, Size: size, Until: 4, Reserved: true},
 		{Offset: size, Size: size, Until: 2},
 		{Offset: 0, Size: size, Until: 2, Reserved: true},
-	}, data.Allocators[0].Map.Coats)
+	}, data.Allocators[0].Map.ReservedRanges)
 	assert.EqualValues(t, size, data.Allocators[0].PeakReserved)
 }
 

@@ -108,7 +108,7 @@ func (d *device) locked(call string, f func() error) error {
 	return f()
 }
 
-// working is locked for calls that a lost device refuses.
+// working runs f as [device.locked] does, but first returns the device's error if the device is lost.
 func (d *device) working(call string, f func() error) error {
 	return d.locked(call, func() error {
 		if d.lost != nil {

@@ -73,8 +73,9 @@ func Encode(dev driver.Device, s driver.Stream, f func(commandBuffer Handle) err
 	return d.await(opEncode, awaited)
 }
 
-// A gate holds back one lent batch. That batch's wait must be encoded before its place on the timeline is known, so
-// it waits for this event instead, which the batch that turns out to precede it signals.
+// A gate is the event that a batch lent by [Encode] waits for. The lent batch's wait must be encoded before its place
+// on the timeline is known, so it cannot name a value of the timeline. Instead, the batch that turns out to precede the
+// lent one signals the gate.
 type gate struct {
 	event objc.Object
 	value uintptr

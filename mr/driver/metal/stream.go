@@ -118,7 +118,7 @@ func (d *device) stream(call string, handle driver.Stream) (*stream, error) {
 	return s, nil
 }
 
-// onStream is working for calls that take a stream.
+// onStream runs f as [device.working] does, with the open stream that handle names.
 func (d *device) onStream(call string, handle driver.Stream, f func(*stream) error) error {
 	return d.working(call, func() error {
 		s, err := d.stream(call, handle)

@@ -38,8 +38,8 @@ func (p *pool) trim(keep int) {
 	}
 }
 
-// settle gives back the memory of a destroyed pool.
-func (p *pool) settle() {
+// releaseIfDestroyed gives back the memory of a destroyed pool, once its last block is freed.
+func (p *pool) releaseIfDestroyed() {
 	if p.destroyed && p.live == 0 {
 		p.freeing = nil
 		p.trim(0)
@@ -84,7 +84,7 @@ func (d *device) DestroyPool(h driver.Pool) error {
 			return d.gpu.misuse(nil, "the default pool cannot be destroyed")
 		}
 		p.destroyed = true
-		p.settle()
+		p.releaseIfDestroyed()
 		d.gpu.pools.remove(h)
 		return nil
 	})
@@ -183,7 +183,7 @@ func (d *device) FreeAsync(addr driver.Addr, on driver.Stream) error {
 		p := r.pool
 		p.live -= r.size
 		p.freeing = append(p.freeing, asyncFree{r.size, s, g.mark(s, false)})
-		p.settle()
+		p.releaseIfDestroyed()
 		return nil
 	})
 }

@@ -43,7 +43,7 @@ func (c *capture) end() {
 	c.after = nil
 }
 
-// spoil reports a call that is fatal to a capture.
+// spoil reports a call that invalidates a capture, and marks the capture as invalid.
 func (g *GPU) spoil(c *capture, format string, args ...any) error {
 	c.spoilt = g.misuse(driver.ErrCapturing, format, args...)
 	return c.spoilt
@@ -82,7 +82,7 @@ func (g *GPU) checkBranches(s *stream, w work) {
 	}
 }
 
-// joinCapture makes s wait for a point in a capture, and so draws it in.
+// joinCapture makes s wait for a point in a capture, which adds s to that capture.
 func (g *GPU) joinCapture(s *stream, p *capturePoint) error {
 	c := p.capture
 	switch {

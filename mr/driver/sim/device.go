@@ -6,7 +6,8 @@ import (
 	"github.com/gpumr/gpumr/mr/driver"
 )
 
-// A device is one reference to a chip. Package driver documents its methods.
+// A device is one open reference to a simulated device, whose shared state is a chip. Package driver documents its
+// methods.
 type device struct {
 	gpu     *GPU
 	chip    *chip

@@ -20,14 +20,14 @@ type stream struct {
 	after clock // what its next work comes after, on other streams
 }
 
-// A step does one of three things.
+// A step waits for a marker, runs work, or reaches a marker. Exactly one of its fields is set.
 type step struct {
 	await *marker
 	run   func() // called without the lock
 	reach *marker
 }
 
-// A marker is a moment that comes once.
+// A marker is a point in a stream's queue, such as an event's record. Once reached, it stays reached.
 type marker struct {
 	chip    *chip
 	clock   clock // the work that is complete by then
@@ -86,13 +86,13 @@ func (g *GPU) run(s *stream, work func()) {
 	work()
 }
 
-// longAgo serves every idle stream that has no clock to carry, so that a record there allocates nothing.
-var longAgo = &marker{reached: true}
+// alreadyReached serves every idle stream that has no clock to carry, so that a record there allocates nothing.
+var alreadyReached = &marker{reached: true}
 
 // mark returns a marker behind the work queued on s.
 func (g *GPU) mark(s *stream, timed bool) *marker {
 	if len(s.queue) == 0 && !timed && !g.config.Races {
-		return longAgo
+		return alreadyReached
 	}
 	m := &marker{chip: s.chip, clock: g.now(s), timed: timed}
 	if len(s.queue) == 0 {

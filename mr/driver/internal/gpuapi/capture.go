@@ -20,7 +20,7 @@ func (d *Device) EndCapture(s driver.Stream) (driver.Graph, error) {
 		}
 		exec, err := t.get(graphInstantiate, graph, 0)
 		// The executable graph is a copy, so the captured one has served either way.
-		if destroyErr := t.tidy(graphDestroy, graph); destroyErr != nil && err == nil {
+		if destroyErr := t.cleanUp(graphDestroy, graph); destroyErr != nil && err == nil {
 			return 0, errors.Join(destroyErr, t.call(execDestroy, exec))
 		}
 		return exec, err

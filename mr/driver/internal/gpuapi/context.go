@@ -104,7 +104,7 @@ func (c *context) releasePrimary() error {
 	if !c.primary || !c.lib.contexts {
 		return nil
 	}
-	return c.lib.run(func(t *thread) error { return t.tidy(primaryRelease, uintptr(c.ordinal)) })
+	return c.lib.run(func(t *thread) error { return t.cleanUp(primaryRelease, uintptr(c.ordinal)) })
 }
 
 // name returns what the vendor's calls know c by: its handle, or its device.

@@ -52,9 +52,9 @@ func (d *Device) fill(f *function, dst driver.Addr, value uint32, count int, s d
 // transfers is the private stream that Go memory is copied on. The driver's "synchronous" copies will not do: they may
 // return early, and they wait for other libraries' blocking streams.
 type transfers struct {
-	mu       sync.Mutex
-	stream   driver.Stream // 0 until first use
-	stranded [][]byte      // kept from the collector, since the driver would not say that it is done with them
+	mu        sync.Mutex
+	stream    driver.Stream // 0 until first use
+	keptAlive [][]byte      // kept from the collector, since the driver would not say that it is done with them
 }
 
 // Read implements [driver.Device].
@@ -90,7 +90,7 @@ func (d *Device) transfer(memory []byte, queue func(t *thread, host uintptr, s d
 		wait := func() error { return t.call(streamSynchronize, uintptr(s)) }
 		// Returning with the copy still queued would let it touch memory that the caller has taken back.
 		if err = wait(); err != nil && wait() != nil {
-			d.transfers.strand(memory)
+			d.transfers.keepAlive(memory)
 		}
 		return err
 	})
@@ -107,10 +107,10 @@ func (x *transfers) open(t *thread) (driver.Stream, error) {
 	return x.stream, err
 }
 
-func (x *transfers) strand(memory []byte) {
+func (x *transfers) keepAlive(memory []byte) {
 	x.mu.Lock()
 	defer x.mu.Unlock()
-	x.stranded = append(x.stranded, memory)
+	x.keptAlive = append(x.keptAlive, memory)
 }
 
 func (c *context) closeTransfers() error {
@@ -119,5 +119,5 @@ func (c *context) closeTransfers() error {
 	if c.transfers.stream == 0 {
 		return nil
 	}
-	return c.lib.runIn(c, func(t *thread) error { return t.tidy(streamDestroy, uintptr(c.transfers.stream)) })
+	return c.lib.runIn(c, func(t *thread) error { return t.cleanUp(streamDestroy, uintptr(c.transfers.stream)) })
 }

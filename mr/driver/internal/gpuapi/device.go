@@ -57,7 +57,7 @@ func (d *Device) Close() error {
 	if d.closed.Swap(true) {
 		return nil
 	}
-	return d.driver.drop(d.context)
+	return d.driver.dropReference(d.context)
 }
 
 // run makes calls with the device's context current.

@@ -20,10 +20,10 @@ type Driver struct {
 	mu       sync.Mutex
 	contexts map[driver.Context]*context // those that are open
 
-	modest atomic.Bool
+	refuseOversubscription atomic.Bool
 
-	ledger  ledger
-	anchors anchors
+	addresses addressTable
+	tracker   streamTracker
 }
 
 var (
@@ -35,11 +35,11 @@ var (
 // vendor's environment variable, or else the system's.
 func New(v *Vendor, path string) *Driver {
 	return &Driver{
-		vendor:   v,
-		path:     path,
-		contexts: map[driver.Context]*context{},
-		ledger:   ledger{entries: map[holding]extent{}},
-		anchors:  newAnchors(),
+		vendor:    v,
+		path:      path,
+		contexts:  map[driver.Context]*context{},
+		addresses: addressTable{entries: map[addressKey]extent{}},
+		tracker:   newStreamTracker(),
 	}
 }
 
@@ -63,7 +63,7 @@ func (d *Driver) library() (*library, error) {
 
 // RefuseOversubscription makes a request for more managed memory than the device has free fail, for tests. A real
 // driver grants far more, and its bookkeeping alone can then exhaust the host.
-func (d *Driver) RefuseOversubscription() { d.modest.Store(true) }
+func (d *Driver) RefuseOversubscription() { d.refuseOversubscription.Store(true) }
 
 // Symbol returns the address of a function in the vendor's library, for tests that call it as another library would.
 func (d *Driver) Symbol(name string) (uintptr, error) {
@@ -98,7 +98,7 @@ func (d *Driver) Open(ordinal int) (driver.Device, error) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	if c := d.primary(ordinal); c != nil {
-		return d.refer(c), nil
+		return d.addReference(c), nil
 	}
 	c, err := describe(lib, ordinal)
 	if err != nil {
@@ -110,7 +110,7 @@ func (d *Driver) Open(ordinal int) (driver.Device, error) {
 	if adopted := d.contexts[c.handle]; adopted != nil {
 		adopted.primary, c = true, adopted
 	}
-	return d.refer(c), nil
+	return d.addReference(c), nil
 }
 
 // Adopt implements [driver.Adopter].
@@ -128,7 +128,7 @@ func (d *Driver) Adopt(handle driver.Context) (driver.Device, error) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	if c := d.contexts[handle]; c != nil {
-		return d.refer(c), nil
+		return d.addReference(c), nil
 	}
 	var ordinal uintptr
 	err = lib.runIn(&context{handle: handle}, func(t *thread) (err error) {
@@ -143,7 +143,7 @@ func (d *Driver) Adopt(handle driver.Context) (driver.Device, error) {
 		return nil, err
 	}
 	c.handle = handle
-	return d.refer(c), nil
+	return d.addReference(c), nil
 }
 
 // Current implements [driver.Adopter].
@@ -185,19 +185,19 @@ func (d *Driver) primary(ordinal int) *context {
 	return nil
 }
 
-// refer makes a reference to c. d.mu is held.
-func (d *Driver) refer(c *context) driver.Device {
+// addReference returns a new reference to c. d.mu is held.
+func (d *Driver) addReference(c *context) driver.Device {
 	d.contexts[c.handle] = c
 	c.references++
 	device := &Device{driver: d, context: c}
-	if d.vendor.anchoredEvents {
-		return anchoredDevice{device, &d.anchors}
+	if d.vendor.eventsPointToStreams {
+		return trackingDevice{device, &d.tracker}
 	}
 	return device
 }
 
-// drop undoes refer.
-func (d *Driver) drop(c *context) error {
+// dropReference removes a reference to c, and releases the context with the last one.
+func (d *Driver) dropReference(c *context) error {
 	d.mu.Lock()
 	c.references--
 	last := c.references == 0

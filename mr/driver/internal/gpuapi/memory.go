@@ -32,7 +32,7 @@ func (d *Device) Alloc(kind driver.Kind, size int, flags driver.AllocFlags) (dri
 	if err := d.checkSize(a.alloc, size, 1); err != nil {
 		return 0, err
 	}
-	if kind == driver.ManagedMemory && d.driver.modest.Load() {
+	if kind == driver.ManagedMemory && d.driver.refuseOversubscription.Load() {
 		if free, err := d.FreeMemory(); err != nil {
 			return 0, err
 		} else if size > free {
@@ -47,9 +47,9 @@ func (d *Device) Alloc(kind driver.Kind, size int, flags driver.AllocFlags) (dri
 				}
 				return t.get(a.alloc, size, allocFlags(kind, flags))
 			},
-			func(e extent) error { return t.tidy(a.free, e.base) })
+			func(e extent) error { return t.cleanUp(a.free, e.base) })
 		if err == nil {
-			d.driver.ledger.add(holding{what: a.what, addr: addr}, e)
+			d.driver.addresses.add(addressKey{what: a.what, addr: addr}, e)
 		}
 		return addr, err
 	})
@@ -73,7 +73,7 @@ func (d *Device) Free(kind driver.Kind, addr driver.Addr) error {
 	if !known {
 		return d.lib.refuse("free", driver.ErrUnsupported, "the device has no %v memory", kind)
 	}
-	return d.release(a.free, holding{what: a.what, addr: addr})
+	return d.release(a.free, addressKey{what: a.what, addr: addr})
 }
 
 // Advise implements [driver.Advisor]. The kinds of advice have the vendors' numbers.
@@ -114,7 +114,7 @@ func (d *Device) Register(addr driver.Addr, size int, readOnly bool) error {
 	if err := d.call(hostRegister, uintptr(addr), uintptr(size), flags); err != nil {
 		return err
 	}
-	d.driver.ledger.add(registration(addr), extent{base: uintptr(addr)})
+	d.driver.addresses.add(registration(addr), extent{base: uintptr(addr)})
 	return nil
 }
 
@@ -123,7 +123,9 @@ func (d *Device) Unregister(addr driver.Addr) error {
 	return d.release(hostUnregister, registration(addr))
 }
 
-func registration(addr driver.Addr) holding { return holding{what: "registered memory", addr: addr} }
+func registration(addr driver.Addr) addressKey {
+	return addressKey{what: "registered memory", addr: addr}
+}
 
 // DeviceAddr implements [driver.Registrar].
 func (d *Device) DeviceAddr(host driver.Addr) (driver.Addr, error) {

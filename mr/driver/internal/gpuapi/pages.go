@@ -37,14 +37,14 @@ func (d *Device) Reserve(size, align int) (driver.Addr, error) {
 		align := max(align, unit)
 		addr, e, err := takeAligned(size, align,
 			func(size uintptr) (uintptr, error) { return t.get(addressReserve, size, uintptr(align), 0, 0) },
-			func(e extent) error { return t.tidy(addressFree, e.base, e.size) })
+			func(e extent) error { return t.cleanUp(addressFree, e.base, e.size) })
 		if err != nil {
 			return 0, err
 		}
 		if addr == 0 { // HIP 6.0 succeeds and reserves nothing
 			return 0, d.lib.refuse(call, driver.ErrUnsupported, "the driver reserved no addresses")
 		}
-		d.driver.ledger.add(reservation(addr, size), e)
+		d.driver.addresses.add(reservation(addr, size), e)
 		return addr, nil
 	})
 }
@@ -54,7 +54,7 @@ func (d *Device) Unreserve(addr driver.Addr, size int) error {
 	return d.release(addressFree, reservation(addr, size))
 }
 
-func reservation(addr driver.Addr, size int) holding { return holding{"reservation", addr, size} }
+func reservation(addr driver.Addr, size int) addressKey { return addressKey{"reservation", addr, size} }
 
 // NewPage implements [driver.Pager].
 func (d *Device) NewPage(size int, shareable bool) (driver.Page, error) {
@@ -81,7 +81,7 @@ func (d *Device) Map(addr driver.Addr, size int, p driver.Page) error {
 	if err := d.call(pageMap, uintptr(addr), uintptr(size), 0, uintptr(p), 0); err != nil {
 		return err
 	}
-	d.driver.ledger.add(mapping(addr, size), extent{uintptr(addr), uintptr(size)})
+	d.driver.addresses.add(mapping(addr, size), extent{uintptr(addr), uintptr(size)})
 	return nil
 }
 
@@ -109,4 +109,4 @@ func (d *Device) Unmap(addr driver.Addr, size int) error {
 	return d.release(pageUnmap, mapping(addr, size))
 }
 
-func mapping(addr driver.Addr, size int) holding { return holding{"mapping", addr, size} }
+func mapping(addr driver.Addr, size int) addressKey { return addressKey{"mapping", addr, size} }

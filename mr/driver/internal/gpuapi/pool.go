@@ -24,7 +24,7 @@ func (d *Device) NewPool(keep int) (driver.Pool, error) {
 		}
 		t.results[0] = threshold
 		if err := t.call(poolSet, pool, poolReleaseThreshold, address(&t.results[0])); err != nil {
-			return 0, errors.Join(err, t.tidy(poolDestroy, pool))
+			return 0, errors.Join(err, t.cleanUp(poolDestroy, pool))
 		}
 		return driver.Pool(pool), nil
 	})
@@ -46,9 +46,9 @@ func (d *Device) AllocAsync(p driver.Pool, size int, s driver.Stream) (driver.Ad
 	return ask(d, func(t *thread) (driver.Addr, error) {
 		addr, e, err := takeAligned(size, alignment,
 			func(size uintptr) (uintptr, error) { return t.get(poolAlloc, size, uintptr(p), uintptr(s)) },
-			func(e extent) error { return t.tidy(poolFree, e.base, uintptr(s)) })
+			func(e extent) error { return t.cleanUp(poolFree, e.base, uintptr(s)) })
 		if err == nil {
-			d.driver.ledger.add(pooled(addr), e)
+			d.driver.addresses.add(pooled(addr), e)
 		}
 		return addr, err
 	})
@@ -59,7 +59,7 @@ func (d *Device) FreeAsync(addr driver.Addr, s driver.Stream) error {
 	return d.release(poolFree, pooled(addr), uintptr(s))
 }
 
-func pooled(addr driver.Addr) holding { return holding{what: "pool memory", addr: addr} }
+func pooled(addr driver.Addr) addressKey { return addressKey{what: "pool memory", addr: addr} }
 
 // TrimPool implements [driver.AsyncAllocator].
 func (d *Device) TrimPool(p driver.Pool, keep int) error {

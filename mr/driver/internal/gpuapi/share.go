@@ -36,7 +36,7 @@ func (d *Device) export(f *function, object uintptr) (driver.Token, error) {
 func (d *Device) ImportMemory(token driver.Token) (driver.Addr, error) {
 	base, err := ask(d, func(t *thread) (uintptr, error) { return t.open(memImport, token, lazyPeerAccess) })
 	if err == nil {
-		d.driver.ledger.add(imported(driver.Addr(base)), extent{base: base})
+		d.driver.addresses.add(imported(driver.Addr(base)), extent{base: base})
 	}
 	return driver.Addr(base), err
 }
@@ -46,7 +46,7 @@ func (d *Device) CloseMemory(base driver.Addr) error {
 	return d.release(memClose, imported(base))
 }
 
-func imported(base driver.Addr) holding { return holding{what: "imported memory", addr: base} }
+func imported(base driver.Addr) addressKey { return addressKey{what: "imported memory", addr: base} }
 
 // ImportEvent implements [driver.Sharer].
 func (d *Device) ImportEvent(token driver.Token) (driver.Event, error) {

@@ -100,7 +100,7 @@ func TestARecordOutlivesAnotherLibrarysStream(t *testing.T) {
 	})
 }
 
-func TestHIPDestroysAStreamOnceItIsIdleAndUnanchored(t *testing.T) {
+func TestHIPDestroysAStreamOnceItIsIdleAndNoEventPointsToIt(t *testing.T) {
 	r := newRig(t, fakegpu.HIP, fakegpu.Config{})
 	streams := func() int { return r.fake.Leaks()["stream"] }
 
@@ -112,7 +112,7 @@ func TestHIPDestroysAStreamOnceItIsIdleAndUnanchored(t *testing.T) {
 	assert.ErrorIs(t, r.DestroyStream(s), driver.ErrClosed)
 	r.await(dropped)
 	r.ok(r.DestroyEvent(dropped))
-	assert.Equal(t, 1, streams(), "an event is still anchored")
+	assert.Equal(t, 1, streams(), "an event still points to it")
 	r.ok(r.Record(moved, 0))
 	assert.Zero(t, streams())
 
@@ -129,14 +129,14 @@ func TestHIPDestroysAStreamOnceItIsIdleAndUnanchored(t *testing.T) {
 func TestHIPClosesWhatIsRetiredWithItsLastUser(t *testing.T) {
 	r := newRig(t, fakegpu.HIP, fakegpu.Config{})
 	owner, bystander := r.open(0), r.open(0)
-	held, anchored, e := must(r.NewStream(0))(t), must(owner.NewStream(0))(t), must(r.NewEvent(0))(t)
+	held, recordedOn, e := must(r.NewStream(0))(t), must(owner.NewStream(0))(t), must(r.NewEvent(0))(t)
 	release := r.fake.Hold(held)
 	r.ok(r.DestroyStream(held))
 	r.ok(bystander.Close()) // which would hang if it took another's stream
 
-	unhold := r.fake.Hold(anchored)
-	r.ok(r.Record(e, anchored))
-	r.ok(owner.DestroyStream(anchored))
+	unhold := r.fake.Hold(recordedOn)
+	r.ok(r.Record(e, recordedOn))
+	r.ok(owner.DestroyStream(recordedOn))
 	r.ok(owner.Close())
 	r.ok(r.DestroyEvent(e))
 	require.Equal(t, 2, r.fake.Leaks()["stream"])

@@ -22,7 +22,7 @@ type traits uint8
 
 const (
 	relax  traits = 1 << iota // it would spoil another thread's global capture, unless this thread's mode is relaxed
-	always                    // it tidies up, so it is still tried once the device is lost
+	always                    // it cleans up, so it is still tried once the device is lost
 
 	// A function that belongs to a feature may be missing from the library, which then lacks the feature.
 	advising

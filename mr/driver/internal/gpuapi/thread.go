@@ -75,15 +75,16 @@ func (t *thread) enter(c *context) (err error) {
 	return err
 }
 
-// leave reports no error: the operation has happened, and its caller must learn of what it made.
+// leave restores the OS thread's capture mode and context. It reports no error: the operation has happened, and its
+// caller must learn of what it made.
 func (t *thread) leave() {
 	var modeErr, contextErr error
 	if t.relaxed {
 		previous := t.mode
-		modeErr = insist(func() error { t.mode = previous; return t.call(captureMode, address(&t.mode)) })
+		modeErr = tryTwice(func() error { t.mode = previous; return t.call(captureMode, address(&t.mode)) })
 	}
 	if t.switched {
-		contextErr = insist(func() error {
+		contextErr = tryTwice(func() error {
 			if t.lib.contexts {
 				return t.call(contextPop, t.out(0))
 			}
@@ -97,8 +98,9 @@ func (t *thread) leave() {
 	}
 }
 
-// insist gives a second chance to a step that must not be skipped and is safe to repeat.
-func insist(step func() error) error {
+// tryTwice runs a step that must not be skipped and is safe to repeat. If the step fails and the device is not lost,
+// tryTwice runs it once more.
+func tryTwice(step func() error) error {
 	err := step()
 	if err == nil || errors.Is(err, driver.ErrDeviceLost) {
 		return err
@@ -115,9 +117,10 @@ func (t *thread) call(f *function, args ...uintptr) error {
 	return t.check(f, result)
 }
 
-// tidy gives back something that the caller has never seen, and so could not give back itself after a failure.
-func (t *thread) tidy(f *function, args ...uintptr) error {
-	return insist(func() error { return t.call(f, args...) })
+// cleanUp makes a call that releases an object which the caller has never seen. The caller could not repeat the call
+// after a failure, so cleanUp tries twice.
+func (t *thread) cleanUp(f *function, args ...uintptr) error {
+	return tryTwice(func() error { return t.call(f, args...) })
 }
 
 // get calls a function whose first argument, left out of args, points to its one result.

@@ -2,8 +2,8 @@
 // differs is data: a [Vendor], and a column of the symbol table.
 //
 // Every operation runs on a thread (thread.go), which locks the goroutine to its OS thread, makes the device's context
-// current, owns the memory that C writes to, and puts everything back afterwards. The ledger (ledger.go) keeps bad
-// frees from the driver, and anchor.go holds the rules for HIP's streams and events.
+// current, owns the memory that C writes to, and puts everything back afterwards. A table of addresses
+// (address_table.go) keeps bad frees from the driver, and stream_tracker.go has the rules for HIP's streams and events.
 package gpuapi
 
 import (
@@ -29,11 +29,11 @@ type Vendor struct {
 
 	attributes attributes
 
-	contexts       bool // a thread has a current context, and not a current device
-	copyKind       bool // a copy takes its direction
-	anchoredEvents bool // an event keeps a pointer to the stream that it was last recorded on
-	knownFaults    bool // virtual memory and the async pool have lost data in some releases
-	fragileExit    bool // the library's exit handlers can crash
+	contexts             bool // a thread has a current context, and not a current device
+	copyKind             bool // a copy takes its direction
+	eventsPointToStreams bool // an event keeps a pointer to the stream that it was last recorded on
+	knownFaults          bool // virtual memory and the async pool have lost data in some releases
+	fragileExit          bool // the library's exit handlers can crash
 }
 
 // attributes are the numbers of the device attributes. Where one is 0 there is none to ask, and the feature is tried.
@@ -58,20 +58,20 @@ var CUDA = &Vendor{
 
 // HIP is AMD's runtime.
 var HIP = &Vendor{
-	name:           "hip",
-	variable:       "GPUMR_HIP_LIBRARY",
-	libraries:      hipLibraries,
-	symbol:         func(f *function) string { return f.hip },
-	failures:       hipFailures,
-	versionOf:      func(n int) version { return version{n / 1e7, n % 1e7 / 1e5} },
-	floor:          version{6, 0},
-	legacyStream:   version{6, 2},
-	fdByValue:      version{7, 1},
-	attributes:     attributes{managed: 24, concurrentManaged: 9, paging: 89, pools: 88},
-	copyKind:       true,
-	anchoredEvents: true,
-	knownFaults:    true,
-	fragileExit:    true,
+	name:                 "hip",
+	variable:             "GPUMR_HIP_LIBRARY",
+	libraries:            hipLibraries,
+	symbol:               func(f *function) string { return f.hip },
+	failures:             hipFailures,
+	versionOf:            func(n int) version { return version{n / 1e7, n % 1e7 / 1e5} },
+	floor:                version{6, 0},
+	legacyStream:         version{6, 2},
+	fdByValue:            version{7, 1},
+	attributes:           attributes{managed: 24, concurrentManaged: 9, paging: 89, pools: 88},
+	copyKind:             true,
+	eventsPointToStreams: true,
+	knownFaults:          true,
+	fragileExit:          true,
 }
 
 func cudaLibraries() []string {

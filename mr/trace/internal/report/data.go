@@ -78,8 +78,8 @@ type Map struct {
 	Height  int64  `json:"height"`
 	Bands   []Band `json:"bands"`
 	Offsets Column `json:"offsets"` // of each block
-	// Coats, painted in order, show what was reserved when.
-	Coats []Coat `json:"coats"`
+	// ReservedRanges, each drawn over the ones before it, show what was reserved when.
+	ReservedRanges []ReservedRange `json:"reservedRanges"`
 }
 
 // A Band says which address an offset stands for, and so do those after it up to the next Band.
@@ -88,8 +88,8 @@ type Band struct {
 	Addr   uint64 `json:"addr,string"`
 }
 
-// A Coat marks a range as reserved or not, from the start until an event.
-type Coat struct {
+// A ReservedRange marks a range as reserved or not, from the start until an event.
+type ReservedRange struct {
 	Offset   int64 `json:"offset"`
 	Size     int64 `json:"size"`
 	Until    int   `json:"until"`

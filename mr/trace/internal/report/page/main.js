@@ -20,7 +20,7 @@ function showCaptions(view) {
   byId("legend").replaceChildren(...[
     ...colouring.groups.map((group) => key(group.colour, group.name)),
     unlisted > 0 && key("--unlisted", "live, but not listed"),
-    (reserved?.length > 0 || map.coats) && key("--reserved", "reserved, not live"),
+    (reserved?.length > 0 || map.reservedRanges) && key("--reserved", "reserved, not live"),
     workload.data.failures && key("--danger", "failed allocation"),
   ].filter(Boolean));
   const who = view.allocator === workload.data.allocators[0] ? "the program" : `“${name}”`;

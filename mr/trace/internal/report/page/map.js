@@ -80,7 +80,7 @@ class BlockMap extends Chart {
     const colours = [cssColour("--card"), cssColour("--reserved")];
     pen.fillStyle = colours[0];
     pen.fillRect(0, 0, this.width, this.height);
-    for (const { offset, size, until, reserved } of this.view.allocator.map.coats ?? []) {
+    for (const { offset, size, until, reserved } of this.view.allocator.map.reservedRanges ?? []) {
       const [top, bottom] = [offset + size, offset].map((edge) => Math.round(clamp(this.yOf(edge), 0, this.height)));
       pen.fillStyle = colours[Number(reserved)];
       pen.fillRect(0, top, clamp(this.xOf(until), 0, this.width), bottom - top);

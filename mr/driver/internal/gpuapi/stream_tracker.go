@@ -9,26 +9,27 @@ import (
 	"github.com/gpumr/gpumr/mr/driver"
 )
 
-// On HIP an event is anchored to the stream that it was last recorded on: it keeps a raw pointer to it. So that stream
-// must outlive the record, and while it captures, even an older record cannot be asked about or waited for. Besides,
-// destroying a busy stream blocks.
+// On HIP an event keeps a raw pointer to the stream that it was last recorded on. That stream must therefore outlive
+// the record, and while the stream captures, even an older record cannot be queried or waited for. Besides, destroying
+// a busy stream blocks.
 //
-// An anchoredDevice hides all this. A destroyed stream is only retired; the driver's goes in a later call, once it is
-// idle and no event is anchored to it. Another library's stream cannot be kept like that, so a record on one is made
-// on a relay: a stream of ours that waits for it.
-type anchoredDevice struct {
+// A trackingDevice hides these rules from its callers. DestroyStream only marks a stream as retired. A later call
+// destroys the driver's stream, once that is idle and no event points to it. Another library's stream cannot be kept
+// alive like that, so an event meant for one is recorded on a relay: a stream of ours that waits for the other stream.
+type trackingDevice struct {
 	*Device
-	*anchors
+	*streamTracker
 }
 
-// anchors is shared by a back end's devices, since a stream can wait for another device's event.
-type anchors struct {
+// A streamTracker knows which stream each event points to. A back end's devices share one, since a stream can wait for
+// another device's event.
+type streamTracker struct {
 	// mu is held across driver calls, none of which blocks, so that no capture begins between a check and its use.
 	mu      sync.Mutex
 	records map[driver.Event]record
-	events  map[driver.Stream]int     // how many are anchored to each stream
-	retired map[driver.Stream]*Device // and who retired it
-	ours    map[driver.Stream]bool
+	events  map[driver.Stream]int           // how many events point to each stream
+	retired map[driver.Stream]*Device       // the streams left to destroy, and the reference that retired each
+	ours    map[driver.Stream]bool          // the streams that NewStream made
 	relays  map[foreignStream]driver.Stream // each is retired from the start
 }
 
@@ -45,8 +46,8 @@ type record struct {
 	done     bool // the driver has said so
 }
 
-func newAnchors() anchors {
-	return anchors{
+func newStreamTracker() streamTracker {
+	return streamTracker{
 		records: map[driver.Event]record{},
 		events:  map[driver.Stream]int{},
 		retired: map[driver.Stream]*Device{},
@@ -55,7 +56,7 @@ func newAnchors() anchors {
 	}
 }
 
-func (d anchoredDevice) NewStream(priority int) (driver.Stream, error) {
+func (d trackingDevice) NewStream(priority int) (driver.Stream, error) {
 	s, err := d.Device.NewStream(priority)
 	d.mu.Lock()
 	defer d.mu.Unlock()
@@ -66,7 +67,7 @@ func (d anchoredDevice) NewStream(priority int) (driver.Stream, error) {
 	return s, err
 }
 
-func (d anchoredDevice) DestroyStream(s driver.Stream) error {
+func (d trackingDevice) DestroyStream(s driver.Stream) error {
 	if err := d.checkDestroyable(s); err != nil {
 		return err
 	}
@@ -80,7 +81,7 @@ func (d anchoredDevice) DestroyStream(s driver.Stream) error {
 	return nil
 }
 
-func (d anchoredDevice) DestroyEvent(e driver.Event) error {
+func (d trackingDevice) DestroyEvent(e driver.Event) error {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	if err := d.Device.DestroyEvent(e); err != nil {
@@ -90,7 +91,7 @@ func (d anchoredDevice) DestroyEvent(e driver.Event) error {
 	return nil
 }
 
-func (d anchoredDevice) Record(e driver.Event, s driver.Stream) (err error) {
+func (d trackingDevice) Record(e driver.Event, s driver.Stream) (err error) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	captured := false
@@ -112,7 +113,7 @@ func (d anchoredDevice) Record(e driver.Event, s driver.Stream) (err error) {
 }
 
 // relay returns a stream of ours that waits for the work queued so far on another library's. d.mu is held.
-func (d anchoredDevice) relay(foreign driver.Stream) (_ driver.Stream, err error) {
+func (d trackingDevice) relay(foreign driver.Stream) (_ driver.Stream, err error) {
 	key := foreignStream{d.context, foreign}
 	relay, exists := d.relays[key]
 	if !exists {
@@ -121,17 +122,17 @@ func (d anchoredDevice) relay(foreign driver.Stream) (_ driver.Stream, err error
 		}
 		d.relays[key], d.retired[relay] = relay, d.Device
 	}
-	baton, err := d.NewEvent(0)
+	foreignWork, err := d.NewEvent(0)
 	if err != nil {
 		return 0, err
 	}
-	if err = d.Device.Record(baton, foreign); err == nil {
-		err = d.Device.Wait(relay, baton)
+	if err = d.Device.Record(foreignWork, foreign); err == nil {
+		err = d.Device.Wait(relay, foreignWork)
 	}
-	return relay, errors.Join(err, insist(func() error { return d.Device.DestroyEvent(baton) }))
+	return relay, errors.Join(err, tryTwice(func() error { return d.Device.DestroyEvent(foreignWork) }))
 }
 
-func (d anchoredDevice) Done(e driver.Event) (bool, error) {
+func (d trackingDevice) Done(e driver.Event) (bool, error) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	r, recorded := d.records[e]
@@ -146,7 +147,7 @@ func (d anchoredDevice) Done(e driver.Event) (bool, error) {
 	return done, err
 }
 
-func (d anchoredDevice) Wait(s driver.Stream, e driver.Event) error {
+func (d trackingDevice) Wait(s driver.Stream, e driver.Event) error {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	r := d.records[e]
@@ -161,7 +162,7 @@ func (d anchoredDevice) Wait(s driver.Stream, e driver.Event) error {
 	return d.errHidden(streamWait)
 }
 
-func (d anchoredDevice) Elapsed(start, end driver.Event) (time.Duration, error) {
+func (d trackingDevice) Elapsed(start, end driver.Event) (time.Duration, error) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	for _, e := range []driver.Event{start, end} {
@@ -174,14 +175,15 @@ func (d anchoredDevice) Elapsed(start, end driver.Event) (time.Duration, error) 
 	return d.Device.Elapsed(start, end)
 }
 
-func (d anchoredDevice) BeginCapture(s driver.Stream) error {
+func (d trackingDevice) BeginCapture(s driver.Stream) error {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	return d.Device.BeginCapture(s)
 }
 
-// Close waits for the streams retired here. One that another reference's event is anchored to is left to that one.
-func (d anchoredDevice) Close() error {
+// Close destroys the streams that this reference retired, and waits for their work. If another reference's event
+// still points to such a stream, that reference destroys it later.
+func (d trackingDevice) Close() error {
 	var mine []driver.Stream
 	d.mu.Lock()
 	for s, owner := range d.retired {
@@ -194,25 +196,26 @@ func (d anchoredDevice) Close() error {
 	d.mu.Unlock()
 	var errs []error
 	for _, s := range mine {
-		errs = append(errs, insist(func() error { return d.Device.DestroyStream(s) }))
+		errs = append(errs, tryTwice(func() error { return d.Device.DestroyStream(s) }))
 	}
 	return errors.Join(append(errs, d.Device.Close())...)
 }
 
-// hidden reports whether a record was made before a capture that its stream is now in. d.mu is held.
-func (d anchoredDevice) hidden(r record) (bool, error) {
+// hidden reports whether a record was made before a capture that its stream is now in. HIP can neither query nor wait
+// for such a record. d.mu is held.
+func (d trackingDevice) hidden(r record) (bool, error) {
 	if builtIn(r.stream) || r.captured {
 		return false, nil
 	}
 	return d.Capturing(r.stream)
 }
 
-func (d anchoredDevice) errHidden(f *function) error {
+func (d trackingDevice) errHidden(f *function) error {
 	return d.lib.refuse(d.lib.symbol(f), driver.ErrCapturing, "the event is out of reach while its stream captures")
 }
 
 // detach forgets an event's last record. d.mu is held.
-func (d anchoredDevice) detach(e driver.Event) {
+func (d trackingDevice) detach(e driver.Event) {
 	r, recorded := d.records[e]
 	if !recorded {
 		return
@@ -229,7 +232,7 @@ func (d anchoredDevice) detach(e driver.Event) {
 
 // sweep destroys the retired streams that can go without waiting. After a failure one is left for the next sweep, or
 // for Close, which reports it. d.mu is held.
-func (d anchoredDevice) sweep() {
+func (d trackingDevice) sweep() {
 	for s, owner := range d.retired {
 		if owner.context == d.context && d.events[s] == 0 && d.idle(s) && d.Device.DestroyStream(s) == nil {
 			d.forget(s)
@@ -237,14 +240,14 @@ func (d anchoredDevice) sweep() {
 	}
 }
 
-// forget is for a stream that is being destroyed. d.mu is held.
-func (d anchoredDevice) forget(s driver.Stream) {
+// forget drops every entry for a stream that is being destroyed. d.mu is held.
+func (d trackingDevice) forget(s driver.Stream) {
 	delete(d.retired, s)
 	delete(d.ours, s)
 	maps.DeleteFunc(d.relays, func(_ foreignStream, relay driver.Stream) bool { return relay == s })
 }
 
-func (d anchoredDevice) idle(s driver.Stream) bool {
+func (d trackingDevice) idle(s driver.Stream) bool {
 	if capturing, err := d.Capturing(s); capturing || err != nil {
 		return false // a query would spoil the capture
 	}

@@ -6,16 +6,16 @@ import (
 	"github.com/gpumr/gpumr/mr/driver"
 )
 
-// A ledger lists the addresses that are handed out. It keeps bad frees from the driver, where HIP would free a whole
-// allocation for an interior pointer, or crash on an address that is not mapped. It also remembers the true start of
-// what had to be padded to align it.
-type ledger struct {
+// An addressTable lists the addresses that are handed out. It keeps bad frees from the driver, where HIP would free a
+// whole allocation for an interior pointer, or crash on an address that is not mapped. It also remembers the true start
+// of an allocation that was padded to align it.
+type addressTable struct {
 	mu      sync.Mutex
-	entries map[holding]extent
+	entries map[addressKey]extent
 }
 
-// A holding is an address that was handed out, and as what.
-type holding struct {
+// An addressKey is an address that was handed out, with the kind of object that starts there.
+type addressKey struct {
 	what string // such as "device memory"
 	addr driver.Addr
 	size int // 0 if it is given back without its size
@@ -24,17 +24,17 @@ type holding struct {
 // An extent is what the driver returned.
 type extent struct{ base, size uintptr }
 
-func (l *ledger) add(h holding, e extent) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	l.entries[h] = e
+func (t *addressTable) add(key addressKey, e extent) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.entries[key] = e
 }
 
-func (l *ledger) remove(h holding) (extent, bool) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	e, ok := l.entries[h]
-	delete(l.entries, h)
+func (t *addressTable) remove(key addressKey) (extent, bool) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	e, ok := t.entries[key]
+	delete(t.entries, key)
 	return e, ok
 }
 
@@ -60,23 +60,23 @@ func takeAligned(
 	return driver.Addr((e.base + mask) &^ mask), e, nil
 }
 
-// release gives a holding back through the driver's function f. The arguments of f are the address that the driver
-// returned, then the size if the holding has one, and then more.
-func (d *Device) release(f *function, h holding, more ...uintptr) error {
+// release removes an address from the table and gives it back through the driver's function f. The arguments of f are
+// the address that the driver returned, then the size if the key has one, and then more. A failure restores the entry.
+func (d *Device) release(f *function, key addressKey, more ...uintptr) error {
 	// The entry goes first: once the driver has the address, another goroutine can be given it.
-	e, ok := d.driver.ledger.remove(h)
+	e, ok := d.driver.addresses.remove(key)
 	if !ok {
-		return d.lib.refuse(d.lib.symbol(f), driver.ErrInvalidPointer, "no such %s starts at %#x", h.what, h.addr)
+		return d.lib.refuse(d.lib.symbol(f), driver.ErrInvalidPointer, "no such %s starts at %#x", key.what, key.addr)
 	}
 	args := append(make([]uintptr, 0, maxArguments), e.base)
-	if h.size != 0 {
+	if key.size != 0 {
 		args = append(args, e.size)
 	}
 	err := d.call(f, append(args, more...)...)
 	if err == nil {
 		return nil
 	}
-	d.driver.ledger.add(h, e)
+	d.driver.addresses.add(key, e)
 	if c := codeOf(err); c == codeInvalidValue || c == codeBadPointer {
 		return matching(err, driver.ErrInvalidPointer)
 	}
