@@ -21,7 +21,8 @@ func TestSizesAreParsedExactly(t *testing.T) {
 
 func TestBadSizesAreQuoted(t *testing.T) {
 	for _, text := range []string{
-		strings.Repeat("9", 400), "9000000TiB", "9223372036854775808", "-1", "NaN", "4 potatoes", "", "0.1", "1e3", "1,5GiB",
+		strings.Repeat("9", 400), "9000000TiB", "9223372036854775808", "-1", "NaN", "4 potatoes", "",
+		"0.1", "1e3", "1,5GiB",
 	} {
 		_, err := Parse(text)
 		assert.ErrorContains(t, err, strconv.Quote(text))
