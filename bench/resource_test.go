@@ -67,19 +67,22 @@ func BenchmarkArena(b *testing.B) {
 	require.NoError(b, arena.Reset(s))
 }
 
-// BenchmarkBuffer times making a typed buffer and freeing it.
+// BenchmarkBuffer times making a typed buffer and freeing it, beside a bare pair on the same pool.
 func BenchmarkBuffer(b *testing.B) {
 	eachPool(b, func(b *testing.B, dev *mr.Device, r lineup.Memory) {
 		s := newStream(b, dev)
-		b.ReportAllocs()
-		for b.Loop() {
-			buf, err := mr.Make[byte](r, block.Size, s)
-			if err == nil {
-				err = buf.Free()
+		b.Run("as=pair", func(b *testing.B) { timePairs(b, r, s) })
+		b.Run("as=buffer", func(b *testing.B) {
+			b.ReportAllocs()
+			for b.Loop() {
+				buf, err := mr.Make[byte](r, block.Size, s)
+				if err == nil {
+					err = buf.Free()
+				}
+				if err != nil {
+					b.Fatal(err)
+				}
 			}
-			if err != nil {
-				b.Fatal(err)
-			}
-		}
+		})
 	})
 }

@@ -1,57 +1,31 @@
 package mr
 
-// Each ability is a small interface that a resource may have, and a function that finds it along the upstream chain.
+// Each ability is a small interface that a resource may have, and a function that finds it among the layers below.
 // None of them allocates: that would slip past a limit.
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
-	"iter"
+	"reflect"
+	"slices"
 
 	"github.com/gpumr/gpumr/mr/driver"
 )
-
-// An Adaptor is a resource built on one other, whose abilities show through it.
-type Adaptor[P Pointer] interface {
-	// Upstream returns the resource below, or nil if there is none.
-	Upstream() MemoryResource[P]
-}
-
-// layers yields the resources from r downwards that are a T.
-func layers[T any, P Pointer](r MemoryResource[P]) iter.Seq[T] {
-	return func(yield func(T) bool) {
-		for layer := r; layer != nil; {
-			if t, ok := layer.(T); ok && !yield(t) {
-				return
-			}
-			adaptor, ok := layer.(Adaptor[P])
-			if !ok {
-				return
-			}
-			layer = adaptor.Upstream()
-		}
-	}
-}
-
-// As returns the first resource from r downwards that is a T, as [errors.AsType] does for errors.
-func As[T any, P Pointer](r MemoryResource[P]) (T, bool) {
-	for t := range layers[T](r) {
-		return t, true
-	}
-	var none T
-	return none, false
-}
 
 // A DeviceBinder is a resource whose memory belongs to a device.
 type DeviceBinder interface{ Device() *Device }
 
 // DeviceOf returns the device of r's memory, or nil if it is tied to none.
-func DeviceOf[P Pointer](r MemoryResource[P]) *Device {
-	if b, ok := As[DeviceBinder](r); ok {
-		return b.Device()
+func DeviceOf[P Pointer](r MemoryResource[P]) *Device { return LinkTo(r).device() }
+
+func (l Link) device() (dev *Device) {
+	if binder, ok := l.layer.(DeviceBinder); ok { // every buffer asks, and a pool answers at once
+		return binder.Device()
 	}
-	return nil
+	topmost(l, func(binder DeviceBinder) { dev = cmp.Or(dev, binder.Device()) })
+	return dev
 }
 
 // A Trimmer is a resource that holds idle memory.
@@ -66,22 +40,37 @@ func Trim[P Pointer](ctx context.Context, r MemoryResource[P], keep int) error {
 	if keep < 0 {
 		return fmt.Errorf("%w: cannot keep %d bytes", ErrInvalidLayout, keep)
 	}
-	var err error
-	for t := range layers[Trimmer](r) {
-		err = errors.Join(err, t.Trim(ctx, keep))
-	}
+	return LinkTo(r).trim(ctx, keep)
+}
+
+// trim shares keep among the upstreams of a junction: the earlier ones keep their memory before the later ones.
+func (l Link) trim(ctx context.Context, keep int) (err error) {
+	l.walk(func(l Link) bool {
+		if trimmer, ok := l.layer.(Trimmer); ok {
+			err = errors.Join(err, trimmer.Trim(ctx, keep))
+		}
+		junction, ok := l.layer.(Junction)
+		if ok {
+			for _, upstream := range junction.Upstreams() {
+				err = errors.Join(err, upstream.trim(ctx, keep))
+				kept, _ := upstream.stats()
+				keep = max(0, keep-kept.Reserved.Current)
+			}
+		}
+		return !ok
+	})
 	return err
 }
 
 // A StatsReporter is a resource that keeps statistics.
 type StatsReporter interface{ Stats() Stats }
 
-// StatsOf returns the figures of the first layer of r that keeps any.
-func StatsOf[P Pointer](r MemoryResource[P]) (Stats, bool) {
-	if reporter, ok := As[StatsReporter](r); ok {
-		return reporter.Stats(), true
-	}
-	return Stats{}, false
+// StatsOf returns the figures of the first layer of r that keeps any; below a [Junction], the sum of those.
+func StatsOf[P Pointer](r MemoryResource[P]) (Stats, bool) { return LinkTo(r).stats() }
+
+func (l Link) stats() (sum Stats, found bool) {
+	topmost(l, func(reporter StatsReporter) { sum, found = sum.Plus(reporter.Stats()), true })
+	return sum, found
 }
 
 // A StatsResetter is a resource whose statistics can start afresh.
@@ -89,9 +78,7 @@ type StatsResetter interface{ ResetStats(which Reset) }
 
 // ResetStats starts figures afresh in every layer of r.
 func ResetStats[P Pointer](r MemoryResource[P], which Reset) {
-	for resetter := range layers[StatsResetter](r) {
-		resetter.ResetStats(which)
-	}
+	every(LinkTo(r), func(resetter StatsResetter) { resetter.ResetStats(which) })
 }
 
 // A Block is a live allocation.
@@ -102,16 +89,30 @@ type Block[P Pointer] struct {
 
 // A Finder is a resource that knows its live blocks.
 type Finder[P Pointer] interface {
-	// Lookup returns the live block that holds p. It is fastest when p is the block's start.
+	// Lookup returns the live block that holds p.
 	Lookup(p P) (Block[P], bool)
 }
 
 // Lookup returns the live block of r that holds p, which may point into its middle.
-func Lookup[P Pointer](r MemoryResource[P], p P) (Block[P], bool) {
-	if finder, ok := As[Finder[P]](r); ok {
-		return finder.Lookup(p)
-	}
-	return Block[P]{}, false
+func Lookup[P Pointer](r MemoryResource[P], p P) (block Block[P], found bool) {
+	LinkTo(r).follow(driver.Addr(p), func(l Link) bool {
+		start, layout, live, isFinder := l.typed.lookup(l.layer, driver.Addr(p))
+		block, found = Block[P]{P(start), layout}, live
+		return !isFinder
+	})
+	return block, found
+}
+
+// CanLookup reports whether [Lookup] knows every live block of r, so that a block which it does not find is not live.
+func CanLookup[P Pointer](r MemoryResource[P]) bool {
+	all := r != nil
+	LinkTo(r).walk(func(l Link) bool {
+		_, _, _, isFinder := l.typed.lookup(l.layer, 0)
+		_, isJunction := l.layer.(Junction)
+		all = all && (isFinder || isJunction || l.next().layer != nil)
+		return !isFinder
+	})
+	return all
 }
 
 // Free deallocates the block that starts at p, for callers that do not know its layout.
@@ -129,12 +130,16 @@ func Free[P Pointer](r MemoryResource[P], p P, s *Stream) error {
 // A SegmentLister is a resource that can show how its memory is laid out.
 type SegmentLister interface{ Segments() []Segment }
 
-// SegmentsOf returns the segments of the first layer of r that lists any, in address order.
-func SegmentsOf[P Pointer](r MemoryResource[P]) []Segment {
-	if lister, ok := As[SegmentLister](r); ok {
-		return lister.Segments()
-	}
-	return nil
+// SegmentsOf returns the segments of the first layer of r that lists them, in address order; below a [Junction], of all
+// those. The result is nil only if there is no such layer.
+func SegmentsOf[P Pointer](r MemoryResource[P]) (segments []Segment) {
+	topmost(LinkTo(r), func(lister SegmentLister) {
+		if segments = append(segments, lister.Segments()...); segments == nil {
+			segments = []Segment{}
+		}
+	})
+	slices.SortStableFunc(segments, func(a, b Segment) int { return cmp.Compare(a.Addr, b.Addr) })
+	return segments
 }
 
 // A PeerGranter is a resource whose memory the driver's peer switch does not cover.
@@ -150,35 +155,27 @@ func GrantPeer[P Pointer](r MemoryResource[P], peer *Device) error {
 	if owner.Same(peer) && owner != nil {
 		return nil
 	}
-	if err := peer.reach(owner); err != nil {
-		return err
-	}
-	for granter := range layers[PeerGranter](r) {
-		if err := granter.GrantPeer(peer); err != nil {
-			return err
+	err := peer.reach(owner)
+	every(LinkTo(r), func(granter PeerGranter) {
+		if err == nil {
+			err = granter.GrantPeer(peer)
 		}
+	})
+	return err
+}
+
+// An Equaler is a resource that can free the blocks of others than itself, as an adaptor that keeps no record can.
+type Equaler[P Pointer] interface {
+	// IsEqual reports whether this resource and another may free each other's blocks.
+	IsEqual(other MemoryResource[P]) bool
+}
+
+// Equal reports whether two resources may free each other's blocks, as Thrust's is_equal does. A resource is equal to
+// itself, and to others only if one of the two is an [Equaler] that says so.
+func Equal[P Pointer](a, b MemoryResource[P]) bool {
+	says := func(r, other MemoryResource[P]) bool {
+		equaler, ok := r.(Equaler[P])
+		return ok && equaler.IsEqual(other)
 	}
-	return nil
-}
-
-// A Lender is a resource that can keep a block in place while another process uses it. Package ipc relies on it.
-type Lender[P Pointer] interface {
-	// Lend holds the live block that p points into. Until the loan ends its memory is not moved, reused or given back:
-	// a free is put off or refused.
-	Lend(p P) (Loan, error)
-}
-
-// A Loan is a block held in place by a [Lender].
-type Loan struct {
-	// Pages are the mappings under the block, in address order, or nil if it lies in a plain allocation.
-	Pages []Mapping
-	// End ends the loan. It is repeatable.
-	End func() error
-}
-
-// A Mapping is a physical page at an address.
-type Mapping struct {
-	Addr driver.Addr
-	Size int
-	Page driver.Page
+	return a != nil && b != nil && (reflect.ValueOf(a).Comparable() && a == b || says(a, b) || says(b, a))
 }

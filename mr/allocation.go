@@ -1,85 +1,83 @@
 package mr
 
-// An allocation is the block behind a buffer and its views. It remembers which streams used the block, so that its
-// free can be ordered after all of them.
+// An allocation is the block behind a buffer and its views. It remembers who uses the block, so that its free can be
+// ordered after all of them. It lies inside its Buffer, and a buffer that stays on one stream needs nothing more, so
+// making one takes a single Go allocation.
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"runtime"
-	"slices"
 	"sync"
 	"sync/atomic"
 
-	"github.com/gpumr/gpumr/internal/scoped"
-	"github.com/gpumr/gpumr/internal/witness"
 	"github.com/gpumr/gpumr/mr/driver"
 )
 
 type allocation struct {
-	dev        *Device
-	kind       Kind
-	addr       driver.Addr
-	home       *Stream
-	born       *Graph // the capture that it was made in; the private pool then keeps it for that graph
-	deallocate func(s *Stream) error
-	leakWatch  runtime.Cleanup
-	freed      atomic.Bool
+	source blockSource
+	dev    *Device
+	home   *Stream // the stream that it was made on
+	addr   driver.Addr
+	size   int
 
-	mu      sync.Mutex // guards the fields below
-	streams []*Stream  // other users, whose fences are taken at the free
-	fences  []Fence    // taken at the use: those of graphs and of volatile streams
+	// access is read-locked to touch the block or to queue work on it, and locked to free it or to launch a graph that
+	// may overwrite it. So an operation either comes wholly before the free and is among the uses, or fails.
+	access  sync.RWMutex
+	freed   atomic.Bool
+	touched atomic.Bool           // set before the first read lock; until then a free need not take the lock
+	usage   atomic.Pointer[usage] // nil until there is something to record
 }
 
-func newAllocation[P Pointer](r MemoryResource[P], p P, l Layout, s *Stream) (*allocation, error) {
-	a := &allocation{
-		dev: DeviceOf(r), kind: p.Kind(), addr: driver.Addr(p), home: s, born: s.capture(),
-		deallocate: func(s *Stream) error { return r.Deallocate(p, l, s) },
-	}
-	if _, inScope := As[scoped.Owner[*Stream]](r); inScope && l.Size > 0 {
-		return a, a.join(slices.Collect(layers[scoped.Owner[*Stream]](r)))
-	}
-	a.watchForLeak(l.Size)
-	return a, nil
+// A blockSource is a buffer's resource without its pointer type.
+type blockSource interface {
+	deallocate(a *allocation, s *Stream) error
+	usesOf(a *allocation) (Fence, error)
+	properties() Properties
+	kind() Kind
 }
 
-// join has the end of any of the scopes free the block, so dropping the buffer is no leak.
-func (a *allocation) join(scopes []scoped.Owner[*Stream]) error {
-	member, deallocate := &scoped.Buffer[*Stream]{Addr: uintptr(a.addr), Free: a.freeAfter}, a.deallocate
-	leave := func() {
-		for _, scope := range scopes {
-			scoped.Remove(scope, member)
-		}
+// usage is what an allocation needs once it leaves its own stream.
+type usage struct {
+	// These are set before the buffer is returned.
+	born      *Graph // the capture that it was made in; the private pool then keeps the block for that graph
+	leakWatch runtime.Cleanup
+	shared    *sharedBlock // nil unless another graph may overwrite the block
+
+	returned atomic.Bool // the resource has accepted its free, and no graph holds the block
+	// lastWriter is the stream of the last copy or fill into the block, if that is of another device.
+	lastWriter atomic.Pointer[Stream]
+
+	mu       sync.Mutex // guards the fields below, and those of shared
+	uses     Uses       // all but the work on the home stream, and that of the graph it was born in
+	branches map[*Stream]branchUse
+}
+
+func (a *allocation) ensureUsage() *usage {
+	if a.usage.Load() == nil {
+		a.usage.CompareAndSwap(nil, &usage{uses: Uses{addr: a.addr}})
 	}
-	a.deallocate = func(s *Stream) error {
-		err := deallocate(s)
-		if err == nil {
-			leave()
-		}
-		return err
-	}
-	for _, scope := range scopes {
-		if !scoped.Add(scope, member) {
-			leave()
-			return fmt.Errorf("the scope is %w: it ended while the buffer was being made", ErrClosed)
-		}
+	return a.usage.Load()
+}
+
+// bornIn returns the capture that the block was made in, or nil.
+func (a *allocation) bornIn() *Graph {
+	if u := a.usage.Load(); u != nil {
+		return u.born
 	}
 	return nil
 }
 
-// freeAfter frees the block behind the work on a scope's stream, which may be nil or of another device.
-func (a *allocation) freeAfter(s *Stream) error {
-	if s != nil && a.dev.Accepts(a.kind, s) == nil {
-		return a.freeOn(s)
-	}
-	if err := a.note(s); err != nil {
-		return err
-	}
-	return a.freeOn(a.home)
+// beginInCapture readies a block that has just been allocated in g.
+func (a *allocation) beginInCapture(g *Graph) {
+	u := a.ensureUsage()
+	u.born, u.branches = g, map[*Stream]branchUse{a.home: g.branchUse(a.home, true)}
+	g.findOverwriters(a)
 }
 
-var errFreed = fmt.Errorf("the buffer is %w: it has been freed or moved", ErrClosed)
+var errFreed = fmt.Errorf("the buffer is %w: it has been freed, moved or ended by its owner", ErrClosed)
 
 func (a *allocation) check() error {
 	if a != nil && a.freed.Load() {
@@ -88,152 +86,108 @@ func (a *allocation) check() error {
 	return nil
 }
 
-// note records that work on s uses the block.
-func (a *allocation) note(s *Stream) error {
-	if a == nil || s == nil {
+// addUse records that work on s uses the block. The work of a copy or a fill has been queued by now. That of a declared
+// use may be queued at any time before the free.
+func (a *allocation) addUse(s *Stream, declared bool) error {
+	capture := s.capture()
+	if a == nil || s == nil || s == a.home && capture == nil && !s.volatile {
 		return nil
 	}
-	var f Fence
-	if s.Volatile() || s.Capturing() {
-		var err error
-		if f, err = s.Fence(); err != nil {
+	u := a.ensureUsage()
+	u.mu.Lock()
+	defer u.mu.Unlock()
+	if capture != nil && capture == u.born {
+		u.branches[s] = capture.branchUse(s, declared || u.branches[s].declared)
+		return nil
+	}
+	return u.uses.Add(s)
+}
+
+func (a *allocation) noteWriter(s *Stream) {
+	if a == nil {
+		return
+	}
+	if s != nil && s.dev != a.dev && !s.volatile {
+		a.ensureUsage().lastWriter.Store(s)
+	} else if u := a.usage.Load(); u != nil {
+		u.lastWriter.Store(nil)
+	}
+}
+
+// checkLastWriter returns the error of a lost device that may never have finished writing the block.
+func (a *allocation) checkLastWriter() error {
+	if a == nil || a.usage.Load() == nil {
+		return nil
+	}
+	f, err := a.usage.Load().lastWriter.Load().Fence()
+	if err == nil {
+		_, err = f.Done()
+	}
+	if errors.Is(err, ErrDeviceLost) {
+		return err
+	}
+	return nil
+}
+
+// copyOfUses returns the uses as they are now.
+func (a *allocation) copyOfUses() Uses {
+	u := a.usage.Load()
+	if u == nil {
+		return Uses{addr: a.addr}
+	}
+	u.mu.Lock()
+	defer u.mu.Unlock()
+	return u.uses.clone()
+}
+
+// queuedWork returns a fence on all the work that the buffer knows of. A volatile home stream may have been destroyed,
+// so only the copies and fills there count.
+func (a *allocation) queuedWork() (Fence, error) {
+	if a == nil {
+		return Fence{}, nil
+	}
+	uses := a.copyOfUses()
+	if born := a.bornIn(); born != nil {
+		uses.AddFence(born.fence())
+	}
+	if a.home != nil && !a.home.volatile {
+		uses.streams = append(uses.streams, a.home)
+	}
+	return uses.queued()
+}
+
+// checkMovable returns an error if something that has the block's address would not follow it to a new one.
+// Within the capture that made it, a block can move, since the graph then makes the copy at every launch.
+func (a *allocation) checkMovable(s *Stream) error {
+	uses := a.copyOfUses()
+	for _, g := range []*Graph{a.bornIn(), s.capture()} {
+		if g != nil && a.bornIn() != s.capture() {
+			uses.AddFence(g.fence())
+		}
+	}
+	below, err := a.source.usesOf(a)
+	if _, held := joinFences(append(uses.fences, below)).holder(); held != nil {
+		return fmt.Errorf("the buffer cannot move: %w", held)
+	}
+	return err
+}
+
+// prepareMove orders s after the work on the block, so that the copy misses none of it. The free of the old block takes
+// no context, so the waiting that it would do is done here first.
+func (a *allocation) prepareMove(ctx context.Context, s *Stream) error {
+	if err := cmp.Or(a.dev.Accepts(a.source.kind(), s), a.checkMovable(s)); err != nil || s.Capturing() {
+		return err
+	}
+	queued, err := a.queuedWork()
+	switch freeWaits := a.source.properties().FreeWaits; {
+	case err != nil:
+		return err
+	case freeWaits == WaitsForNothing && s != nil && a.source.kind() != HostMemory:
+		return s.WaitFor(queued)
+	case freeWaits == WaitsForDevice && a.dev != nil:
+		if err := a.dev.AwaitIdle(ctx); err != nil {
 			return err
 		}
 	}
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	// Finished users are dropped, or a long-lived buffer would collect a stream for every request.
-	if f != (Fence{}) && !slices.Contains(a.fences, f) {
-		a.fences = append(slices.DeleteFunc(a.fences, func(old Fence) bool {
-			return old.line != nil && old.line == f.line || a.finished(old)
-		}), f)
-	}
-	if s != a.home && !s.Volatile() && !slices.Contains(a.streams, s) {
-		if len(a.streams) == cap(a.streams) {
-			a.streams = slices.DeleteFunc(a.streams, a.closedAndFinished)
-		}
-		a.streams = append(a.streams, s)
-	}
-	return nil
-}
-
-// finished reports whether a use can be forgotten. An error counts as "not yet": it comes up again at the free.
-func (a *allocation) finished(f Fence) bool {
-	done, _ := f.poll()
-	if done {
-		f.eachStamp(func(s witness.Stamp) { s.Covers(a.addr) })
-	}
-	return done
-}
-
-func (a *allocation) closedAndFinished(s *Stream) bool {
-	if !s.Closed() {
-		return false
-	}
-	f, err := s.Fence()
-	return err == nil && a.finished(f)
-}
-
-func (a *allocation) freeOn(s *Stream) error {
-	if err := a.dev.Accepts(a.kind, s); err != nil && a.check() == nil {
-		return err
-	}
-	if !a.freed.CompareAndSwap(false, true) {
-		return nil
-	}
-	return a.releaseOrRevive(s)
-}
-
-func (a *allocation) releaseOrRevive(s *Stream) error {
-	if err := a.release(s); err != nil {
-		a.freed.Store(false)
-		return err
-	}
-	a.leakWatch.Stop()
-	return nil
-}
-
-func (a *allocation) release(s *Stream) error {
-	later := func() error { return a.releaseOrRevive(s) }
-	capture := s.capture()
-	if capture != nil && capture != a.born && capture.hold(later) {
-		return nil
-	}
-	unfinished, err := a.otherUses(s)
-	if err != nil {
-		return err
-	}
-	if len(unfinished) == 0 {
-		return a.deallocate(s)
-	}
-	if capture != nil && capture.hold(later) {
-		return nil
-	}
-	for _, f := range unfinished {
-		if f.graph != nil && f.graph.hold(later) {
-			return nil
-		}
-	}
-	own, err := s.Fence()
-	if err != nil {
-		return err
-	}
-	return a.deallocateAfter(append(unfinished, own))
-}
-
-// otherUses returns fences on the unfinished uses that a free on s would not be ordered after.
-func (a *allocation) otherUses(s *Stream) ([]Fence, error) {
-	a.mu.Lock()
-	streams, fences := slices.Clone(a.streams), slices.Clone(a.fences)
-	a.mu.Unlock()
-	if a.home != s && a.home != nil {
-		streams = append(streams, a.home)
-	}
-	for _, other := range streams {
-		var f Fence
-		var err error
-		switch {
-		case other == s:
-		case other.Capturing() && other.capture() == s.capture():
-			err = s.WaitStream(other)
-		case other.Volatile() && other.Closed():
-			f = other.line.latest()
-		default:
-			f, err = other.Fence()
-		}
-		if err != nil {
-			return nil, err
-		}
-		fences = append(fences, f)
-	}
-	return slices.DeleteFunc(fences, func(f Fence) bool {
-		keptByPool := f.graph != nil && f.graph == a.born && (s.capture() == a.born || !a.born.is(graphRecording))
-		return keptByPool || s != nil && f.line == &s.line || a.finished(f)
-	}), nil
-}
-
-// deallocateAfter frees on a stream made for the purpose, so that none of the user's has to wait for another.
-func (a *allocation) deallocateAfter(fences []Fence) error {
-	dev := a.dev
-	if dev == nil {
-		dev = fences[0].device()
-	}
-	side, err := dev.NewStream()
-	if err == nil {
-		defer side.close(true)
-		for _, f := range fences {
-			err = errors.Join(err, side.WaitFor(f))
-		}
-		if err == nil {
-			return a.deallocate(side)
-		}
-	}
-	if !errors.Is(err, ErrClosed) && !errors.Is(err, ErrWrongDevice) {
-		return err
-	}
-	// No stream can do the waiting: the device is closed, or the users are of several back ends.
-	if err := waitAll(context.Background(), fences); err != nil {
-		return err
-	}
-	return a.deallocate(nil)
+	return cmp.Or(queued.Wait(ctx), s.Synchronize(ctx))
 }

@@ -3,6 +3,8 @@ package mr
 import (
 	"context"
 	"errors"
+
+	"github.com/gpumr/gpumr/mr/driver"
 )
 
 // A Buffer owns a run of elements from a resource. It has every method of [View], and a nil one is empty.
@@ -11,7 +13,18 @@ type Buffer[T any, P Pointer] struct {
 	view     View[T, P]
 	capacity int
 	resource MemoryResource[P]
+	first    allocation // the view's owner, until the buffer moves
 }
+
+func (b *Buffer[T, P]) deallocate(a *allocation, s *Stream) error {
+	return b.resource.Deallocate(P(a.addr), Layout{Size: a.size}, s)
+}
+
+func (b *Buffer[T, P]) usesOf(a *allocation) (Fence, error) { return UsesOf(b.resource, P(a.addr)) }
+
+func (b *Buffer[T, P]) properties() Properties { return PropertiesOf(b.resource) }
+
+func (b *Buffer[T, P]) kind() Kind { return P(0).Kind() }
 
 func (b *Buffer[T, P]) asView() View[T, P] {
 	if b == nil {
@@ -22,6 +35,9 @@ func (b *Buffer[T, P]) asView() View[T, P] {
 
 // Make allocates n elements, not cleared, for work on s. T must hold no Go pointers.
 // Like [AllocateContext], it waits for queued work where that would help.
+//
+// If there is an arena, a scope or a private pool anywhere below r, its reset, end or restore frees the buffer as
+// [Buffer.Free] does, and the buffer's operations then fail with [ErrClosed].
 func Make[T any, P Pointer](r MemoryResource[P], n int, s *Stream) (*Buffer[T, P], error) {
 	return MakeContext[T](context.Background(), r, n, s)
 }
@@ -32,15 +48,30 @@ func MakeContext[T any, P Pointer](ctx context.Context, r MemoryResource[P], n i
 	if err != nil {
 		return nil, err
 	}
+	properties := PropertiesOf(r)
+	ticket := ticketFor(r, properties)
 	p, err := AllocateContext(ctx, r, l, s)
 	if err != nil {
 		return nil, err
 	}
-	owner, err := newAllocation(r, p, l, s)
-	if err != nil {
+	b := new(Buffer[T, P])
+	a := &b.first
+	a.source, a.dev, a.home, a.addr, a.size = b, DeviceOf(r), s, driver.Addr(p), l.Size
+	b.view.ptr, b.view.len, b.view.dev, b.view.owner, b.capacity, b.resource = p, n, a.dev, a, n, r
+	if g := s.capture(); g != nil {
+		a.beginInCapture(g)
+	}
+	if !properties.Owned() && leakReporter.Load() == nil {
+		return b, nil
+	}
+	var c claimant = a
+	if properties.Ending != EndsWithOwner {
+		c = watchForLeak(a, r)
+	}
+	if err := ticket.claim(p, c); err != nil {
 		return nil, err
 	}
-	return &Buffer[T, P]{view: View[T, P]{ptr: p, len: n, dev: owner.dev, owner: owner}, capacity: n, resource: r}, nil
+	return b, nil
 }
 
 // Ptr is [View.Ptr].
@@ -96,12 +127,13 @@ func (b *Buffer[T, P]) check() error {
 
 // Free frees the buffer on the stream that it was made on, behind the work of every other stream that its copies and
 // fills used or that [View.UseOn] declared. None of those streams is made to wait. If an open graph uses the buffer,
-// closing the graph carries out the free. Free is repeatable; if it fails, the buffer is still live.
+// closing the graph carries out the free, and an export keeps the memory in place until it ends. Free is repeatable,
+// and does nothing once the buffer's owner has ended it. If it fails, the buffer is still live.
 func (b *Buffer[T, P]) Free() error {
 	if b == nil || b.view.owner == nil {
 		return nil
 	}
-	return b.view.owner.freeOn(b.view.owner.home)
+	return b.view.owner.free(b.view.owner.home, nil)
 }
 
 // FreeOn is [Buffer.Free] on another stream, for which the memory is then cached.
@@ -113,8 +145,8 @@ func (b *Buffer[T, P]) FreeOn(s *Stream) error {
 }
 
 // Resize sets the length. Past the capacity it moves the elements, on s, to a block of exactly that size.
-// New elements are not cleared. The old block goes as in [Buffer.FreeOn], which on a base resource waits for s whether
-// or not ctx has ended.
+// New elements are not cleared. The move follows all the work that the buffer knows of, and where the resource's free
+// waits for that, so does Resize, until ctx ends. A buffer cannot move while an open graph or an export uses it.
 func (b *Buffer[T, P]) Resize(ctx context.Context, n int, s *Stream) error {
 	if err := b.Reserve(ctx, n, s); err != nil {
 		return err
@@ -145,6 +177,14 @@ func (b *Buffer[T, P]) Clone(ctx context.Context, s *Stream) (*Buffer[T, P], err
 }
 
 func (b *Buffer[T, P]) move(ctx context.Context, capacity int, s *Stream) error {
+	if err := b.check(); err != nil {
+		return err
+	}
+	if old := b.view.owner; old != nil {
+		if err := old.prepareMove(ctx, s); err != nil {
+			return err
+		}
+	}
 	moved, err := b.copyWithCapacity(ctx, capacity, s)
 	if err != nil {
 		return err
@@ -152,7 +192,7 @@ func (b *Buffer[T, P]) move(ctx context.Context, capacity int, s *Stream) error 
 	if err := b.FreeOn(s); err != nil {
 		return errors.Join(err, moved.undo())
 	}
-	*b = *moved
+	b.view, b.capacity = moved.view, moved.capacity
 	return nil
 }
 
@@ -164,8 +204,8 @@ func (b *Buffer[T, P]) copyWithCapacity(ctx context.Context, capacity int, s *St
 		return nil, err
 	}
 	// Such a copy would wait for s with no context.
-	if b.Len() > 0 && b.view.region().onlyOnHost() {
-		if err := s.Synchronize(ctx); err != nil {
+	if from := b.view.region(); from.size > 0 && (from.onlyOnHost() || s == nil) {
+		if err := (access{src: from}).await(ctx, s); err != nil {
 			return nil, err
 		}
 	}

@@ -244,7 +244,7 @@ func TestFreeIsOrderedAfterEveryUseAndStallsNoStream(t *testing.T) {
 			assert.False(t, done(t, r.fences[0]), name)
 			require.NoError(t, home.Synchronize(t.Context()))
 			release()
-			require.NoError(t, r.fences[0].Wait(t.Context()))
+			require.NoError(t, errors.Join(r.fences[0].Wait(t.Context()), dev.Synchronize(t.Context())))
 		}
 	}
 }
@@ -266,9 +266,7 @@ func TestAFailedFreeCanBeRepeated(t *testing.T) {
 	b := buffer[byte](t, r, 8, a)
 	defer gpu.Hold(other.Handle())()
 	require.NoError(t, b.Fill(1, other))
-	for _, fault := range []sim.Fault{
-		{Call: sim.CallRecord}, {Call: sim.CallRecord, Nth: 2}, {Call: sim.CallNewStream}, {Call: sim.CallWait},
-	} {
+	for _, fault := range []sim.Fault{{Call: sim.CallRecord}, {Call: sim.CallRecord, Nth: 2}} {
 		gpu.Inject(fault)
 		require.Error(t, b.Free(), fault.Call)
 		assert.NotZero(t, b.Ptr())
@@ -381,7 +379,8 @@ func TestAFreeThatWaitsForAnotherUserStillFollowsItsOwnStream(t *testing.T) {
 	require.NoError(t, errors.Join(b.UseOn(other), b.Free()))
 	release()
 	require.NoError(t, other.Synchronize(t.Context()))
-	assert.Equal(t, 2, gpu.CallsTo(sim.CallWait), "one wait for each stream")
+	assert.Zero(t, gpu.CallsTo(sim.CallWait), "no stream waits")
+	assert.Equal(t, 2, gpu.CallsTo(sim.CallNewStream), "and none is made for the free")
 	assert.False(t, done(t, r.fences[0]))
 }
 

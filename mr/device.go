@@ -8,6 +8,7 @@ import (
 	"slices"
 	"sync"
 
+	"github.com/gpumr/gpumr/internal/undo"
 	"github.com/gpumr/gpumr/internal/witness"
 	"github.com/gpumr/gpumr/mr/driver"
 )
@@ -23,9 +24,9 @@ type Device struct {
 	open     bool
 	users    int // the opener, and everything that needs the context
 	streams  map[*Stream]struct{}
-	draining []*timeline    // of closed streams, until their last work is seen to be done
-	litter   []func() error // clean-ups that the driver refused, to try again at the end
-	undos    []func() error // see Undo
+	draining []*timeline // of closed streams, until their last work is seen to be done
+
+	undos undo.Retries // see Undo
 }
 
 func newDevice(backend driver.Driver, opened driver.Device) *Device {
@@ -132,11 +133,46 @@ func (d *Device) do(f func() error) error {
 	return d.driver.Do(f)
 }
 
+// Housekeep runs f, in which a resource works on memory for its own ends: it takes a chunk that it will hand out in
+// parts, or checks or frees a block whose fences it has found complete. On a real device that only calls f. The
+// simulator's race detector then does not take the calls for the program's own, or a chunk for a single block.
+func (d *Device) Housekeep(f func() error) error {
+	if d == nil || d.witness == nil {
+		return f()
+	}
+	return d.witness.Housekeep(f)
+}
+
 // Synchronize waits for the work queued so far on the device's streams, bar volatile ones.
 // Of a stream in [Stream.Capture], that is the work from before the capture.
 func (d *Device) Synchronize(ctx context.Context) error {
+	f, err := d.fence((*Stream).Fence)
+	if err == nil {
+		err = f.Wait(ctx)
+	}
+	if err != nil {
+		return err
+	}
+	if d.witness != nil {
+		d.witness.Synchronized()
+	}
+	_ = d.retryUndos() // Close reports those that still fail
+	return nil
+}
+
+// AwaitIdle waits for the same work as [Device.Synchronize], as a resource does with a [Stream.ReuseFence]. A free that
+// [WaitsForDevice] cannot be cancelled, so a resource that has been given a context calls this first.
+func (d *Device) AwaitIdle(ctx context.Context) error {
+	f, err := d.fence((*Stream).ReuseFence)
+	if err != nil {
+		return err
+	}
+	return f.reuse().Wait(ctx)
+}
+
+func (d *Device) fence(of func(*Stream) (Fence, error)) (Fence, error) {
 	if d == nil {
-		return errNilDevice
+		return Fence{}, errNilDevice
 	}
 	d.mu.Lock()
 	streams := slices.Collect(maps.Keys(d.streams))
@@ -146,11 +182,11 @@ func (d *Device) Synchronize(ctx context.Context) error {
 		if s.volatile {
 			continue
 		}
-		f, err := s.Fence()
+		f, err := of(s)
 		if err != nil {
-			return err
+			return Fence{}, err
 		}
-		if f.graph == nil {
+		if f.join == nil {
 			fences = append(fences, f)
 		}
 	}
@@ -161,14 +197,7 @@ func (d *Device) Synchronize(ctx context.Context) error {
 	for _, line := range draining {
 		fences = append(fences, line.latest())
 	}
-	if err := waitAll(ctx, fences); err != nil {
-		return err
-	}
-	if d.witness != nil {
-		d.witness.Synchronized()
-	}
-	_ = d.retryUndos() // Close reports those that still fail
-	return nil
+	return joinFences(fences), nil
 }
 
 // reach lets d use owner's plain allocations.

@@ -1,6 +1,10 @@
 package mr
 
-import "github.com/gpumr/gpumr/mr/driver"
+import (
+	"errors"
+
+	"github.com/gpumr/gpumr/mr/driver"
+)
 
 // The kinds of failure, for [errors.Is]. A failed driver call is also a [driver.Error].
 var (
@@ -22,4 +26,8 @@ var (
 	ErrNoDevice = driver.ErrNoDevice
 	// ErrUnsupported is a feature that the device or resource lacks. It matches [errors.ErrUnsupported] too.
 	ErrUnsupported = driver.ErrUnsupported
+	// ErrOverwritten is a read of a buffer that the launch of another graph of its private pool has overwritten.
+	ErrOverwritten = errors.New("the buffer has been overwritten")
+	// ErrLiveBlocks is a Close that found blocks still live. They stay valid, and can be freed.
+	ErrLiveBlocks = errors.New("closed with live blocks")
 )

@@ -7,6 +7,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/gpumr/gpumr/internal/poll"
 	"github.com/gpumr/gpumr/mr/driver"
 )
 
@@ -38,7 +39,7 @@ func (d *Device) NewEvent() (*Event, error) {
 var errEventClosed = fmt.Errorf("the event is %w", ErrClosed)
 
 func (e *Event) use(f func() error) error {
-	if e == nil {
+	if e == nil { // it may be an argument
 		return errEventClosed
 	}
 	e.mu.RLock()
@@ -91,12 +92,13 @@ func (e *Event) Done() (done bool, err error) {
 
 // Wait waits until the event is done, or ctx ends.
 func (e *Event) Wait(ctx context.Context) error {
-	return await(ctx, e.Done, func() (signal <-chan struct{}) {
+	return poll.Until(ctx, e.Done, func() []poll.Signal {
+		signals := make([]poll.Signal, 1)
 		_ = e.use(func() error { // if it has been closed, the next poll says so
-			signal = e.dev.notify(e.handle)
+			signals[0] = e.dev.notify(e.handle)
 			return nil
 		})
-		return signal
+		return signals
 	})
 }
 

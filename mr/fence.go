@@ -2,9 +2,9 @@ package mr
 
 import (
 	"context"
-	"runtime"
-	"time"
+	"errors"
 
+	"github.com/gpumr/gpumr/internal/poll"
 	"github.com/gpumr/gpumr/internal/witness"
 	"github.com/gpumr/gpumr/mr/driver"
 )
@@ -12,107 +12,88 @@ import (
 // A Fence completes when some work has. It is a small value that needs no closing and outlives its stream.
 // The zero Fence is complete.
 type Fence struct {
+	// A simple fence is a mark on one stream's timeline.
 	line  *timeline
 	mark  uint64
 	stamp witness.Stamp // nil unless the driver detects races
-	graph *Graph        // set in place of the others for a capturing stream's fence
+
+	join *join // set in place of the fields above for a fence that is made of others
+	mode fenceMode
 }
 
+// A fenceMode says how a fence differs from one of [Stream.Fence].
+type fenceMode uint8
+
+const (
+	// A tolerant fence counts the work of a lost device as complete, and can be asked about during a capture.
+	tolerant fenceMode = 1 << iota
+	// A query or a wait of an unobserved fence is not the program's own, to the race detector.
+	unobserved
+)
+
 // Done reports whether the work has completed, without waiting.
-func (f Fence) Done() (bool, error) {
-	done, err := f.poll()
-	if done {
-		f.eachStamp(witness.Stamp.Awaited)
+func (f Fence) Done() (done bool, err error) {
+	done = f.eachPart(func(part Fence) (finished bool) {
+		if part.join == nil {
+			finished, err = part.poll()
+		}
+		return finished
+	})
+	return done, err
+}
+
+// Wait waits until the work has completed, or ctx ends. A fence that is [Fence.Held] might never complete, so waiting
+// for one fails at once: with [ErrCapturing] if a graph holds it.
+func (f Fence) Wait(ctx context.Context) error {
+	return f.forEachMark(func(part Fence) error {
+		return poll.Until(ctx, part.poll, func() []poll.Signal { return []poll.Signal{part.signal()} })
+	})
+}
+
+// reuse returns the same fence as [Stream.ReuseFence] would give it.
+func (f Fence) reuse() Fence { return f.in(tolerant | unobserved) }
+
+// in returns the same fence in another mode. The zero Fence stays zero.
+func (f Fence) in(mode fenceMode) Fence {
+	if f.line != nil || f.join != nil {
+		f.mode = mode
+	}
+	return f
+}
+
+// passed reports whether a simple fence is known to be complete without asking the driver.
+func (f Fence) passed() bool { return f.line == nil || f.mark <= f.line.passed.Load() }
+
+// poll asks about a simple fence. It alone holds the rule for lost devices.
+func (f Fence) poll() (bool, error) {
+	f = f.askable()
+	done, err := f.line.reached(f.mark)
+	switch {
+	case f.mode&tolerant != 0 && errors.Is(err, ErrDeviceLost):
+		return true, nil
+	case done && f.mode&unobserved == 0 && f.stamp != nil:
+		f.stamp.Awaited()
 	}
 	return done, err
 }
 
-// poll is Done for our own housekeeping, which a race detector must not take for a wait.
-func (f Fence) poll() (bool, error) {
-	switch {
-	case f.graph != nil:
-		return f.graph.done()
-	case f.line == nil:
-		return true, nil
-	}
-	return f.line.reached(f.mark)
+// signal returns a channel that closes when a simple fence is worth polling again, or nil if the driver has none.
+func (f Fence) signal() poll.Signal {
+	f = f.askable()
+	return f.line.notify(f.mark)
 }
 
-// eachStamp visits the stamps of a fence that is done.
-func (f Fence) eachStamp(visit func(witness.Stamp)) {
-	if f.stamp != nil {
-		visit(f.stamp)
-	} else if f.graph != nil {
-		for _, part := range f.graph.fences {
-			part.eachStamp(visit)
-		}
+// askable returns the fence to ask about in place of a simple one. HIP refuses to look at a stream's
+// earlier events while the stream is being captured, so its relay answers for them.
+func (f Fence) askable() Fence {
+	if relay := f.line.relay.Load(); f.mode&tolerant != 0 && relay != nil && !f.passed() {
+		return relay.in(f.mode)
 	}
-}
-
-// Wait waits until the work has completed, or ctx ends.
-// The fence of a graph that is still open might never complete, so that is [ErrCapturing].
-func (f Fence) Wait(ctx context.Context) error {
-	if f.graph != nil {
-		return f.graph.eachFence(func(launch Fence) error { return launch.Wait(ctx) })
-	}
-	return await(ctx, f.Done, func() <-chan struct{} { return f.line.notify(f.mark) })
-}
-
-// HeldByGraph reports whether the fence is that of a graph that is still open, so that nothing can wait for it yet.
-func (f Fence) HeldByGraph() bool { return f.graph != nil && !f.graph.isClosed() }
-
-// device returns the device of a fence that is not zero.
-func (f Fence) device() *Device {
-	if f.graph != nil {
-		return f.graph.dev
-	}
-	return f.line.dev
-}
-
-func waitAll(ctx context.Context, fences []Fence) error {
-	for _, f := range fences {
-		if err := f.Wait(ctx); err != nil {
-			return err
-		}
-	}
-	return nil
-}
-
-// The driver's own waits cannot be cancelled, so we poll: briefly at full speed, as most kernels are short, and then
-// with pauses of an eighth of the time waited so far, which bounds the delay that polling adds.
-const (
-	eagerPolling = 100 * time.Microsecond
-	longestPause = 10 * time.Millisecond
-)
-
-// await waits until done says so. If notify gives a channel, that replaces the pause between polls.
-func await(ctx context.Context, done func() (bool, error), notify func() <-chan struct{}) error {
-	for start := time.Now(); ; {
-		if finished, err := done(); finished || err != nil {
-			return err
-		}
-		if err := ctx.Err(); err != nil {
-			return err
-		}
-		var pause <-chan time.Time
-		signal := notify()
-		if waited := time.Since(start); signal == nil {
-			if waited < eagerPolling {
-				runtime.Gosched()
-				continue
-			}
-			pause = time.After(min(waited/8, longestPause))
-		}
-		select {
-		case <-ctx.Done():
-		case <-signal:
-		case <-pause:
-		}
-	}
+	return f
 }
 
 // notify returns a channel that closes when e is done, or nil if the driver must be polled.
-func (d *Device) notify(e driver.Event) <-chan struct{} {
+func (d *Device) notify(e driver.Event) poll.Signal {
 	if notifier, ok := d.driver.(driver.Notifier); ok {
 		return notifier.Notify(e)
 	}

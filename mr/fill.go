@@ -12,18 +12,19 @@ import (
 // Fill queues a write of value to every element. With a nil stream, or plain host memory, it returns when that is done.
 func (v View[T, P]) Fill(value T, s *Stream) error {
 	r, pattern := v.region(), raw.Bytes([]T{value})
+	x := access{dst: r}
 	if err := r.owner.check(); err != nil || r.size == 0 {
 		return err
 	}
 	if r.onlyOnHost() {
-		return r.fromHost(context.Background(), s, func() {
+		return x.onHost(context.Background(), r, s, func() {
 			memory := r.bytes()
 			for filled := copy(memory, pattern); filled < len(memory); {
 				filled += copy(memory[filled:], memory[:filled])
 			}
 		}, nil)
 	}
-	return r.queue(s, nil, func(d driver.Device, on driver.Stream) error { return r.fill(d, on, shortestUnit(pattern)) })
+	return x.onStream(r, s, func(d driver.Device, on driver.Stream) error { return r.fill(d, on, shortestUnit(pattern)) })
 }
 
 // shortestUnit returns the shortest start of pattern that gives all of it when repeated, trying what drivers fill with.

@@ -7,6 +7,7 @@ import (
 	"sync"
 
 	"github.com/gpumr/gpumr/internal/units"
+	"github.com/gpumr/gpumr/mr/driver"
 )
 
 // Funcs is an alloc/free pair. Both run with the device's context current, and may be called concurrently.
@@ -20,22 +21,21 @@ type Funcs[P Pointer] struct {
 // FromFuncs makes a resource that calls Alloc and Free for every block. Its Deallocate waits for the stream, since a
 // plain free is no fence; a pool or adapt.StreamOrdered on top makes that non-blocking.
 func FromFuncs[P Pointer](f Funcs[P]) MemoryResource[P] {
-	return &funcResource[P]{funcs: f, live: map[P]*funcBlock[P]{}}
+	return &funcResource[P]{funcs: f}
 }
 
 type funcResource[P Pointer] struct {
 	funcs Funcs[P]
 
-	mu    sync.Mutex // guards the fields below
-	live  map[P]*funcBlock[P]
-	stats Stats
+	blocks BlockTable[P, funcBlock[P]]
+
+	mu    sync.Mutex // guards stats
+	stats Stats      // what the table does not count
 }
 
 type funcBlock[P Pointer] struct {
-	layout Layout
 	base   P   // as Alloc returned it
 	padded int // as Alloc was asked
-	loans  int
 }
 
 func (r *funcResource[P]) Allocate(l Layout, s *Stream) (P, error) {
@@ -52,35 +52,33 @@ func (r *funcResource[P]) Allocate(l Layout, s *Stream) (P, error) {
 	if err := dev.retain(); err != nil {
 		return 0, err
 	}
-	block := &funcBlock[P]{layout: l, padded: l.Size + max(0, l.Alignment()-guaranteed.Alignment())}
-	p, err := r.alloc(block)
+	block := &funcBlock[P]{padded: l.Size + max(0, l.Alignment()-guaranteed.Alignment())}
+	p, err := r.alloc(block, l)
 	if err != nil {
 		return 0, errors.Join(err, dev.release())
 	}
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	r.live[p] = block
-	r.count(block, (*Gauge).Add)
+	r.blocks.Add(p, l, *block)
+	r.count(*block, (*Gauge).Add)
 	return p, nil
 }
 
 // alloc fills in the block's base, and returns the aligned address within it.
-func (r *funcResource[P]) alloc(block *funcBlock[P]) (P, error) {
+func (r *funcResource[P]) alloc(block *funcBlock[P], l Layout) (P, error) {
 	err := r.funcs.Device.do(func() (err error) {
 		block.base, err = r.funcs.Alloc(block.padded)
 		return err
 	})
 	if errors.Is(err, ErrOutOfMemory) || err == nil && block.base == 0 {
-		return 0, r.refusal(block.layout, err)
+		return 0, r.refusal(l, err)
 	}
 	if err != nil {
 		return 0, err
 	}
-	p := units.RoundUp(block.base, block.layout.Alignment())
-	if int(p-block.base) > block.padded-block.layout.Size {
+	p := units.RoundUp(block.base, l.Alignment())
+	if int(p-block.base) > block.padded-l.Size {
 		err = fmt.Errorf("%w: Alloc returned %#x, which is not aligned as Funcs.Align promises",
 			ErrInvalidPointer, uintptr(block.base))
-		return 0, errors.Join(err, r.free(block))
+		return 0, errors.Join(err, r.free(*block))
 	}
 	return p, nil
 }
@@ -98,109 +96,61 @@ func (r *funcResource[P]) refusal(l Layout, cause error) error {
 	return r.funcs.Device.Refusal(l.Size, cause)
 }
 
-func (r *funcResource[P]) free(block *funcBlock[P]) error {
+func (r *funcResource[P]) free(block funcBlock[P]) error {
 	return r.funcs.Device.do(func() error { return r.funcs.Free(block.base) })
 }
 
 func (r *funcResource[P]) Deallocate(p P, l Layout, s *Stream) error {
-	if err := l.Check(); err != nil || p == 0 && l.Size == 0 {
-		return err
-	}
-	if err := r.funcs.Device.Accepts(p.Kind(), s); err != nil {
-		return err
-	}
-	// The block leaves the table first: Alloc may hand out its address before Free returns.
-	block, err := r.take(p, l)
-	if err != nil {
-		return err
-	}
-	if err = s.Synchronize(context.Background()); err == nil {
-		err = r.free(block)
-	}
-	r.mu.Lock()
-	if err != nil {
-		r.live[p] = block
-		r.mu.Unlock()
-		return err
-	}
-	r.count(block, (*Gauge).Remove)
-	r.mu.Unlock()
-	r.funcs.Device.releaseQuietly()
-	return nil
+	return r.blocks.Free(p, l, func(block funcBlock[P], exports Uses) error {
+		if _, held := joinFences(exports.fences).holder(); held != nil {
+			return fmt.Errorf("%#x cannot be freed: %w", uintptr(p), held)
+		}
+		if err := r.funcs.Device.Accepts(p.Kind(), s); err != nil {
+			return err
+		}
+		// The stream may be that of another device, which runs no more work once it is lost.
+		if err := s.Synchronize(context.Background()); err != nil && !errors.Is(err, ErrDeviceLost) {
+			return err
+		}
+		if err := r.free(block); err != nil {
+			return err
+		}
+		r.count(block, (*Gauge).Remove)
+		r.funcs.Device.releaseQuietly()
+		return nil
+	})
 }
 
-func (r *funcResource[P]) take(p P, l Layout) (*funcBlock[P], error) {
+func (r *funcResource[P]) count(block funcBlock[P], change func(*Gauge, int)) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	block := r.live[p]
-	switch {
-	case block == nil:
-		return nil, fmt.Errorf("%w: %#x is not the start of a live block", ErrInvalidPointer, uintptr(p))
-	case !block.layout.Matches(l):
-		return nil, fmt.Errorf("%w: %#x was allocated as %+v, not %+v", ErrInvalidLayout, uintptr(p), block.layout, l)
-	case block.loans > 0:
-		return nil, fmt.Errorf("%w: %#x is still exported to another process", ErrInvalidPointer, uintptr(p))
-	}
-	delete(r.live, p)
-	return block, nil
-}
-
-func (r *funcResource[P]) count(block *funcBlock[P], change func(*Gauge, int)) {
-	change(&r.stats.Blocks, 1)
 	change(&r.stats.Segments, 1)
-	change(&r.stats.Live, block.layout.Size)
 	change(&r.stats.Allocated, block.padded)
 	change(&r.stats.Reserved, block.padded)
 }
 
-// holding returns the block that p points into. The caller holds mu.
-func (r *funcResource[P]) holding(p P) (P, *funcBlock[P]) {
-	if block := r.live[p]; block != nil {
-		return p, block
-	}
-	for start, block := range r.live {
-		if p-start < P(block.layout.Size) {
-			return start, block
-		}
-	}
-	return 0, nil
-}
-
 func (r *funcResource[P]) Lookup(p P) (Block[P], bool) {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	if start, block := r.holding(p); block != nil {
-		return Block[P]{start, block.layout}, true
-	}
-	return Block[P]{}, false
+	block, _, found := r.blocks.Lookup(p)
+	return block, found
 }
 
-func (r *funcResource[P]) Lend(p P) (Loan, error) {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	_, block := r.holding(p)
-	if block == nil {
-		return Loan{}, fmt.Errorf("%w: %#x is in no live block", ErrInvalidPointer, uintptr(p))
-	}
-	block.loans++
-	return Loan{End: sync.OnceValue(func() error {
-		r.mu.Lock()
-		defer r.mu.Unlock()
-		block.loans--
-		return nil
-	})}, nil
+func (r *funcResource[P]) Export(addr driver.Addr, until Fence) ([]Mapping, error) {
+	return r.blocks.Export(addr, until)
 }
+
+func (r *funcResource[P]) Uses(addr driver.Addr) (Fence, error) { return r.blocks.Uses(addr) }
 
 func (r *funcResource[P]) Device() *Device { return r.funcs.Device }
 
 func (r *funcResource[P]) Stats() Stats {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	return r.stats
+	return r.stats.Plus(r.blocks.Stats())
 }
 
 func (r *funcResource[P]) ResetStats(which Reset) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	r.stats.Reset(which)
+	r.blocks.ResetStats(which)
 }

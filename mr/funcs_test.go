@@ -143,16 +143,15 @@ func TestALentBlockCannotBeFreed(t *testing.T) {
 	r, l := c.resource(0), mr.Layout{Size: 64}
 	p, err := r.Allocate(l, nil)
 	require.NoError(t, err)
-	lender, _ := mr.As[mr.Lender[device.Ptr]](r)
-	_, err = lender.Lend(p + 64)
+	_, _, err = mr.Export(r, p+64)
 	assert.ErrorIs(t, err, mr.ErrInvalidPointer)
 
-	first, err := lender.Lend(p + 8)
+	_, endFirst, err := mr.Export(r, p+8)
 	require.NoError(t, err)
-	second, err := lender.Lend(p)
+	_, endSecond, err := mr.Export(r, p)
 	require.NoError(t, err)
-	require.NoError(t, errors.Join(first.End(), first.End()))
+	require.NoError(t, errors.Join(endFirst(), endFirst()))
 	assert.ErrorContains(t, r.Deallocate(p, l, nil), "still exported")
-	require.NoError(t, second.End())
+	require.NoError(t, endSecond())
 	assert.NoError(t, r.Deallocate(p, l, nil))
 }

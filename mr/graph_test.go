@@ -79,11 +79,11 @@ func TestACapturingStreamsFenceWaitsForCloseAndEveryLaunch(t *testing.T) {
 	releaseB := gpu.Hold(b.Handle())
 	require.NoError(t, g.Launch(b))
 	require.NoError(t, g.Launch(c))
-	assert.True(t, f.HeldByGraph())
+	assert.True(t, f.Held())
 	assert.False(t, done(t, f))
 
 	require.NoError(t, g.Close())
-	assert.False(t, f.HeldByGraph())
+	assert.False(t, f.Held())
 	require.NoError(t, c.WaitFor(f))
 	releaseBefore()
 	require.NoError(t, s.Synchronize(t.Context()))
@@ -227,7 +227,6 @@ func TestACaptureRefusesNilsAndAStreamOfAnotherBackEnd(t *testing.T) {
 	assert.ErrorContains(t, err, "nil")
 	_, err = (*mr.Stream)(nil).Capture(func() error { return nil })
 	assert.ErrorContains(t, err, "nil stream")
-	assert.ErrorIs(t, (*mr.Graph)(nil).Launch(s), mr.ErrClosed)
 
 	g := capture(t, s, func() error {
 		assert.ErrorIs(t, far.WaitStream(s), mr.ErrWrongDevice)

@@ -1,8 +1,10 @@
 package mr
 
 import (
+	"cmp"
 	"runtime"
 	"sync/atomic"
+	"weak"
 
 	"github.com/gpumr/gpumr/internal/callsite"
 )
@@ -19,6 +21,8 @@ var leakReporter atomic.Pointer[func(Leak)]
 // ReportLeaks has report called, from another goroutine, for each buffer made from now on that is collected without
 // being freed. It replaces an earlier function; nil turns reports off. Each buffer then costs a call stack.
 //
+// Buffers that an arena or a scope will end are not reported.
+//
 // The memory is never freed: a kernel, or whoever kept the raw pointer, may still use it.
 func ReportLeaks(report func(Leak)) {
 	if report == nil {
@@ -28,12 +32,28 @@ func ReportLeaks(report func(Leak)) {
 	leakReporter.Store(&report)
 }
 
-func (a *allocation) watchForLeak(size int) {
-	if report := leakReporter.Load(); report != nil && size > 0 {
-		a.leakWatch = runtime.AddCleanup(a, func(leak Leak) {
-			if leakReporter.Load() == report {
-				(*report)(leak)
-			}
-		}, Leak{Kind: a.kind, Size: size, Stack: callsite.Capture()})
+// watchForLeak has the buffer reported if it is collected unfreed, and returns the claimant to give to an owner.
+// That must then not keep the buffer alive, so it falls back on a copy.
+func watchForLeak[P Pointer](a *allocation, r MemoryResource[P]) claimant {
+	report := leakReporter.Load()
+	if report == nil || a.size == 0 {
+		return a
 	}
+	u := a.ensureUsage()
+	u.leakWatch = runtime.AddCleanup(a, func(leak Leak) {
+		if leakReporter.Load() == report {
+			(*report)(leak)
+		}
+	}, Leak{Kind: a.source.kind(), Size: a.size, Stack: callsite.Capture()})
+	original := weak.Make(a)
+	spare := &allocation{
+		source: &Buffer[byte, P]{resource: r}, dev: a.dev, home: a.home, addr: a.addr, size: a.size,
+	}
+	spare.usage.Store(u)
+	return claimantFunc(func(s *Stream) error {
+		if u.returned.Load() { // a layer in between still holds the block
+			return nil
+		}
+		return cmp.Or(original.Value(), spare).end(s)
+	})
 }

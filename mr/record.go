@@ -31,7 +31,7 @@ const (
 	Allocated Action = iota + 1
 	Freed
 	AllocateFailed
-	FreeFailed // takes back the Freed record before it
+	FreeFailed // takes back the Freed record that has the same address and time
 	Annotated
 )
 

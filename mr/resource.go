@@ -12,8 +12,9 @@ import (
 //
 //  1. Stream order. Allocating and freeing are work on s. The memory may be used by work queued on s afterwards, and a
 //     free takes effect after the work already queued there. Whoever frees on another stream has ordered that stream
-//     after every use. A nil stream means host order: the memory is usable by anyone on return, and the caller of a
-//     free promises that nothing still uses it. A layer passes s upstream, and rolls back on s.
+//     after every use, and after the allocation's own stream. A nil stream means host order: the memory is usable
+//     by anyone on return, and the caller of a free promises that nothing still uses it. A layer passes s upstream,
+//     and rolls back on s.
 //  2. The CPU is on no stream. Memory that the host can touch is handed out again only once the earlier work has
 //     completed, even on the same stream. Memory goes back to the driver only then, too.
 //  3. Allocate never waits for queued work. Where waiting would help, its [OutOfMemoryError] says so, and
@@ -23,14 +24,16 @@ import (
 //  5. Size 0 gives the zero pointer and no error, and freeing that does nothing. A layout that fails [Layout.Check]
 //     is [ErrInvalidLayout]. Alignment is always honoured.
 //  6. Failure loses nothing: after an error, live blocks and quotas are as before. Nothing panics. A pool refuses a
-//     foreign or interior pointer, a layout that does not match, and a double free.
+//     foreign or interior pointer and a layout that does not match. It refuses a second free too, until the address
+//     has been handed out again.
 //  7. Whoever built a resource closes it. Close is repeatable, may wait for queued work, never closes the upstream,
 //     and reports live blocks, which can still be freed. Freeing on a closed stream works.
-//  8. Abilities pass through: [Trim], [StatsOf], [Lookup] and the like search the chain of [Adaptor]s. A layer that
-//     changes the address or the layout, or has several upstreams, answers for itself.
+//  8. Abilities pass through: [Trim], [StatsOf], [Lookup] and the like search the layers below an [Adaptor] or
+//     a [Junction]. A layer that changes the address or the layout answers for itself.
 //  9. User code runs outside locks: callbacks, observers, and the upstream resource.
 //  10. While a stream is in [Stream.Capture], ordinary resources refuse it with [ErrCapturing], and what is freed on it
 //     is held until the graph is closed and its last launch is done.
+//  11. An [Owner] ends a buffer by freeing it through every layer above, behind all that uses it.
 type MemoryResource[P Pointer] interface {
 	// Allocate returns a block, not cleared, for work queued on s from now on.
 	Allocate(l Layout, s *Stream) (P, error)

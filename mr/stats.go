@@ -41,6 +41,21 @@ func (g *Gauge) Remove(n int) {
 	g.Removed += n
 }
 
+// Restore takes back a fall, as when a free has failed. The totals may have been reset since.
+func (g *Gauge) Restore(n int) {
+	g.Current += n
+	g.Peak, g.Removed = max(g.Peak, g.Current), max(g.Removed-n, 0)
+}
+
+func (g *Gauge) reset(which Reset) {
+	if which&Peaks != 0 {
+		g.Peak = g.Current
+	}
+	if which&Totals != 0 {
+		g.Added, g.Removed = 0, 0
+	}
+}
+
 // A Reset chooses figures to start afresh.
 type Reset uint8
 
@@ -53,12 +68,7 @@ const (
 // Reset starts some figures afresh. It is for implementers of [StatsResetter].
 func (s *Stats) Reset(which Reset) {
 	for _, g := range []*Gauge{&s.Blocks, &s.Live, &s.Allocated, &s.Reserved, &s.Segments} {
-		if which&Peaks != 0 {
-			g.Peak = g.Current
-		}
-		if which&Totals != 0 {
-			g.Added, g.Removed = 0, 0
-		}
+		g.reset(which)
 	}
 	if which&Totals != 0 {
 		s.Failures, s.Retries, s.StreamWaits, s.HostWaits, s.MapCalls, s.Moved = 0, 0, 0, 0, 0, 0

@@ -15,6 +15,8 @@ type StreamID uint64
 
 var lastStreamID atomic.Uint64
 
+func newStreamID() StreamID { return StreamID(lastStreamID.Add(1)) }
+
 // A Stream is a queue of work that runs in order, behind the caller. The nil stream stands for host order.
 type Stream struct {
 	dev      *Device
@@ -23,6 +25,7 @@ type Stream struct {
 	foreign  bool // someone else destroys it
 	volatile bool
 	line     timeline
+	after    Fence // all the work of a stream from Uses.FreeStream, which has no handle and is born closed
 
 	// gate is read-locked to name the handle to the driver, and locked to change the fields below.
 	gate     sync.RWMutex
@@ -68,7 +71,7 @@ func (d *Device) addStream(s *Stream, prepare func() error) (*Stream, error) {
 		if err := prepare(); err != nil {
 			return err
 		}
-		s.dev, s.line.dev, s.id = d, d, StreamID(lastStreamID.Add(1))
+		s.dev, s.line.dev, s.id = d, d, newStreamID()
 		s.open.Store(true)
 		d.mu.Lock()
 		d.streams[s] = struct{}{}
@@ -183,11 +186,25 @@ func (s *Stream) Fence() (Fence, error) {
 	case s.unfenced != nil:
 		return Fence{}, s.unfenced
 	case g != nil:
-		return Fence{graph: g}, nil
+		return g.fence(), nil
+	case s.after != Fence{}:
+		return s.after, nil
 	case s.Closed():
 		return s.line.latest(), nil
 	}
 	return s.mark()
+}
+
+// ReuseFence is [Stream.Fence] for a resource that wants to know when memory that is freed on s is idle. It differs in
+// two ways. A lost device runs no more work, so its fences count as complete, and the memory of other devices stays of
+// use. And the simulator's race detector does not take a query or a wait for the program's own, which would let
+// timing hide a race.
+func (s *Stream) ReuseFence() (Fence, error) {
+	f, err := s.Fence()
+	if err != nil && errors.Is(err, ErrDeviceLost) {
+		return Fence{}, nil
+	}
+	return f.reuse(), err
 }
 
 // mark records a fence. The caller holds the gate.
@@ -217,7 +234,7 @@ func (s *Stream) Synchronize(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	if f.graph != nil {
+	if f.join != nil && s.after == (Fence{}) {
 		return fmt.Errorf("%w: stream %d records a graph, so there is nothing to wait for", ErrCapturing, s.id)
 	}
 	return f.Wait(ctx)
@@ -256,7 +273,7 @@ func (s *Stream) close(force bool) error {
 			_, err = s.mark() // with no final fence, nothing can ever be freed on it
 		}
 		if err != nil && !errors.Is(err, ErrDeviceLost) && !s.dev.Closed() {
-			s.dev.putOff(s.Close)
+			s.dev.undos.Add(s.Close)
 			return err
 		}
 		s.unfenced = err
@@ -268,7 +285,7 @@ func (s *Stream) close(force bool) error {
 	}
 	// The capture must be ended on a live handle.
 	s.dev.keep()
-	if finish := func() error { s.destroy(); return s.dev.release() }; !g.hold(finish) {
+	if finish := func() error { s.destroy(); return s.dev.release() }; !g.work.whenReleased(finish) {
 		return finish()
 	}
 	return nil

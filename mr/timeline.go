@@ -23,7 +23,8 @@ const (
 
 type timeline struct {
 	dev    *Device
-	passed atomic.Uint64 // the highest mark known to be complete; written under mu
+	passed atomic.Uint64         // the highest mark known to be complete; written under mu
+	relay  atomic.Pointer[Fence] // while the stream is being captured, another stream's fence that covers every mark
 
 	mu      sync.Mutex     // guards the fields below
 	pending []driver.Event // those of marks passed+1 and up
@@ -130,14 +131,15 @@ func (t *timeline) holdBack(s *Stream, f Fence) error {
 	defer t.mu.Unlock()
 	e, waiting, err := t.event(f.mark)
 	if waiting {
-		return s.waitEvent(t.dev, e)
+		err = s.waitEvent(t.dev, e)
 	}
-	if err == nil && f.stamp != nil {
+	if err == nil && f.stamp != nil && f.mode&unobserved == 0 {
 		f.stamp.Precedes(s.dev.driver, s.handle)
 	}
 	return err
 }
 
+// notify returns the driver's signal for a mark, or nil if there is none or the mark has passed.
 func (t *timeline) notify(mark uint64) <-chan struct{} {
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -178,7 +180,7 @@ func (d *Device) retire(s *Stream) {
 
 	var drained [drainPolls]*timeline
 	for i, line := range oldest[:n] {
-		if done, _ := line.latest().poll(); done { // after an error it stays, and tearDown reports it
+		if done, _ := line.reached(line.latest().mark); done { // after an error it stays, and tearDown reports it
 			drained[i] = line
 		}
 	}

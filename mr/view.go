@@ -1,6 +1,7 @@
 package mr
 
 import (
+	"errors"
 	"fmt"
 	"math"
 	"reflect"
@@ -11,7 +12,7 @@ import (
 	"github.com/gpumr/gpumr/mr/driver"
 )
 
-// A View is a run of elements in memory that it does not own. Once its buffer is freed or moved, its operations fail
+// A View is a run of elements in memory that it does not own. Once its buffer is freed, moved or ended, its operations fail
 // with [ErrClosed]. The zero View is empty.
 type View[T any, P Pointer] struct {
 	ptr   P
@@ -51,6 +52,9 @@ func (v View[T, P]) Ptr() P {
 	if v.owner.check() != nil {
 		return 0
 	}
+	if v.owner.sharedUsage() != nil {
+		v.region().noteKernel()
+	}
 	return v.ptr
 }
 
@@ -70,12 +74,20 @@ func (v View[T, P]) Slice(low, high int) (View[T, P], error) {
 }
 
 // UseOn declares that the caller's own work on s uses the memory, so that freeing the buffer is ordered after it.
-// Copies and fills declare themselves. For a volatile stream, call it after queueing the work.
+// Copies and fills declare themselves. For a volatile stream, call it after queueing the work. Work that is captured
+// into a graph is declared even on the buffer's own stream, so that the buffer stays in place for the graph.
+//
+// The work is taken to read the memory: if a graph has overwritten that, the use is recorded, and the error matches
+// [ErrOverwritten].
 func (v View[T, P]) UseOn(s *Stream) error {
-	if err := v.owner.check(); err != nil {
+	x := access{src: v.region()}
+	x.lock()
+	defer x.unlock()
+	if err := x.check(); err != nil || s == nil {
 		return err
 	}
-	return v.owner.note(s)
+	x.src.noteKernel()
+	return errors.Join(v.owner.addUse(s, true), x.src.followLaunch(s), x.src.checkReadable(s))
 }
 
 // Elements returns host-visible memory as a slice, valid until it is freed; after that it returns nil.

@@ -17,12 +17,12 @@ func (s *Stream) WaitStream(other *Stream) error {
 	if s == nil {
 		return errNilStream
 	}
+	if g := other.capture(); g != nil {
+		return g.link(s, other)
+	}
 	f, err := other.Fence()
 	if err != nil {
 		return err
-	}
-	if f.graph != nil {
-		return f.graph.link(s, other)
 	}
 	return s.WaitFor(f)
 }
@@ -35,17 +35,23 @@ func (s *Stream) WaitFor(f Fence) error {
 		return nil
 	case s == nil:
 		return errNilStream
-	case f.graph != nil:
-		return f.graph.eachFence(s.WaitFor)
 	}
-	return s.enqueue(func() error {
-		if s.Capturing() {
-			return outsideCapture(f.Done())
-		}
-		if f.line == &s.line {
-			return nil
-		}
-		return f.line.holdBack(s, f)
+	return f.forEachMark(func(part Fence) error {
+		return s.enqueue(func() error {
+			if s.Capturing() {
+				return outsideCapture(part.poll())
+			}
+			if part.line == &s.line {
+				return nil
+			}
+			// Another device may be lost, and a wait for its work would then never end.
+			if part = part.askable(); part.mode&tolerant != 0 && part.line.dev != s.dev {
+				if done, _ := part.poll(); done {
+					return nil
+				}
+			}
+			return part.line.holdBack(s, part)
+		})
 	})
 }
 

@@ -20,11 +20,13 @@ import (
 // NewPoolCollector returns the metrics gpumr_pool_*, labelled pool=name, of a pool or any other stack for which
 // [mr.StatsOf] has an answer.
 func NewPoolCollector[P mr.Pointer](name string, r mr.MemoryResource[P]) prometheus.Collector {
-	reporter, ok := mr.As[mr.StatsReporter](r)
-	if !ok {
+	if _, ok := mr.StatsOf(r); !ok {
 		return invalid(fmt.Errorf("prommr: the resource %q keeps no statistics; adapt.Count adds them", name))
 	}
-	return newCollector("pool", name, reporter.Stats, poolFigures)
+	return newCollector("pool", name, func() mr.Stats {
+		stats, _ := mr.StatsOf(r)
+		return stats
+	}, poolFigures)
 }
 
 // NewBudgetCollector returns the metrics gpumr_budget_*, labelled budget=name. They take in the budget's descendants.

@@ -15,7 +15,7 @@ func Align[P mr.Pointer](r mr.MemoryResource[P], align, threshold int) mr.Memory
 type aligned[P mr.Pointer] struct {
 	decorator[P]
 	least mr.Layout
-	ledger[P, struct{}]
+	liveBlocks[P, struct{}]
 }
 
 func (a *aligned[P]) raise(l mr.Layout) mr.Layout {
@@ -29,13 +29,14 @@ func (a *aligned[P]) Allocate(l mr.Layout, s *mr.Stream) (P, error) {
 	if err := l.Check(); err != nil || l.Size == 0 {
 		return 0, err
 	}
+	ticket := mr.TicketFor(a.upstream)
 	p, err := a.upstream.Allocate(a.raise(l), s)
-	if err == nil {
-		a.enter(p, l, struct{}{})
+	if err != nil {
+		return 0, err
 	}
-	return p, err
+	return a.add(a, ticket, p, l, s, struct{}{})
 }
 
 func (a *aligned[P]) Deallocate(p P, l mr.Layout, s *mr.Stream) error {
-	return a.release(p, l, func(struct{}) error { return a.upstream.Deallocate(p, a.raise(l), s) })
+	return a.table.Free(p, l, func(struct{}, mr.Uses) error { return a.upstream.Deallocate(p, a.raise(l), s) })
 }

@@ -2,15 +2,14 @@ package adapt
 
 // Budgets form a tree. Each holds max(floor, used) bytes of its parent, and that one rule gives all three features:
 // nesting is a floor of 0, a guarantee is a lasting floor, and a reservation is a child whose floor is its limit.
-// The tree has one lock, which costs a single atomic instruction however deep a charge goes.
+// The tree has one lock, however deep a charge goes.
 
 import (
-	"errors"
+	"context"
 	"fmt"
 	"sync"
+	"sync/atomic"
 
-	"github.com/gpumr/gpumr/internal/spin"
-	"github.com/gpumr/gpumr/internal/units"
 	"github.com/gpumr/gpumr/mr"
 )
 
@@ -21,15 +20,17 @@ type Budget struct {
 	parent       *Budget
 	name         string
 	countPending bool
+	uncleared    bool // see BudgetOptions
 	reservation  bool
+	blocks       mr.BlockTable[chargedPtr, struct{}] // those charged to it, and not to a descendant
 
 	// tree.mu guards the rest.
 	closed       bool
-	plain        bool // it is open, and has no parent and no waiter
 	limit, floor int
 	used         int    // its own blocks, and what its children hold
 	standing     int    // the part of used that no free gives back: the floors below it, bar reservations
 	contested    uint64 // equals tree.round while a waiter has first call on its room
+	reusable     map[reuser]reusable
 
 	// These take in the descendants.
 	live, pending, peak        int
@@ -37,14 +38,15 @@ type Budget struct {
 }
 
 type budgetTree struct {
-	mu      spin.Mutex // guards the budgets, and the next three fields
-	round   uint64     // counts the times that the queue was served, from 1
-	queue   []*waiter  // in order of arrival
-	polling bool       // a timer will look at the fences for the queue
+	root    *Budget
+	floors  atomic.Int64                 // counts the budgets, bar reservations, that have a floor in a parent; written under mu
+	pending mr.FenceQueue[pendingCharge] // its lock is taken before mu
 
-	fences    sync.Mutex // guards the fields below; taken before mu
-	unsettled backlog[pendingCharge]
-	sweepIn   int // frees until the next sweep
+	mu           sync.Mutex         // guards the budgets, and the fields below
+	round        uint64             // counts the times that the queue was served, from 1
+	queue        []*waiter          // in order of arrival
+	frees        int                // counts the charges that have become pending
+	stopWatching context.CancelFunc // nil unless a goroutine looks at the fences for the queue
 }
 
 // BudgetOptions are the options of [NewBudget].
@@ -52,17 +54,18 @@ type BudgetOptions struct {
 	// Name appears in errors.
 	Name string
 	// Parent is charged for all that this budget is. The limits of its children may add up to more than its own.
+	// A budget with a parent is a tenant: its blocks come cleared, as from [Zero], so that it sees no other's bytes.
 	Parent *Budget
 	// Floor is set aside in the parent, so that no sibling can take it. Above it the budget borrows, up to its limit.
+	// While any budget of a tree has a floor, freed bytes stay charged throughout the tree as with CountPending, except
+	// that the stream which freed them may use them again at once.
 	Floor int
 	// CountPending keeps freed bytes charged until the work queued before the free is done, at the price of an event
 	// for each free. Children inherit it.
 	CountPending bool
+	// Uncleared spares the budget and its reservations the clearing of their blocks. Other children do not inherit it.
+	Uncleared bool
 }
-
-var errNoBudget = errors.New("the budget is nil or was not made by NewBudget")
-
-func (b *Budget) valid() bool { return b != nil && b.tree != nil }
 
 // NewBudget returns a budget of limit bytes. It is refused, without waiting, if the parent has no room for the floor.
 // A budget with a floor must be closed.
@@ -70,14 +73,14 @@ func NewBudget(limit int, opts BudgetOptions) (*Budget, error) {
 	if err := checkBytes("limit", limit); err != nil {
 		return nil, err
 	}
-	b := &Budget{parent: opts.Parent, name: opts.Name, countPending: opts.CountPending, limit: limit}
-	switch {
-	case b.parent == nil:
-		b.tree, b.plain = &budgetTree{round: 1}, true
-	case b.parent.valid():
+	b := &Budget{
+		parent: opts.Parent, name: opts.Name, limit: limit,
+		countPending: opts.CountPending, uncleared: opts.Uncleared,
+	}
+	if b.parent == nil {
+		b.tree = &budgetTree{root: b, round: 1}
+	} else {
 		b.tree, b.countPending = b.parent.tree, b.countPending || b.parent.countPending
-	default:
-		return nil, errNoBudget
 	}
 	if err := b.SetFloor(opts.Floor); err != nil {
 		return nil, err
@@ -93,12 +96,7 @@ func checkBytes(what string, bytes int) error {
 }
 
 // Name returns the name that the budget was given. A reservation has its parent's.
-func (b *Budget) Name() string {
-	if b == nil {
-		return ""
-	}
-	return b.name
-}
+func (b *Budget) Name() string { return b.name }
 
 // layer names the budget in errors.
 func (b *Budget) layer() string {
@@ -116,9 +114,6 @@ func (b *Budget) layer() string {
 // SetLimit changes the limit. Lowering it takes nothing away, reservations included: new requests are refused until
 // use has fallen, and waiters that can no longer fit fail.
 func (b *Budget) SetLimit(bytes int) error {
-	if !b.valid() {
-		return errNoBudget
-	}
 	if err := checkBytes("limit", bytes); err != nil {
 		return err
 	}
@@ -131,9 +126,6 @@ func (b *Budget) SetLimit(bytes int) error {
 
 // SetFloor changes the floor, which may not pass the limit. Raising it is refused if the parent has no room now.
 func (b *Budget) SetFloor(bytes int) error {
-	if !b.valid() {
-		return errNoBudget
-	}
 	if err := checkBytes("floor", bytes); err != nil {
 		return err
 	}
@@ -160,7 +152,8 @@ func (b *Budget) moveFloor(floor int) {
 		return
 	}
 	contested := b.parent.hold(max(floor, b.used) - max(b.floor, b.used))
-	if !b.reservation {
+	if !b.reservation && b.parent != nil {
+		b.tree.floors.Add(int64(min(floor, 1) - min(b.floor, 1)))
 		change := max(floor, b.standing) - max(b.floor, b.standing)
 		for a := b.parent; a != nil; a = a.parent {
 			a.standing, change = a.standing+change, a.passedUp(a.standing, change)
@@ -225,19 +218,16 @@ func (b *Budget) errClosed() error { return fmt.Errorf("the %s is %w", b.layer()
 // Close gives the floor back, and fails the waiters and later requests of the budget and its descendants. Blocks that
 // are still live are reported; they stay charged, and can be freed. It is repeatable and never waits.
 func (b *Budget) Close() error {
-	if !b.valid() {
-		return nil
-	}
 	b.tree.mu.Lock()
 	wasClosed, live := b.closed, b.live
-	b.closed, b.plain = true, false
+	b.closed = true
 	b.moveFloor(0)
 	if b.waiting > 0 {
 		b.tree.serve()
 	}
 	b.tree.mu.Unlock()
-	if live > 0 && !wasClosed {
-		return fmt.Errorf("the %s was closed with %s still live", b.layer(), units.Format(live))
+	if wasClosed {
+		return nil
 	}
-	return nil
+	return mr.Stats{Live: mr.Gauge{Current: live}}.CheckClose(b.layer())
 }

@@ -15,7 +15,7 @@ type BudgetStats struct {
 	Used         int // what counts against the limit: Live, Pending, and the unused part of reservations and floors
 	Live         int // in blocks that callers hold
 	Peak         int // the most that Live has been
-	Pending      int // freed behind unfinished work; see [BudgetOptions.CountPending]
+	Pending      int // freed behind unfinished work; see [BudgetOptions]
 	Refused      int // in the requests that were refused, or gave up waiting
 	Refusals     int // the number of those
 	Waiting      int // callers in [Budget.Reserve]
@@ -23,9 +23,6 @@ type BudgetStats struct {
 
 // Stats returns the budget's figures.
 func (b *Budget) Stats() BudgetStats {
-	if !b.valid() {
-		return BudgetStats{}
-	}
 	_ = b.tree.settle() // the bytes stay pending
 	b.tree.mu.Lock()
 	defer b.tree.mu.Unlock()

@@ -25,9 +25,6 @@ type waiter struct {
 // It waits, first come first served, for others to free. If ctx ends meanwhile, the error matches the context's, and
 // wraps a [BudgetError] that says which budget was short. What could never fit is refused at once.
 func (b *Budget) Reserve(ctx context.Context, sizes ...int) (*Budget, error) {
-	if !b.valid() {
-		return nil, errNoBudget
-	}
 	total, err := totalCharge(sizes)
 	if err != nil {
 		return nil, err
@@ -36,7 +33,8 @@ func (b *Budget) Reserve(ctx context.Context, sizes ...int) (*Budget, error) {
 		return nil, err
 	}
 	reservation := &Budget{
-		tree: b.tree, parent: b, name: b.name, countPending: b.countPending, reservation: true, limit: total,
+		tree: b.tree, parent: b, name: b.name, limit: total,
+		countPending: b.countPending, uncleared: b.uncleared, reservation: true,
 	}
 	w, err := b.tree.enqueue(reservation)
 	if w != nil {
@@ -73,19 +71,18 @@ func (t *budgetTree) enqueue(reservation *Budget) (*waiter, error) {
 	w := &waiter{reservation: reservation, heldUpBy: full, outcome: make(chan error, 1)}
 	t.queue = append(t.queue, w)
 	w.count(1)
-	t.watchPending(reservation)
+	t.watchPending()
 	return w, nil
 }
 
 func (w *waiter) count(change int) {
 	for a := w.reservation.parent; a != nil; a = a.parent {
 		a.waiting += change
-		a.plain = a.parent == nil && a.waiting == 0 && !a.closed
 	}
 }
 
 func (t *budgetTree) await(ctx context.Context, w *waiter) error {
-	_ = t.settle() // finished frees may be all that is in the way; after an error the timer tries again
+	_ = t.settle() // finished frees may be all that is in the way; after an error watchPending tries again
 	select {
 	case err := <-w.outcome:
 		return err
@@ -105,7 +102,7 @@ func (t *budgetTree) await(ctx context.Context, w *waiter) error {
 	return fmt.Errorf("waiting for room in the %s, which is %w: %w", cause.Budget.layer(), &cause, ctx.Err())
 }
 
-// decide grants a reservation or fails it, or else stakes its claim and returns the budget that it waits for.
+// decide grants a reservation or fails it, or else contests the budgets that it needs and returns the budget that it waits for.
 // The caller holds mu.
 func (t *budgetTree) decide(reservation *Budget) (heldUpBy *Budget, err error) {
 	b, bytes := reservation.parent, reservation.limit
@@ -138,4 +135,5 @@ func (t *budgetTree) serve() {
 		}
 		return w.heldUpBy == nil
 	})
+	t.watchPending()
 }

@@ -37,7 +37,7 @@ func granted(t *testing.T, result <-chan reserveResult) *adapt.Budget {
 
 func TestWaitersAreServedInOrder(t *testing.T) {
 	b := budgetOf(t, 4*oneMiB, adapt.BudgetOptions{})
-	r := adapt.Charge(unbacked{}, b)
+	r := adapt.Charge(clearable(), b)
 	p := take(t, r, 3*oneMiB, nil)
 	large, small := queueFor(t.Context(), b, 4*oneMiB), queueFor(t.Context(), b, oneMiB)
 	assert.Equal(t, 2, b.Stats().Waiting, "the small one would fit, but came later")
@@ -61,7 +61,7 @@ func TestWaiterAtItsOwnLimitHoldsUpNoOtherTenant(t *testing.T) {
 	require.NoError(t, granted(t, queueFor(t.Context(), bob, oneMiB)).Close())
 
 	bobNext := queueFor(t.Context(), bob, 3*oneMiB)
-	take(t, adapt.Charge(unbacked{}, cat), oneMiB, nil) // a floor is good whoever waits
+	take(t, adapt.Charge(clearable(), cat), oneMiB, nil) // a floor is good whoever waits
 	require.NoError(t, running.Close())
 	running = granted(t, annNext)
 	assert.Equal(t, 1, bob.Stats().Waiting)
@@ -74,7 +74,7 @@ func TestWaiterAtItsOwnLimitHoldsUpNoOtherTenant(t *testing.T) {
 
 func TestCancelledWaiterLetsTheNextOneIn(t *testing.T) {
 	b := budgetOf(t, 2*oneMiB, adapt.BudgetOptions{})
-	take(t, adapt.Charge(unbacked{}, b), oneMiB, nil)
+	take(t, adapt.Charge(clearable(), b), oneMiB, nil)
 	ctx, cancel := context.WithCancel(t.Context())
 	large, small := queueFor(ctx, b, 2*oneMiB), queueFor(t.Context(), b, oneMiB)
 	cancel()
@@ -94,7 +94,7 @@ func TestCancelledWaiterLetsTheNextOneIn(t *testing.T) {
 func TestWaitersFollowChangesToTheBudget(t *testing.T) {
 	server := budgetOf(t, 8*oneMiB, adapt.BudgetOptions{})
 	b := budgetOf(t, 2*oneMiB, adapt.BudgetOptions{Parent: server})
-	take(t, adapt.Charge(unbacked{}, b), 2*oneMiB, nil)
+	take(t, adapt.Charge(clearable(), b), 2*oneMiB, nil)
 	waiter := queueFor(t.Context(), b, oneMiB)
 	require.NoError(t, b.SetLimit(3*oneMiB))
 	granted(t, waiter)

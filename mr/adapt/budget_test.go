@@ -73,7 +73,7 @@ func TestLimitRoundsSizesUp(t *testing.T) {
 
 func TestLimitOverAWarmPoolCallsNoDriverAndAllocatesNothing(t *testing.T) {
 	k := newKit(t, sim.Config{})
-	tenant := budgetOf(t, oneMiB, adapt.BudgetOptions{Parent: budgetOf(t, oneMiB, adapt.BudgetOptions{})})
+	tenant := budgetOf(t, oneMiB, adapt.BudgetOptions{Parent: budgetOf(t, oneMiB, adapt.BudgetOptions{}), Uncleared: true})
 	r := adapt.Limit(adapt.Charge(adapt.MultiStream(k.pool), tenant), oneMiB)
 	round := func() {
 		p, _ := r.Allocate(bytesOf(oneKiB), k.a)
@@ -101,7 +101,9 @@ func TestBudgetLosesNothingWhenTheUpstreamFails(t *testing.T) {
 	assert.ErrorIs(t, r.Deallocate(p, bytesOf(oneKiB), k.a), mr.ErrInvalidLayout)
 	assert.Equal(t, oneMiB, b.Stats().Used)
 	give(t, r, p, oneMiB, k.a)
-	give(t, r, take(t, k.pool, oneMiB, k.a), oneMiB, k.a)
+	stray := take(t, k.pool, oneMiB, k.a)
+	assert.ErrorIs(t, r.Deallocate(stray, bytesOf(oneMiB), k.a), mr.ErrInvalidPointer)
+	give(t, k.pool, stray, oneMiB, k.a)
 	assert.Equal(t, adapt.BudgetStats{Limit: 8 * oneMiB, Peak: oneMiB}, b.Stats(), "a stray free earns no credit")
 }
 
@@ -121,7 +123,7 @@ func TestRefusalNamesTheBudgetThatIsShort(t *testing.T) {
 	server := budgetOf(t, 3*oneMiB, adapt.BudgetOptions{Name: "server"})
 	ann := budgetOf(t, 2*oneMiB, adapt.BudgetOptions{Name: "a\nb", Parent: server})
 	bob := budgetOf(t, 2*oneMiB, adapt.BudgetOptions{Name: "bob", Parent: server})
-	forAnn, forBob := adapt.Charge(unbacked{}, ann), adapt.Charge(unbacked{}, bob)
+	forAnn, forBob := adapt.Charge(clearable(), ann), adapt.Charge(clearable(), bob)
 	p := take(t, forAnn, 2*oneMiB, nil)
 
 	refusal := refusalOf(t, forAnn, oneMiB, nil)
@@ -143,13 +145,13 @@ func TestRefusalNamesTheBudgetThatIsShort(t *testing.T) {
 
 func TestLoweringALimitTakesNothing(t *testing.T) {
 	b := budgetOf(t, 4*oneMiB, adapt.BudgetOptions{})
-	r := adapt.Charge(unbacked{}, b)
+	r := adapt.Charge(clearable(), b)
 	p := take(t, r, 2*oneMiB, nil)
 	reserved, err := b.Reserve(t.Context(), oneMiB)
 	require.NoError(t, err)
 	require.NoError(t, b.SetLimit(oneMiB))
 	assert.Zero(t, refusalOf(t, r, 1, nil).Free)
-	inside := adapt.Charge(unbacked{}, reserved)
+	inside := adapt.Charge(clearable(), reserved)
 	give(t, inside, take(t, inside, oneMiB, nil), oneMiB, nil)
 	assert.Equal(t, "reservation", refusalOf(t, inside, 2*oneMiB, nil).Layer)
 	require.NoError(t, reserved.Close())
@@ -161,13 +163,13 @@ func TestFloorIsGuaranteedAndTheRestIsBorrowed(t *testing.T) {
 	server := budgetOf(t, 4*oneMiB, adapt.BudgetOptions{})
 	quiet := budgetOf(t, 4*oneMiB, adapt.BudgetOptions{Parent: server, Floor: oneMiB})
 	greedy := budgetOf(t, 4*oneMiB, adapt.BudgetOptions{Parent: server})
-	forQuiet, forGreedy := adapt.Charge(unbacked{}, quiet), adapt.Charge(unbacked{}, greedy)
+	forQuiet, forGreedy := adapt.Charge(clearable(), quiet), adapt.Charge(clearable(), greedy)
 
 	_, err := greedy.Reserve(t.Context(), 4*oneMiB)
 	assert.Equal(t, &adapt.BudgetError{Budget: server, TooLarge: true}, causeOf(t, err), "the floor never comes free")
 	p := take(t, forGreedy, 3*oneMiB, nil)
 	_ = refusalOf(t, forGreedy, 1, nil)
-	take(t, forQuiet, oneMiB, nil)
+	inFloor := take(t, forQuiet, oneMiB, nil)
 	_ = refusalOf(t, forQuiet, 1, nil)
 	_, err = adapt.NewBudget(oneMiB, adapt.BudgetOptions{Parent: server, Floor: oneMiB})
 	assert.Same(t, server, causeOf(t, err).Budget)
@@ -175,7 +177,7 @@ func TestFloorIsGuaranteedAndTheRestIsBorrowed(t *testing.T) {
 	give(t, forGreedy, p, 3*oneMiB, nil)
 	p = take(t, forQuiet, 3*oneMiB, nil)
 	give(t, forQuiet, p, 3*oneMiB, nil)
-	give(t, forQuiet, p, oneMiB, nil)
+	give(t, forQuiet, inFloor, oneMiB, nil)
 	assert.Equal(t, oneMiB, server.Stats().Used)
 
 	require.NoError(t, quiet.SetFloor(2*oneMiB))
@@ -190,7 +192,7 @@ func TestClosedBudgetReportsLiveBlocksAndStillTakesTheirFrees(t *testing.T) {
 	tenant := budgetOf(t, 4*oneMiB, adapt.BudgetOptions{Name: "ann", Parent: server})
 	request, err := tenant.Reserve(t.Context(), 2*oneMiB)
 	require.NoError(t, err)
-	r := adapt.Charge(unbacked{}, request)
+	r := adapt.Charge(clearable(), request)
 	p := take(t, r, oneMiB, nil)
 	assert.EqualError(t, request.Close(), `the reservation of "ann" was closed with 1 MiB still live`)
 	assert.NoError(t, request.Close())
@@ -220,15 +222,6 @@ func TestBudgetRefusesBadArguments(t *testing.T) {
 	} {
 		assert.ErrorIs(t, err, mr.ErrInvalidLayout)
 	}
-	for _, none := range []*adapt.Budget{nil, {}} {
-		assert.Error(t, second(none.Reserve(t.Context(), 1)))
-		assert.Error(t, none.SetLimit(1))
-		assert.Error(t, none.SetFloor(0))
-		assert.NoError(t, none.Close())
-		assert.Zero(t, none.Stats())
-		assert.Empty(t, none.Name())
-	}
-	assert.Error(t, second(adapt.NewBudget(1, adapt.BudgetOptions{Parent: &adapt.Budget{}})))
 
 	r := adapt.Charge(unbacked{}, b)
 	take(t, r, 1<<62, nil)

@@ -1,7 +1,6 @@
 package adapt_test
 
 import (
-	"context"
 	"log/slog"
 	"sync"
 	"testing"
@@ -211,19 +210,14 @@ func TestHostOrderWaitsThroughALoggerAndALimit(t *testing.T) {
 	give(t, r, y, 4*oneMiB, k.b)
 }
 
-func TestNilArgumentsAndZeroValuesOfShapingAdaptorsAreErrors(t *testing.T) {
+func TestNilArgumentsOfShapingAdaptorsAreErrors(t *testing.T) {
 	var none onDevice
 	for name, r := range map[string]onDevice{
 		"Limit":             adapt.Limit(none, oneMiB),
 		"negative Limit":    adapt.Limit(unbacked{}, -1),
 		"Charge nil budget": adapt.Charge(unbacked{}, nil),
-		"Charge zero":       adapt.Charge(unbacked{}, &adapt.Budget{}),
 		"NewScope":          adapt.NewScope(none, nil),
-		"zero Scope":        &adapt.Scope[device.Ptr]{},
-		"nil Scope":         (*adapt.Scope[device.Ptr])(nil),
 		"StreamOrdered":     adapt.StreamOrdered(none),
-		"zero Ordered":      &adapt.Ordered[device.Ptr]{},
-		"nil Ordered":       (*adapt.Ordered[device.Ptr])(nil),
 		"Align":             adapt.Align(none, 512, 0),
 		"Align to 3":        adapt.Align(unbacked{}, 3, 0),
 		"Fallback":          adapt.Fallback(unbacked{}, none),
@@ -241,15 +235,5 @@ func TestNilArgumentsAndZeroValuesOfShapingAdaptorsAreErrors(t *testing.T) {
 			stats, _ := mr.StatsOf(r)
 			assert.Zero(t, stats)
 		})
-	}
-	for _, o := range []*adapt.Ordered[device.Ptr]{nil, {}} {
-		assert.Error(t, o.UseOn(256, nil))
-		assert.Error(t, o.Trim(context.Background(), 0))
-		assert.NoError(t, o.Close())
-	}
-	for _, scope := range []*adapt.Scope[device.Ptr]{nil, {}} {
-		left, err := scope.End()
-		assert.Zero(t, left)
-		assert.NoError(t, err)
 	}
 }

@@ -1,7 +1,6 @@
 package adapt
 
 import (
-	"cmp"
 	"slices"
 	"sync"
 
@@ -12,6 +11,7 @@ import (
 // figures of a resource that has none.
 type Counter[P mr.Pointer] struct {
 	upstream mr.MemoryResource[P]
+	owned    bool // an owner below may end the blocks
 
 	mu           sync.Mutex // guards the fields below
 	whole        tally
@@ -22,34 +22,36 @@ type Counter[P mr.Pointer] struct {
 type tally struct{ mr.Stats }
 
 // Count returns a counter of the calls to r.
-func Count[P mr.Pointer](r mr.MemoryResource[P]) *Counter[P] { return &Counter[P]{upstream: r} }
-
-func (c *Counter[P]) orZero() *Counter[P] { return cmp.Or(c, &Counter[P]{}) }
+func Count[P mr.Pointer](r mr.MemoryResource[P]) *Counter[P] {
+	return &Counter[P]{upstream: orMissing(r), owned: mr.PropertiesOf(r).Owned()}
+}
 
 // Upstream returns the resource below.
-func (c *Counter[P]) Upstream() mr.MemoryResource[P] { return c.orZero().upstream }
+func (c *Counter[P]) Upstream() mr.MemoryResource[P] { return c.upstream }
 
 // Allocate implements [mr.MemoryResource].
 func (c *Counter[P]) Allocate(l mr.Layout, s *mr.Stream) (P, error) {
-	if c == nil || c.upstream == nil {
-		return 0, errNoUpstream
+	var ticket mr.Ticket[P]
+	if c.owned {
+		ticket = mr.TicketFor(c.upstream)
 	}
 	p, err := c.upstream.Allocate(l, s)
-	if err != nil {
+	if err != nil || l.Size == 0 {
 		if _, refused := refusalIn(err, l); refused {
 			c.count((*tally).refused, l.Size)
 		}
-	} else if l.Size > 0 {
-		c.count((*tally).allocated, l.Size)
+		return p, err
 	}
-	return p, err
+	c.count((*tally).allocated, l.Size)
+	if err := ticket.Claim(c, p, l, s); err != nil {
+		c.count((*tally).freed, l.Size)
+		return 0, err
+	}
+	return p, nil
 }
 
 // Deallocate implements [mr.MemoryResource].
 func (c *Counter[P]) Deallocate(p P, l mr.Layout, s *mr.Stream) error {
-	if c == nil || c.upstream == nil {
-		return errNoUpstream
-	}
 	if l.Size <= 0 {
 		return c.upstream.Deallocate(p, l, s)
 	}
@@ -92,19 +94,14 @@ func (t *tally) freed(size int) {
 	t.Live.Remove(size)
 }
 
-// kept takes back a free that failed. The totals may have been reset since it was counted.
+// kept takes back a free that failed.
 func (t *tally) kept(size int) {
-	restore := func(g *mr.Gauge, n int) {
-		g.Current += n
-		g.Peak, g.Removed = max(g.Peak, g.Current), max(g.Removed-n, 0)
-	}
-	restore(&t.Blocks, 1)
-	restore(&t.Live, size)
+	t.Blocks.Restore(1)
+	t.Live.Restore(size)
 }
 
 // Stats returns the upstream's figures, if it has any, with this layer's own Blocks, Live and Failures.
 func (c *Counter[P]) Stats() mr.Stats {
-	c = c.orZero()
 	stats, _ := mr.StatsOf(c.upstream)
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -114,7 +111,6 @@ func (c *Counter[P]) Stats() mr.Stats {
 
 // ResetStats implements [mr.StatsResetter]. It leaves measurements alone.
 func (c *Counter[P]) ResetStats(which mr.Reset) {
-	c = c.orZero()
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.whole.Reset(which)
@@ -124,7 +120,7 @@ func (c *Counter[P]) ResetStats(which mr.Reset) {
 // So Live.Peak is the most that the code in between needed, and Live.Current what it kept, or if negative, gave up.
 // Measurements can nest and overlap.
 func (c *Counter[P]) Measure() (stop func() mr.Stats) {
-	c, t := c.orZero(), &tally{}
+	t := &tally{}
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.measurements = append(slices.Clip(c.measurements), t)

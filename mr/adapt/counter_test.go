@@ -63,11 +63,3 @@ func TestCounterDoesNotCountAReusedBlockTwice(t *testing.T) {
 	group.Wait()
 	assert.Equal(t, 100, c.Stats().Live.Peak)
 }
-
-func TestNilCountersAndObserversHaveNothingToTell(t *testing.T) {
-	var c *adapt.Counter[device.Ptr]
-	mr.ResetStats(c, mr.Peaks)
-	assert.Zero(t, c.Stats())
-	assert.Zero(t, c.Measure()())
-	assert.Nil(t, mr.DeviceOf((*adapt.Observer[device.Ptr])(nil)))
-}

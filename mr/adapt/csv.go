@@ -6,6 +6,7 @@ import (
 	"io"
 	"sync"
 
+	"github.com/gpumr/gpumr/internal/holders"
 	"github.com/gpumr/gpumr/internal/rmmcsv"
 	"github.com/gpumr/gpumr/mr"
 	"github.com/gpumr/gpumr/mr/driver"
@@ -18,7 +19,7 @@ import (
 type CSV struct {
 	mu    sync.Mutex // guards the fields below
 	out   *bufio.Writer
-	sizes map[driver.Addr]int // of live blocks
+	sizes holders.Live[int]
 }
 
 // NewCSV returns a sink that writes to w, which must not call the resource. Rows are buffered until [CSV.Flush].
@@ -26,14 +27,14 @@ func NewCSV(w io.Writer) *CSV {
 	if w == nil {
 		return &CSV{}
 	}
-	c := &CSV{out: bufio.NewWriter(w), sizes: map[driver.Addr]int{}}
+	c := &CSV{out: bufio.NewWriter(w)}
 	_, _ = c.out.WriteString(rmmcsv.Header) // Flush reports errors
 	return c
 }
 
 // Flush writes the buffered rows. It returns the first error that the writer has given; no allocation fails for that.
 func (c *CSV) Flush() error {
-	if c == nil || c.out == nil {
+	if c.out == nil {
 		return errors.New("the CSV log has no writer")
 	}
 	c.mu.Lock()
@@ -43,38 +44,39 @@ func (c *CSV) Flush() error {
 
 // Wants implements [Sink].
 func (c *CSV) Wants(a mr.Action, _ driver.Addr, _ int) Detail {
-	return plainIf(c != nil && c.out != nil && (a == mr.Allocated || a == mr.Freed || a == mr.AllocateFailed))
+	return plainIf(c.out != nil && a != mr.Annotated)
 }
 
 // Record implements [Sink].
-func (c *CSV) Record(r mr.Record) (undo func()) {
+func (c *CSV) Record(r mr.Record) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	size, live := c.sizes[r.Addr]
-	known := r // the block that the log has at this address
-	known.Action, known.Layout.Size = mr.Allocated, size
-	switch {
-	case r.Action == mr.Allocated:
-		if live { // it was freed while the log was detached
-			c.write(rmmcsv.Free, known)
+	switch r.Action {
+	case mr.Allocated:
+		if size, known := c.sizes.Blocks[r.Addr]; known { // it was freed while the log was detached
+			c.write(rmmcsv.Free, r, size)
 		}
-		c.sizes[r.Addr] = r.Layout.Size
-		c.write(rmmcsv.Allocate, r)
-	case r.Action == mr.Freed && live:
-		delete(c.sizes, r.Addr)
-		c.write(rmmcsv.Free, known)
-		again := known // only this copy goes to the heap
-		return func() { c.Record(again) }
-	case r.Action == mr.AllocateFailed && errors.Is(r.Err, mr.ErrOutOfMemory):
-		c.write(rmmcsv.Failure, r)
+		c.sizes.Add(r.Addr, r.Layout.Size)
+		c.write(rmmcsv.Allocate, r, r.Layout.Size)
+	case mr.Freed:
+		if size, known := c.sizes.Remove(r); known {
+			c.write(rmmcsv.Free, r, size)
+		}
+	case mr.FreeFailed:
+		if size, known := c.sizes.Restore(r); known {
+			c.write(rmmcsv.Allocate, r, size)
+		}
+	case mr.AllocateFailed:
+		if errors.Is(r.Err, mr.ErrOutOfMemory) {
+			c.write(rmmcsv.Failure, r, r.Layout.Size)
+		}
 	}
-	return nil
 }
 
-func (c *CSV) write(action rmmcsv.Action, r mr.Record) {
+func (c *CSV) write(action rmmcsv.Action, r mr.Record, size int) {
 	row := rmmcsv.Row{
 		Time: rmmcsv.TimeOfDay(r.Time), Action: action,
-		Pointer: uint64(r.Addr), Size: int64(r.Layout.Size), Stream: uint64(r.Stream),
+		Pointer: uint64(r.Addr), Size: int64(size), Stream: uint64(r.Stream),
 	}
 	if r.Stream == 0 {
 		row.Stream = rmmcsv.NilStream

@@ -12,12 +12,17 @@ type decorator[P mr.Pointer] struct{ upstream mr.MemoryResource[P] }
 // Upstream returns the resource below.
 func (d decorator[P]) Upstream() mr.MemoryResource[P] { return d.upstream }
 
-// A passThrough is a decorator that also forwards both calls, unless the type that embeds it has its own.
+// A passThrough is a decorator that also forwards both calls. The type that embeds it may have an Allocate of its own.
 type passThrough[P mr.Pointer] struct{ mr.MemoryResource[P] }
 
 func (t passThrough[P]) Upstream() mr.MemoryResource[P] { return t.MemoryResource }
 
-var errNoUpstream = errors.New("the adaptor has no upstream: it is a zero value, or was made on a nil resource")
+// IsEqual holds because such a layer keeps no record of its blocks.
+func (t passThrough[P]) IsEqual(other mr.MemoryResource[P]) bool {
+	return mr.Equal(t.MemoryResource, other)
+}
+
+var errNoUpstream = errors.New("the adaptor has no upstream: it was made on a nil resource")
 
 // unusable is what a constructor with no error to return gives for a bad argument: every call says what was wrong.
 type unusable[P mr.Pointer] struct{ err error }

@@ -2,13 +2,14 @@ package adapt
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"sync/atomic"
 
-	"github.com/gpumr/gpumr/internal/fanout"
 	"github.com/gpumr/gpumr/mr"
 	"github.com/gpumr/gpumr/mr/device"
+	"github.com/gpumr/gpumr/mr/driver"
 	"github.com/gpumr/gpumr/mr/managed"
 )
 
@@ -20,7 +21,9 @@ func Fallback[P mr.Pointer](first, second mr.MemoryResource[P]) mr.MemoryResourc
 	if first == nil || second == nil {
 		return unusable[P]{errNoUpstream}
 	}
-	return &fallback[P]{Set: fanout.Set[P]{first, second}}
+	return &fallback[P]{
+		choices: [2]mr.MemoryResource[P]{first, second}, links: [2]mr.Link{mr.LinkTo(first), mr.LinkTo(second)},
+	}
 }
 
 // Spill is [Fallback] from device memory to managed memory, which kernels can use in its place, though more slowly.
@@ -31,29 +34,31 @@ func Spill(r mr.MemoryResource[device.Ptr], to mr.MemoryResource[managed.Ptr]) m
 	return Fallback(r, Cast[device.Ptr](to))
 }
 
+// A fallback is an [mr.Junction].
 type fallback[P mr.Pointer] struct {
-	fanout.Set[P] // the first choice and the second
-	failures      atomic.Int64
-	ledger[P, mr.MemoryResource[P]]
+	choices            [2]mr.MemoryResource[P]
+	links              [2]mr.Link
+	failures           atomic.Int64
+	liveBlocks[P, int] // each with the index of its choice
 }
 
 func (f *fallback[P]) Allocate(l mr.Layout, s *mr.Stream) (P, error) {
 	if err := l.Check(); err != nil || l.Size == 0 {
 		return 0, err
 	}
-	source := f.Set[0]
-	p, err := source.Allocate(l, s)
-	if firstErr := err; errors.Is(firstErr, mr.ErrOutOfMemory) {
-		source = f.Set[1]
-		if p, err = source.Allocate(l, s); errors.Is(err, mr.ErrOutOfMemory) {
-			f.failures.Add(1)
-			err = bothRefused(firstErr, err)
+	var errs [2]error
+	for i, choice := range f.choices {
+		ticket := mr.TicketFor(choice)
+		p, err := choice.Allocate(l, s)
+		if err == nil {
+			return f.add(f, ticket, p, l, s, i)
+		}
+		if errs[i] = err; !errors.Is(err, mr.ErrOutOfMemory) {
+			return 0, err
 		}
 	}
-	if err == nil {
-		f.enter(p, l, source)
-	}
-	return p, err
+	f.failures.Add(1)
+	return 0, bothRefused(errs[0], errs[1])
 }
 
 func bothRefused(firstErr, secondErr error) error {
@@ -72,28 +77,51 @@ func bothRefused(firstErr, secondErr error) error {
 	return &amended
 }
 
+// waitForEither joins the Wait functions of two refusals, either of which may be nil.
+func waitForEither(a, b func(context.Context) error) func(context.Context) error {
+	if a == nil {
+		return b
+	}
+	if b == nil {
+		return a
+	}
+	return func(ctx context.Context) error {
+		ctx, cancel := context.WithCancel(ctx)
+		defer cancel()
+		results := make(chan error, 2)
+		go func() { results <- a(ctx) }()
+		go func() { results <- b(ctx) }()
+		first := <-results
+		cancel()
+		<-results
+		return first
+	}
+}
+
 func (f *fallback[P]) Deallocate(p P, l mr.Layout, s *mr.Stream) error {
-	return f.release(p, l, func(source mr.MemoryResource[P]) error { return source.Deallocate(p, l, s) })
+	return f.table.Free(p, l, func(choice int, _ mr.Uses) error { return f.choices[choice].Deallocate(p, l, s) })
+}
+
+func (f *fallback[P]) Upstreams() []mr.Link { return f.links[:] }
+
+func (f *fallback[P]) Source(addr driver.Addr) mr.Link {
+	if _, choice, found := f.table.Lookup(P(addr)); found {
+		return f.links[choice]
+	}
+	return mr.Link{}
 }
 
 func (f *fallback[P]) Stats() mr.Stats {
-	stats := f.amend(f.Set.Stats())
+	first, _ := mr.StatsOf(f.choices[0])
+	second, _ := mr.StatsOf(f.choices[1])
+	stats := f.amend(first.Plus(second))
 	stats.Failures = int(f.failures.Load())
 	return stats
 }
 
 func (f *fallback[P]) ResetStats(which mr.Reset) {
-	f.reset(which)
+	f.table.ResetStats(which)
 	if which&mr.Totals != 0 {
 		f.failures.Store(0)
 	}
-	f.Set.ResetStats(which)
-}
-
-func (f *fallback[P]) Lend(p P) (mr.Loan, error) {
-	_, source, ok := f.holding(p)
-	if !ok {
-		return mr.Loan{}, errInNoBlock(p)
-	}
-	return fanout.Lend(source, p)
 }

@@ -26,16 +26,16 @@ var ErrOverrun = errors.New("write out of bounds")
 //
 // It is for debugging: a free waits for the block's work, to read the guards. If they are damaged, the error matches
 // [ErrOverrun] and says where. The block is then still live, with its guards mended, and can be freed again.
-// A block that is allocated or freed in a capture, or marked as used by an open graph, is not checked. A free that the
-// upstream fails leaves the block live, but already filled.
+// A block that is allocated or freed in a capture, or that an open graph or an export still uses, is neither checked
+// nor filled. A free that the upstream fails leaves the block live, but already filled.
 func Guard[P mr.Pointer](r mr.MemoryResource[P]) mr.MemoryResource[P] {
-	return &guarded[P]{decorator: decorator[P]{orMissing(r)}, dev: mr.DeviceOf(r)}
+	return &guarded[P]{decorator: decorator[P]{orMissing(r)}, filler: newFiller(r)}
 }
 
 type guarded[P mr.Pointer] struct {
 	decorator[P]
-	dev *mr.Device
-	ledger[P, guardNote]
+	filler[P]
+	liveBlocks[P, guardNote]
 }
 
 type guardNote struct {
@@ -54,32 +54,32 @@ func (g *guarded[P]) Allocate(l mr.Layout, s *mr.Stream) (P, error) {
 		return 0, err
 	}
 	outer, offset := padded(l)
+	ticket := mr.TicketFor(g.upstream)
 	base, err := g.upstream.Allocate(outer, s)
 	if err != nil {
 		return 0, err
 	}
 	p := base + P(offset)
 	note := guardNote{captured: s.Capturing()}
-	if err = errors.Join(g.writeGuards(p, l, s), fillNew(g.dev, p, l.Size, newByte, s)); err == nil {
-		note.written, err = s.Fence()
+	if err = errors.Join(g.writeGuards(p, l, s), g.fill(p, l.Size, newByte, s)); err == nil {
+		note.written, err = s.ReuseFence()
 	}
 	if err != nil {
 		return 0, rollBack(err, g.upstream, base, outer, s)
 	}
-	g.enter(p, l, note)
-	return p, nil
+	return g.add(g, ticket, p, l, s, note)
 }
 
 func (g *guarded[P]) writeGuards(p P, l mr.Layout, s *mr.Stream) error {
 	return errors.Join(
-		fillNew(g.dev, p-guardSize, guardSize, guardByte, s),
-		fillNew(g.dev, p+P(l.Size), guardSize, guardByte, s))
+		g.fill(p-guardSize, guardSize, guardByte, s),
+		g.fill(p+P(l.Size), guardSize, guardByte, s))
 }
 
 func (g *guarded[P]) Deallocate(p P, l mr.Layout, s *mr.Stream) error {
-	return g.release(p, l, func(note guardNote) error {
+	return g.table.Free(p, l, func(note guardNote, _ mr.Uses) error {
 		if !s.Capturing() && !note.captured {
-			if err := g.inspect(p, l, s, note.written); err != nil {
+			if err := g.dev.Housekeep(func() error { return g.inspect(p, l, s, note.written) }); err != nil {
 				return err
 			}
 		}
@@ -93,27 +93,30 @@ func (g *guarded[P]) inspect(p P, l mr.Layout, s *mr.Stream, written mr.Fence) e
 	if err := g.dev.Accepts(p.Kind(), s); err != nil {
 		return err
 	}
-	uses, err := markedUses(g.upstream, p)
-	if err != nil || slices.ContainsFunc(uses, mr.Fence.HeldByGraph) {
+	below, err := mr.UsesOf(g.upstream, p)
+	if err != nil {
 		return err
 	}
-	err = s.Synchronize(context.Background())
-	for _, f := range append(uses, written) {
-		err = errors.Join(err, f.Wait(context.Background()))
+	var uses mr.Uses
+	uses.AddFence(below)
+	uses.AddFence(written)
+	idle, err := uses.Fence(s)
+	if err != nil || idle.Held() {
+		return err
 	}
-	if err != nil {
+	if err := idle.Wait(context.Background()); err != nil {
 		return err
 	}
 	err = errors.Join(g.checkGuard(p, l, -guardSize), g.checkGuard(p, l, l.Size))
 	switch {
 	case errors.Is(err, ErrOverrun):
 		return errors.Join(err, g.writeGuards(p, l, nil))
-	case errors.Is(err, mr.ErrClosed): // a closed device cannot be read, but its blocks can still be freed
+	case errors.Is(err, mr.ErrClosed), errors.Is(err, mr.ErrDeviceLost): // it cannot be read, but may yet be freed
 		return nil
 	case err != nil:
 		return err
 	}
-	return fillNew(g.dev, p, l.Size, freedByte, nil)
+	return g.fill(p, l.Size, freedByte, nil)
 }
 
 func (g *guarded[P]) checkGuard(p P, l mr.Layout, offset int) error {
@@ -137,4 +140,10 @@ func (g *guarded[P]) Stats() mr.Stats {
 	return g.amend(stats)
 }
 
-func (g *guarded[P]) ResetStats(which mr.Reset) { g.reset(which) }
+func (g *guarded[P]) ResetStats(which mr.Reset) { g.table.ResetStats(which) }
+
+func (g *guarded[P]) Properties() mr.Properties {
+	properties := mr.PropertiesOf(g.upstream)
+	properties.FreeWaits = max(properties.FreeWaits, mr.WaitsForStream)
+	return properties
+}

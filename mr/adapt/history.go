@@ -53,10 +53,10 @@ func NewHistory(opts HistoryOptions) *History {
 
 // Wants implements [Sink].
 func (h *History) Wants(a mr.Action, _ driver.Addr, _ int) Detail {
-	if h != nil && (a == mr.Allocated && h.opts.Stacks < NoStacks || h.keeps(a) && h.keepsStack(a)) {
+	if a == mr.Allocated && h.opts.Stacks < NoStacks || h.keeps(a) && h.keepsStack(a) {
 		return RecordWithStack
 	}
-	return plainIf(h != nil)
+	return PlainRecord
 }
 
 func (h *History) keeps(a mr.Action) bool {
@@ -71,10 +71,10 @@ func (h *History) keepsStack(a mr.Action) bool {
 }
 
 // Record implements [Sink].
-func (h *History) Record(r mr.Record) (undo func()) {
+func (h *History) Record(r mr.Record) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	undo = h.blocks.Record(r)
+	h.blocks.Record(r)
 	if !h.keepsStack(r.Action) {
 		r.Stack = nil
 	}
@@ -86,14 +86,10 @@ func (h *History) Record(r mr.Record) (undo func()) {
 		h.ring[h.oldest] = r
 		h.oldest = (h.oldest + 1) % len(h.ring)
 	}
-	return undo
 }
 
 // Clear drops the records. Live blocks are still known.
 func (h *History) Clear() {
-	if h == nil {
-		return
-	}
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	h.ring, h.oldest = nil, 0
@@ -101,17 +97,11 @@ func (h *History) Clear() {
 
 // Holders is [Tracker.Holders].
 func (h *History) Holders() []mr.Holder {
-	if h == nil {
-		return nil
-	}
 	return h.blocks.Holders()
 }
 
 // Records returns the records that are kept, oldest first.
 func (h *History) Records() []mr.Record {
-	if h == nil {
-		return nil
-	}
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	return h.inOrder()

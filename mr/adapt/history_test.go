@@ -92,10 +92,7 @@ func TestSnapshotAttributesOnlyTheLiveSpanThatHoldsABlock(t *testing.T) {
 	spans := adapt.SnapshotOf(o).Segments[0].Spans
 	assert.Equal(t, []string{"", "padded", ""}, []string{spans[0].Label, spans[1].Label, spans[2].Label})
 	assert.Empty(t, segments[0].Spans[1].Label, "the resource's list is not changed")
-
-	var off *adapt.History
-	assert.Equal(t, mr.Snapshot{Segments: segments}, adapt.SnapshotOf(adapt.Observe(o.Upstream(), off)))
-	assert.Empty(t, off.Records())
+	assert.Equal(t, mr.Snapshot{Segments: segments}, adapt.SnapshotOf(adapt.Observe(o.Upstream())))
 }
 
 func TestSnapshotLeavesOutTheOtherResourcesOfASharedHistory(t *testing.T) {

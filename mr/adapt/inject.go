@@ -44,6 +44,8 @@ func (r *injector[P]) Deallocate(p P, l mr.Layout, s *mr.Stream) error {
 	return r.upstream.Deallocate(p, l, s)
 }
 
+func (r *injector[P]) IsEqual(other mr.MemoryResource[P]) bool { return mr.Equal(r.upstream, other) }
+
 func chooseFault(choose func(int, mr.Layout) error, calls *atomic.Int64, l mr.Layout) error {
 	if choose != nil && l.Size > 0 && l.Check() == nil {
 		return choose(int(calls.Add(1)), l)

@@ -8,6 +8,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/gpumr/gpumr/internal/testkit/must"
 	"github.com/gpumr/gpumr/mr"
 	"github.com/gpumr/gpumr/mr/adapt"
 	"github.com/gpumr/gpumr/mr/device"
@@ -131,3 +132,6 @@ func failingFrees(r onDevice, failing *bool) onDevice {
 		return nil
 	}})
 }
+
+// clearable returns memory that a tenant's budget can clear, which it cannot do with unbacked.
+func clearable() onDevice { return device.New(must.Get(mr.OpenDriver(sim.New(sim.Config{}), 0))) }

@@ -5,19 +5,13 @@ import "github.com/gpumr/gpumr/mr"
 // Label returns a view of the observer, with the same sinks, whose records say who made them. Build a tenant's budget
 // or a request's scope on it, and all that they allocate is labelled. Labels nest, as in "tenant/request".
 func (o *Observer[P]) Label(label string) *Observer[P] {
-	if !o.valid() {
-		return o
-	}
-	return &Observer[P]{upstream: o.upstream, label: joinLabels(o.label, label), audience: o.audience}
+	return &Observer[P]{upstream: o.upstream, label: joinLabels(o.label, label), observerState: o.observerState}
 }
 
 // LabelStream labels the records of calls on s until end is called, for a phase of work such as "prefill". Since every
 // layer passes the stream on, this holds whatever is stacked on the observer or its views. A stream's newest label
 // wins, and follows that of the view. End is repeatable.
 func (o *Observer[P]) LabelStream(s *mr.Stream, label string) (end func()) {
-	if !o.valid() {
-		return func() {}
-	}
 	id := s.ID()
 	o.mu.Lock()
 	defer o.mu.Unlock()
@@ -34,7 +28,7 @@ func (o *Observer[P]) LabelStream(s *mr.Stream, label string) (end func()) {
 	}
 }
 
-func (a *audience) streamLabel(id mr.StreamID) string {
+func (a *observerState) streamLabel(id mr.StreamID) string {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	if labels := a.labels[id]; len(labels) > 0 {

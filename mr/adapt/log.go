@@ -40,7 +40,7 @@ func (l *logSink) Wants(a mr.Action, _ driver.Addr, _ int) Detail {
 	return plainIf(l.handler.Enabled(context.Background(), logLevel(a)))
 }
 
-func (l *logSink) Record(r mr.Record) (undo func()) {
+func (l *logSink) Record(r mr.Record) {
 	line := slog.NewRecord(r.Time, logLevel(r.Action), r.Action.String(), 0)
 	line.AddAttrs(slog.String("kind", r.Kind.String()))
 	if r.Device >= 0 {
@@ -62,5 +62,4 @@ func (l *logSink) Record(r mr.Record) (undo func()) {
 		line.AddAttrs(slog.Any("error", r.Err))
 	}
 	_ = l.handler.Handle(context.Background(), line) // as slog.Logger does: a broken log must not fail the call
-	return nil
 }

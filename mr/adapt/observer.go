@@ -1,13 +1,13 @@
 package adapt
 
 import (
+	"cmp"
 	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
 
 	"github.com/gpumr/gpumr/internal/callsite"
-	"github.com/gpumr/gpumr/internal/sample"
 	"github.com/gpumr/gpumr/mr"
 	"github.com/gpumr/gpumr/mr/driver"
 )
@@ -17,23 +17,18 @@ import (
 type Observer[P mr.Pointer] struct {
 	upstream mr.MemoryResource[P]
 	label    string
-	*audience
+	*observerState
 }
 
-// An audience is what an observer shares with its labelled views.
-type audience struct {
-	attached atomic.Pointer[listeners] // nil for none; replaced, never changed
-	size     atomic.Int64              // the number of sinks
+// An observerState is what an observer shares with its labelled views.
+type observerState struct {
+	attached atomic.Pointer[[]*attachment] // nil for none; replaced, never changed
 	kind     mr.Kind
 	device   int
+	owned    bool // an owner below may end the blocks
 
 	mu     sync.Mutex // guards labels, and orders changes to attached
 	labels map[mr.StreamID][]*string
-}
-
-type listeners struct {
-	sinks   []*attachment   // at least one
-	sampler *sample.Sampler // set if the only sink is a profile, which must cost next to nothing
 }
 
 // An attachment gives a sink, which may not be comparable, an identity.
@@ -41,7 +36,10 @@ type attachment struct{ Sink }
 
 // Observe returns an observer of r, with sinks attached for good.
 func Observe[P mr.Pointer](r mr.MemoryResource[P], sinks ...Sink) *Observer[P] {
-	o := &Observer[P]{upstream: r, audience: &audience{kind: P(0).Kind(), device: -1}}
+	o := &Observer[P]{
+		upstream:      orMissing(r),
+		observerState: &observerState{kind: P(0).Kind(), device: -1, owned: mr.PropertiesOf(r).Owned()},
+	}
 	if dev := mr.DeviceOf(r); dev != nil {
 		o.device = dev.Info().Ordinal
 	}
@@ -53,7 +51,7 @@ func Observe[P mr.Pointer](r mr.MemoryResource[P], sinks ...Sink) *Observer[P] {
 
 // Attach sends records to sink until detach is called. A call that is under way then may still deliver one.
 func (o *Observer[P]) Attach(sink Sink) (detach func()) {
-	if !o.valid() || sink == nil {
+	if sink == nil {
 		return func() {}
 	}
 	added := &attachment{sink}
@@ -72,7 +70,7 @@ func SinkOf[T Sink, P mr.Pointer](r mr.MemoryResource[P]) (sink T, ok bool) {
 // findSink returns a sink with its observer, which is nil if there is none.
 func findSink[T Sink, P mr.Pointer](r mr.MemoryResource[P]) (none T, _ *Observer[P]) {
 	o, _ := mr.As[*Observer[P]](r)
-	if !o.valid() {
+	if o == nil {
 		return none, nil
 	}
 	for _, attached := range o.sinks() {
@@ -87,123 +85,126 @@ func without[T comparable](list []T, unwanted T) []T {
 	return slices.DeleteFunc(list, func(t T) bool { return t == unwanted })
 }
 
-func (a *audience) edit(change func([]*attachment) []*attachment) {
+func (a *observerState) edit(change func([]*attachment) []*attachment) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	var next *listeners
 	if sinks := change(slices.Clone(a.sinks())); len(sinks) > 0 {
-		next = &listeners{sinks: sinks}
-		if len(sinks) == 1 {
-			next.sampler = sample.Of(sinks[0].Sink)
-		}
+		a.attached.Store(&sinks)
+	} else {
+		a.attached.Store(nil)
 	}
-	a.attached.Store(next)
-	a.size.Store(int64(len(a.sinks())))
 }
 
-func (a *audience) sinks() []*attachment {
-	if to := a.attached.Load(); to != nil {
-		return to.sinks
+func (a *observerState) sinks() []*attachment {
+	if sinks := a.attached.Load(); sinks != nil {
+		return *sinks
 	}
 	return nil
 }
 
-func (o *Observer[P]) valid() bool { return o != nil && o.upstream != nil }
-
 // Upstream returns the resource below.
-func (o *Observer[P]) Upstream() mr.MemoryResource[P] {
-	if o == nil {
-		return nil
-	}
-	return o.upstream
+func (o *Observer[P]) Upstream() mr.MemoryResource[P] { return o.upstream }
+
+// IsEqual implements [mr.Equaler]: an observer and its labelled views may free each other's blocks.
+func (o *Observer[P]) IsEqual(other mr.MemoryResource[P]) bool {
+	view, ok := other.(*Observer[P])
+	return ok && view.observerState == o.observerState
 }
 
 // Allocate implements [mr.MemoryResource].
 func (o *Observer[P]) Allocate(l mr.Layout, s *mr.Stream) (P, error) {
-	if !o.valid() {
-		return 0, errNoUpstream
+	if o.attached.Load() == nil && !o.owned {
+		return o.upstream.Allocate(l, s)
+	}
+	return o.allocate(l, s)
+}
+
+func (o *Observer[P]) allocate(l mr.Layout, s *mr.Stream) (P, error) {
+	var ticket mr.Ticket[P]
+	if o.owned {
+		ticket = mr.TicketFor(o.upstream)
 	}
 	p, err := o.upstream.Allocate(l, s)
-	switch to := o.attached.Load(); {
-	case to == nil:
+	switch sinks := o.sinks(); {
+	case sinks == nil:
 	case err != nil:
-		err = nameHolders(err, to.sinks)
-		o.report(to, mr.AllocateFailed, 0, l, s, err)
-	case p == 0:
-	case to.sampler == nil:
-		o.report(to, mr.Allocated, p, l, s, nil)
-	default:
-		if tick := to.sampler.Count(l.Size); tick.Due() {
-			o.offer(to, tick, p, l, s)
+		err = nameHolders(err, sinks)
+		o.report(sinks, event[P]{mr.AllocateFailed, 0, l, s, err}, time.Time{})
+	case p != 0:
+		o.report(sinks, event[P]{mr.Allocated, p, l, s, nil}, time.Time{})
+	}
+	if o.owned && err == nil {
+		if err := ticket.Claim(o, p, l, s); err != nil {
+			o.report(o.sinks(), event[P]{mr.Freed, p, l, s, nil}, time.Time{})
+			return 0, err
 		}
 	}
 	return p, err
 }
 
-// offer gives the only sink an allocation, if its sampler picks it.
-func (o *Observer[P]) offer(to *listeners, tick sample.Tick, p P, l mr.Layout, s *mr.Stream) {
-	if to.sampler.Picks(tick, l.Size) {
-		r := o.record(mr.Allocated, p, l, s, nil)
-		r.Stack = callsite.Capture()
-		to.sinks[0].Record(r)
-	}
-}
-
 // Deallocate implements [mr.MemoryResource].
 func (o *Observer[P]) Deallocate(p P, l mr.Layout, s *mr.Stream) error {
-	if !o.valid() {
-		return errNoUpstream
-	}
-	if to := o.attached.Load(); to != nil && (to.sampler == nil || to.sampler.Marked(uintptr(p))) && p != 0 {
-		return o.free(to, p, l, s)
+	if sinks := o.attached.Load(); sinks != nil && p != 0 {
+		return o.deallocate(*sinks, p, l, s)
 	}
 	return o.upstream.Deallocate(p, l, s)
 }
 
-func (o *Observer[P]) free(to *listeners, p P, l mr.Layout, s *mr.Stream) error {
+func (o *Observer[P]) deallocate(sinks []*attachment, p P, l mr.Layout, s *mr.Stream) error {
 	// The record comes first: another goroutine may be given the address before the upstream returns.
-	undos := o.report(to, mr.Freed, p, l, s, nil)
+	when := o.report(sinks, event[P]{mr.Freed, p, l, s, nil}, time.Time{})
 	err := o.upstream.Deallocate(p, l, s)
 	if err != nil {
-		for _, undo := range undos {
-			undo()
-		}
-		o.report(to, mr.FreeFailed, p, l, s, err)
+		o.report(sinks, event[P]{mr.FreeFailed, p, l, s, err}, when)
 	}
 	return err
 }
 
-// report makes a record only once a sink wants it.
-func (o *Observer[P]) report(to *listeners, a mr.Action, p P, l mr.Layout, s *mr.Stream, err error) (undos []func()) {
-	for i, sink := range to.sinks {
-		if detail := sink.Wants(a, driver.Addr(p), l.Size); detail != NoRecord {
-			return deliver(o.record(a, p, l, s, err), detail, to.sinks[i:])
+// An event is a call, before anyone has asked for its record.
+type event[P mr.Pointer] struct {
+	action mr.Action
+	ptr    P
+	layout mr.Layout
+	stream *mr.Stream
+	err    error
+}
+
+// report makes a record only once a sink wants it. It returns the record's time, which is when unless that is zero.
+func (o *Observer[P]) report(sinks []*attachment, e event[P], when time.Time) time.Time {
+	for i, sink := range sinks {
+		if detail := sink.Wants(e.action, driver.Addr(e.ptr), e.layout.Size); detail != NoRecord {
+			r := o.record(e)
+			r.Time = cmp.Or(when, r.Time)
+			deliver(r, detail, sinks[i:])
+			return r.Time
 		}
 	}
-	return nil
+	return when
 }
 
 // Annotate records a note, such as the start of a training step, among the other records.
 func (o *Observer[P]) Annotate(text string) {
-	if !o.valid() {
-		return
-	}
 	if sinks := o.sinks(); sinks != nil {
-		r := o.record(mr.Annotated, 0, mr.Layout{}, nil, nil)
-		r.Label = text
-		deliver(r, sinks[0].Wants(mr.Annotated, 0, 0), sinks)
+		deliver(o.annotation(text), sinks[0].Wants(mr.Annotated, 0, 0), sinks)
 	}
 }
 
-func (o *Observer[P]) record(a mr.Action, p P, l mr.Layout, s *mr.Stream, err error) mr.Record {
+func (o *Observer[P]) annotation(text string) mr.Record {
+	r := o.record(event[P]{action: mr.Annotated})
+	r.Label = text
+	return r
+}
+
+func (o *Observer[P]) record(e event[P]) mr.Record {
+	id := e.stream.ID()
 	return mr.Record{
-		Action: a, Time: time.Now(), Kind: o.kind, Device: o.device, Addr: driver.Addr(p), Layout: l, Stream: s.ID(),
-		Label: joinLabels(o.label, o.streamLabel(s.ID())), Err: err,
+		Action: e.action, Time: time.Now(), Kind: o.kind, Device: o.device, Addr: driver.Addr(e.ptr), Layout: e.layout,
+		Stream: id, Label: joinLabels(o.label, o.streamLabel(id)), Err: e.err,
 	}
 }
 
 // deliver gives r to the sinks that want it. The first has already said how much it wants.
-func deliver(r mr.Record, detail Detail, sinks []*attachment) (undos []func()) {
+func deliver(r mr.Record, detail Detail, sinks []*attachment) {
 	var stack mr.Stack
 	for i, sink := range sinks {
 		if i > 0 {
@@ -220,9 +221,6 @@ func deliver(r mr.Record, detail Detail, sinks []*attachment) (undos []func()) {
 		default:
 			r.Stack = nil
 		}
-		if undo := sink.Record(r); undo != nil {
-			undos = append(undos, undo)
-		}
+		sink.Record(r)
 	}
-	return undos
 }

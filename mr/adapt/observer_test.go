@@ -32,10 +32,7 @@ func newObsTape() *obsTape { return &obsTape{detail: adapt.PlainRecord} }
 
 func (t *obsTape) Wants(mr.Action, driver.Addr, int) adapt.Detail { return t.detail }
 
-func (t *obsTape) Record(r mr.Record) func() {
-	t.records = append(t.records, r)
-	return nil
-}
+func (t *obsTape) Record(r mr.Record) { t.records = append(t.records, r) }
 
 func obsActions(records []mr.Record) (actions []mr.Action) {
 	for _, r := range records {
@@ -236,13 +233,8 @@ func TestOutOfMemoryObserverRunsBeforeTheErrorWithNoLockHeld(t *testing.T) {
 }
 
 func TestObservingAdaptorsExplainAMissingUpstream(t *testing.T) {
-	var (
-		noObserver *adapt.Observer[device.Ptr]
-		noCounter  *adapt.Counter[device.Ptr]
-	)
 	for _, r := range []obsResource{
-		adapt.Log[device.Ptr](nil, nil), noObserver.Label("x"), &adapt.Observer[device.Ptr]{},
-		adapt.Count[device.Ptr](nil), noCounter,
+		adapt.Log[device.Ptr](nil, nil), adapt.Count[device.Ptr](nil),
 		adapt.Retry[device.Ptr](nil, 1, nil), adapt.Inject[device.Ptr](nil, adapt.Faults{}),
 	} {
 		_, err := r.Allocate(mr.Layout{Size: 1}, nil)
@@ -251,12 +243,6 @@ func TestObservingAdaptorsExplainAMissingUpstream(t *testing.T) {
 	}
 	_, err := adapt.Prefetch(nil, managed.OnDevice).Allocate(mr.Layout{Size: 1}, nil)
 	assert.ErrorContains(t, err, "no upstream")
-	assert.NotPanics(t, func() {
-		noObserver.Attach(newObsTape())()
-		noObserver.LabelStream(nil, "x")()
-		noObserver.Annotate("x")
-		obsTake(t, adapt.Observe(obsInstant{}, (*adapt.CSV)(nil), (*adapt.History)(nil), (*adapt.Tracker)(nil)), 1, nil)
-	})
 }
 
 func BenchmarkObserver(b *testing.B) {

@@ -190,13 +190,18 @@ func TestClosedMultiStreamReportsItsOwnLiveBlocksOnly(t *testing.T) {
 	give(t, busy, p, oneMiB, k.a)
 }
 
+// waitsForDevice is a pool that claims to free as a base resource on CUDA does.
+type waitsForDevice struct{ *pool.Pool[device.Ptr] }
+
+func (waitsForDevice) Properties() mr.Properties { return mr.Properties{FreeWaits: mr.WaitsForDevice} }
+
 func TestBacklogIsBoundedWhereTheFreeWaitsForTheDevice(t *testing.T) {
 	for size, bound := range map[int]int{256 * oneMiB: 4, 256: 1 << 14} {
 		dev, err := mr.OpenDriver(sim.New(sim.Config{FreeWaits: true}), 0)
 		require.NoError(t, err)
 		t.Cleanup(func() { assert.NoError(t, dev.Close()) })
 		p := poolOver(t, device.New(dev), pool.Options{}) // quicker than the simulator's own blocks
-		o := closedAtEnd(t, adapt.StreamOrdered(p))
+		o := closedAtEnd(t, adapt.StreamOrdered[device.Ptr](waitsForDevice{p}))
 		for range bound {
 			give(t, o, take(t, o, size, nil), size, nil)
 		}

@@ -14,8 +14,8 @@ type Sink interface {
 	// Wants is asked once about each event, before a record is made, so it should be quick.
 	Wants(a mr.Action, addr driver.Addr, size int) Detail
 	// Record takes a record that Wants asked for. It may keep the stack but not change it.
-	// A free is recorded before it starts; if it then fails, undo is called, unless it is nil.
-	Record(r mr.Record) (undo func())
+	// A free is recorded before it starts; if it then fails, a record of [mr.FreeFailed] takes it back.
+	Record(r mr.Record)
 }
 
 // Detail says how much a [Sink] wants to know of an event.
@@ -35,10 +35,7 @@ type SinkFunc func(mr.Record)
 func (f SinkFunc) Wants(mr.Action, driver.Addr, int) Detail { return plainIf(f != nil) }
 
 // Record implements [Sink].
-func (f SinkFunc) Record(r mr.Record) (undo func()) {
-	f(r)
-	return nil
-}
+func (f SinkFunc) Record(r mr.Record) { f(r) }
 
 // OnOutOfMemory returns a sink that calls f with each refusal that waiting cannot cure, so at most once for a call of
 // [mr.AllocateContext]. It comes before the caller sees the error, which is the moment to save a snapshot. It cannot
@@ -51,11 +48,10 @@ func (f refusalSink) Wants(a mr.Action, _ driver.Addr, _ int) Detail {
 	return plainIf(f != nil && a == mr.AllocateFailed)
 }
 
-func (f refusalSink) Record(r mr.Record) (undo func()) {
+func (f refusalSink) Record(r mr.Record) {
 	if refusal, ok := refusalIn(r.Err, r.Layout); ok && refusal.Wait == nil {
 		f(refusal)
 	}
-	return nil
 }
 
 // refusalIn returns the figures of an out-of-memory error. A user's resource may have given none.

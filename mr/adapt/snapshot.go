@@ -17,9 +17,7 @@ func SnapshotOf[P mr.Pointer](r mr.MemoryResource[P]) mr.Snapshot {
 	if history == nil {
 		return mr.Snapshot{Segments: segments}
 	}
-	mark := o.record(mr.Annotated, 0, mr.Layout{}, nil, nil)
-	mark.Label = "snapshot"
-	history.Record(mark) // no other sink is told, since one may be taking this snapshot
+	history.Record(o.annotation("snapshot")) // no other sink is told, since one may be taking this snapshot
 
 	foreign := func(r mr.Record) bool { return r.Kind != o.kind || r.Device != o.device }
 	records, live := history.recordsAndLive()
@@ -34,7 +32,7 @@ func SnapshotOf[P mr.Pointer](r mr.MemoryResource[P]) mr.Snapshot {
 
 // strays returns a segment for each live block that lies in none. Both lists are in address order.
 func (o *Observer[P]) strays(segments []mr.Segment, live []mr.Record) (strays []mr.Segment) {
-	finder, findable := mr.As[mr.Finder[P]](o.upstream)
+	findable := mr.CanLookup(o.upstream)
 	for _, r := range live {
 		for len(segments) > 0 && segments[0].Addr+driver.Addr(segments[0].Size) <= r.Addr {
 			segments = segments[1:]
@@ -43,7 +41,7 @@ func (o *Observer[P]) strays(segments []mr.Segment, live []mr.Record) (strays []
 			continue
 		}
 		if findable {
-			if _, found := finder.Lookup(P(r.Addr)); !found {
+			if _, found := mr.Lookup(o.upstream, P(r.Addr)); !found {
 				continue // it is another resource's, or was freed while the history was detached
 			}
 		}

@@ -19,41 +19,35 @@ import (
 // errors name the largest holders. The zero Tracker is ready to use.
 type Tracker struct {
 	mu   sync.Mutex // guards live
-	live map[driver.Addr]*mr.Record
+	live holders.Live[*mr.Record]
 }
 
 // Wants implements [Sink].
 func (t *Tracker) Wants(a mr.Action, _ driver.Addr, _ int) Detail {
-	if t != nil && a == mr.Allocated {
+	if a == mr.Allocated {
 		return RecordWithStack
 	}
-	return plainIf(t != nil && a == mr.Freed)
+	return plainIf(a == mr.Freed || a == mr.FreeFailed)
 }
 
 // Record implements [Sink].
-func (t *Tracker) Record(r mr.Record) (undo func()) {
+func (t *Tracker) Record(r mr.Record) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	switch block := t.live[r.Addr]; {
-	case r.Action == mr.Allocated:
-		if t.live == nil {
-			t.live = map[driver.Addr]*mr.Record{}
-		}
-		t.live[r.Addr] = new(r)
-	case r.Action == mr.Freed && block != nil:
-		delete(t.live, r.Addr)
-		return func() { t.Record(*block) }
+	switch r.Action {
+	case mr.Allocated:
+		t.live.Add(r.Addr, new(r))
+	case mr.Freed:
+		t.live.Remove(r)
+	case mr.FreeFailed:
+		t.live.Restore(r)
 	}
-	return nil
 }
 
 // Live returns the allocation record of each live block, in address order.
 func (t *Tracker) Live() []mr.Record {
-	if t == nil {
-		return nil
-	}
 	t.mu.Lock()
-	blocks := slices.Collect(maps.Values(t.live))
+	blocks := slices.Collect(maps.Values(t.live.Blocks))
 	t.mu.Unlock()
 	slices.SortFunc(blocks, func(a, b *mr.Record) int { return cmp.Compare(a.Addr, b.Addr) })
 	records := make([]mr.Record, len(blocks))

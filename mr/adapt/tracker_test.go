@@ -73,7 +73,7 @@ func TestRefusalsNameTheLargestHolders(t *testing.T) {
 			shared := &mr.OutOfMemoryError{Layer: "test"}
 			o := adapt.Observe(adapt.Inject(r, adapt.Faults{Allocate: func(call int, _ mr.Layout) error {
 				return map[int]error{6: c.wrap(shared)}[call]
-			}}), adapt.SinkFunc(func(mr.Record) {}), (*adapt.History)(nil), (*adapt.Tracker)(nil), c.sink)
+			}}), adapt.SinkFunc(func(mr.Record) {}), c.sink)
 			for i := range 5 {
 				obsTake(t, o.Label(fmt.Sprint("tenant ", i)), 100*(i+1), s)
 			}

@@ -1,22 +1,23 @@
 package adapt
 
 import (
-	"github.com/gpumr/gpumr/internal/raw"
+	"fmt"
+
 	"github.com/gpumr/gpumr/mr"
 )
 
 // Zero clears every block as it is handed out, so that no caller sees another's bytes. Put it above the pool: below, it
 // clears only new chunks.
 //
-// Device memory is cleared by work queued on the stream, and memory that the CPU can touch is cleared at once. So a
-// managed pool that reuses blocks before their work is done must be [Cast] to device memory first.
+// Device memory is cleared by work queued on the stream, and so is that of a pool with the Scratch option. Other memory
+// that the CPU can touch is cleared before Allocate returns.
 func Zero[P mr.Pointer](r mr.MemoryResource[P]) mr.MemoryResource[P] {
-	return &zeroed[P]{passThrough[P]{orMissing(r)}, mr.DeviceOf(r)}
+	return &zeroed[P]{passThrough[P]{orMissing(r)}, newFiller(r)}
 }
 
 type zeroed[P mr.Pointer] struct {
 	passThrough[P]
-	dev *mr.Device
+	filler[P]
 }
 
 func (z *zeroed[P]) Allocate(l mr.Layout, s *mr.Stream) (P, error) {
@@ -24,32 +25,35 @@ func (z *zeroed[P]) Allocate(l mr.Layout, s *mr.Stream) (P, error) {
 	if err != nil || l.Size == 0 {
 		return p, err
 	}
-	if err := fillNew(z.dev, p, l.Size, 0, s); err != nil {
+	if err := z.fill(p, l.Size, 0, s); err != nil {
 		return 0, rollBack(err, z.MemoryResource, p, l, s)
 	}
 	return p, nil
 }
 
-// fillNew fills memory that has just been allocated on s. The CPU may use what it can touch as soon as Allocate
-// returns, so a queued fill would come too late.
-func fillNew[P mr.Pointer](dev *mr.Device, p P, size int, value byte, s *mr.Stream) error {
-	if p.Kind().HostVisible() {
-		fillBytes(raw.Slice[byte](p, size), value)
-		return nil
+// A filler fills the new blocks of one resource.
+type filler[P mr.Pointer] struct {
+	dev *mr.Device
+	// onHost says that the CPU may use a block as soon as Allocate returns, so that a queued fill would come too late.
+	onHost bool
+}
+
+func newFiller[P mr.Pointer](r mr.MemoryResource[P]) filler[P] {
+	return filler[P]{mr.DeviceOf(r), P(0).Kind().HostVisible() && !mr.PropertiesOf(r).ReusesInStreamOrder}
+}
+
+// fill fills memory that has just been allocated on s.
+func (f filler[P]) fill(p P, size int, value byte, s *mr.Stream) error {
+	dev := f.dev
+	if f.onHost || s == nil && p.Kind().HostVisible() {
+		dev, s = nil, nil // such a view is filled by the CPU
+	}
+	if dev == nil && s == nil && !p.Kind().HostVisible() {
+		return fmt.Errorf("%w: a block cannot be filled with no stream when its resource names no device", mr.ErrNoDevice)
 	}
 	view, err := mr.ViewOf[byte](dev, p, size)
 	if err != nil {
 		return err
 	}
 	return view.Fill(value, s)
-}
-
-func fillBytes(memory []byte, value byte) {
-	if value == 0 {
-		clear(memory)
-		return
-	}
-	for filled := copy(memory, []byte{value}); filled < len(memory); {
-		filled += copy(memory[filled:], memory[:filled])
-	}
 }

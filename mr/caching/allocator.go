@@ -14,9 +14,7 @@ import (
 	"fmt"
 	"slices"
 	"sync"
-	"sync/atomic"
 
-	"github.com/gpumr/gpumr/internal/bypass"
 	"github.com/gpumr/gpumr/mr"
 	"github.com/gpumr/gpumr/mr/adapt"
 	"github.com/gpumr/gpumr/mr/device"
@@ -26,8 +24,12 @@ import (
 // An Allocator is a caching resource with an [adapt.Observer] built in.
 type Allocator[P mr.Pointer] struct {
 	observer *adapt.Observer[P]
-	sinks    *atomic.Int64 // with none, the observer is skipped too; nil if there is no pool to skip to
-	below    shortcut[P]
+	streams  *adapt.Ordered[P]
+	cache    cacheSwitch[P]
+
+	// Every buffer asks for these, so they are kept here to spare it the walk down the layers.
+	dev        *mr.Device
+	properties mr.Properties
 
 	mu       sync.Mutex // guards fraction, and keeps the cache's cap in step with it
 	fraction float64
@@ -57,72 +59,54 @@ func (c *config) forDevice(dev *mr.Device) (*Allocator[device.Ptr], error) {
 
 func compose[P mr.Pointer](cache store[P], opts pool.Options, direct mr.MemoryResource[P], neverOn bool) *Allocator[P] {
 	a := &Allocator[P]{fraction: 1}
-	a.below.cache = cacheSwitch[P]{store: cache, opts: opts, direct: direct, neverOn: neverOn}
-	a.below.cache.off.Store(neverOn)
-	a.below.streams = adapt.MultiStream[P](&a.below.cache)
-	if cache.pool == nil {
-		a.observer = adapt.Observe[P](a.below.streams)
-		return a
-	}
-	a.observer = adapt.Observe[P](&a.below)
-	a.sinks, a.below.marked = bypass.Load(a.observer), bypass.Load(a.below.streams)
-	return a
-}
-
-func (a *Allocator[P]) orZero() *Allocator[P] {
-	if a == nil {
-		return &Allocator[P]{}
-	}
+	a.cache = cacheSwitch[P]{store: cache, opts: opts, direct: direct, neverOn: neverOn}
+	a.cache.links = [2]mr.Link{mr.LinkTo(cache.resource), mr.LinkTo(direct)}
+	a.cache.off.Store(neverOn)
+	a.streams = adapt.MultiStream[P](&a.cache)
+	a.streams.SkipLiveCheck() // the pool and the switch report live blocks
+	a.observer = adapt.Observe[P](a.streams)
+	a.dev, a.properties = mr.DeviceOf(direct), mr.PropertiesOf[P](a.observer)
 	return a
 }
 
 // Allocate returns a block for work queued on s from now on. It never waits for queued work.
 func (a *Allocator[P]) Allocate(l mr.Layout, s *mr.Stream) (P, error) {
-	if a == nil || a.sinks == nil || a.sinks.Load() != 0 || !a.below.mayAllocate() {
-		return a.Observer().Allocate(l, s)
-	}
-	p, err := a.below.cache.pool.Allocate(l, s) // as the shortcut does, less a call
-	if err != nil {
-		return 0, a.below.cache.explain(err)
-	}
-	return p, nil
+	return a.observer.Allocate(l, s)
 }
 
 // Deallocate frees a block behind the work queued on s, and on the streams given to [Allocator.UseOn].
 func (a *Allocator[P]) Deallocate(p P, l mr.Layout, s *mr.Stream) error {
-	if a == nil || a.sinks == nil || a.sinks.Load() != 0 || !a.below.mayFree() {
-		return a.Observer().Deallocate(p, l, s)
-	}
-	return a.below.cache.pool.Deallocate(p, l, s)
+	return a.observer.Deallocate(p, l, s)
 }
+
+// Properties implements [mr.PropertyReporter].
+func (a *Allocator[P]) Properties() mr.Properties { return a.properties }
 
 // Upstream returns the top of the stack that the allocator is made of.
-func (a *Allocator[P]) Upstream() mr.MemoryResource[P] { return a.Observer() }
+func (a *Allocator[P]) Upstream() mr.MemoryResource[P] { return a.observer }
 
 // Observer returns the built-in observer, which takes a history and other sinks, labels and annotations.
-func (a *Allocator[P]) Observer() *adapt.Observer[P] {
-	if a == nil {
-		return nil
-	}
-	return a.observer
-}
+func (a *Allocator[P]) Observer() *adapt.Observer[P] { return a.observer }
 
 // Name says what is under the cache: "pages", "chunks" or "async".
-func (a *Allocator[P]) Name() string { return a.orZero().below.cache.name }
+func (a *Allocator[P]) Name() string { return a.cache.name }
 
 // Device returns the device of the memory.
-func (a *Allocator[P]) Device() *mr.Device { return mr.DeviceOf(a.orZero().below.cache.direct) }
+func (a *Allocator[P]) Device() *mr.Device { return a.dev }
 
 // Free is Deallocate for callers that do not know the block's layout.
 func (a *Allocator[P]) Free(p P, s *mr.Stream) error { return mr.Free(a, p, s) }
 
 // UseOn declares that work on s uses the block that p points into. See [adapt.Ordered.UseOn].
-func (a *Allocator[P]) UseOn(p P, s *mr.Stream) error { return a.orZero().below.streams.UseOn(p, s) }
+func (a *Allocator[P]) UseOn(p P, s *mr.Stream) error { return a.streams.UseOn(p, s) }
 
 // OnPressure adds a callback that may free memory before a request is refused. See [pool.Pool.OnPressure].
 // The driver's own pool calls none; put [adapt.Retry] on top of it.
 func (a *Allocator[P]) OnPressure(callback func(size int) (freed bool)) (remove func()) {
-	return a.orZero().below.cache.pool.OnPressure(callback)
+	if a.cache.pool == nil {
+		return func() {}
+	}
+	return a.cache.pool.OnPressure(callback)
 }
 
 // EmptyCache gives all idle memory back to the driver, that of private pools too. It may wait for queued work.
@@ -130,27 +114,24 @@ func (a *Allocator[P]) EmptyCache(ctx context.Context) error { return mr.Trim(ct
 
 // SetCaching switches the cache. While it is off, each new block comes straight from the driver, so that a memory
 // checker sees its bounds, and its free waits for the stream. Blocks from before stay valid, and are freed as usual.
-func (a *Allocator[P]) SetCaching(on bool) {
-	cache := &a.orZero().below.cache
-	cache.off.Store(!on || cache.neverOn)
-}
+func (a *Allocator[P]) SetCaching(on bool) { a.cache.off.Store(!on || a.cache.neverOn) }
 
 // Caching reports whether the cache is on.
-func (a *Allocator[P]) Caching() bool { return !a.orZero().below.cache.off.Load() }
+func (a *Allocator[P]) Caching() bool { return !a.cache.off.Load() }
 
 // SetMemoryFraction caps the bytes reserved at a share of the device's memory: 1 is no cap, and 0 allows nothing.
 // Lowering it stops growth, and frees nothing. The pool's MaxSize option, if it is lower, still holds.
 func (a *Allocator[P]) SetMemoryFraction(fraction float64) error {
-	if P(0).Kind() != mr.DeviceMemory || a.Device() == nil {
+	if P(0).Kind() != mr.DeviceMemory {
 		return fmt.Errorf("%w: a memory fraction needs an allocator of device memory", mr.ErrUnsupported)
 	}
-	size, err := capOf(a.Device(), fraction, a.below.cache.opts.MaxSize)
+	size, err := capOf(a.Device(), fraction, a.cache.opts.MaxSize)
 	if err != nil {
 		return err
 	}
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	if err = a.below.cache.setCap(size); err == nil {
+	if err = a.cache.setCap(size); err == nil {
 		a.fraction = fraction
 	}
 	return err
@@ -158,7 +139,6 @@ func (a *Allocator[P]) SetMemoryFraction(fraction float64) error {
 
 // MemoryFraction returns the share of the device's memory that may be reserved.
 func (a *Allocator[P]) MemoryFraction() float64 {
-	a = a.orZero()
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	return a.fraction
@@ -201,8 +181,5 @@ func (a *Allocator[P]) MappedSizes() (sizes []int) {
 
 // Close gives back the memory. It reports live blocks, which can still be freed. See [pool.Pool.Close].
 func (a *Allocator[P]) Close() error {
-	if a == nil || a.below.streams == nil {
-		return nil
-	}
-	return errors.Join(a.below.streams.Close(), a.below.cache.close())
+	return errors.Join(a.streams.Close(), a.cache.close())
 }

@@ -229,14 +229,13 @@ func TestBlocksOutliveASwitchOfTheCache(t *testing.T) {
 	base, err := r.BaseAllocation(p + 10)
 	require.NoError(t, err)
 	assert.Equal(t, mr.Block[device.Ptr]{Ptr: p, Layout: mr.Layout{Size: 3000}}, base)
-	lender, _ := mr.As[mr.Lender[device.Ptr]](r.allocator)
-	loan, err := lender.Lend(p)
+	_, end, err := mr.Export(r.allocator, p)
 	require.NoError(t, err)
-	require.NoError(t, loan.End())
+	require.NoError(t, end())
 
 	freeCached()
 	r.SetCaching(true)
-	assert.ErrorContains(t, r.Close(), "1 live block(s) outside the cache")
+	assert.ErrorContains(t, r.Close(), "1 live block(s), 2.93 KiB in all, outside the cache")
 	assert.NoError(t, r.Close(), "it says so once, as a pool does")
 	freeDirect()
 	assert.Zero(t, r.gpu.Used(0))
@@ -388,26 +387,4 @@ func TestPressureCallbacksMayCallBackLieOrPanic(t *testing.T) {
 		free()
 		take(t, r.allocator, 2*mib, r.s)
 	})
-}
-
-func TestNilAndZeroAllocatorsRefuseAndCloseQuietly(t *testing.T) {
-	for _, a := range []*allocator{nil, {}} {
-		_, err := a.Allocate(mr.Layout{Size: 1}, nil)
-		assert.Error(t, err)
-		assert.Error(t, a.Deallocate(256, mr.Layout{Size: 1}, nil))
-		assert.Error(t, a.UseOn(256, nil))
-		assert.ErrorIs(t, a.SetMemoryFraction(1), mr.ErrUnsupported)
-		assert.ErrorIs(t, a.Free(256, nil), mr.ErrInvalidPointer)
-		_, err = a.BaseAllocation(256)
-		assert.ErrorIs(t, err, mr.ErrInvalidPointer)
-		a.SetCaching(a.Caching())
-		a.OnPressure(func(int) bool { return false })()
-		a.Observer().Attach(&adapt.Tracker{})()
-		assert.Zero(t, adapt.SnapshotOf(a))
-		assert.Zero(t, a.TorchStats()["active.all.peak"]+len(a.MappedSizes())+len(a.Name()))
-		assert.Zero(t, a.MemoryFraction())
-		assert.NoError(t, errors.Join(a.EmptyCache(t.Context()), a.Close()))
-	}
-	_, err := caching.New(nil, caching.Options{})
-	assert.ErrorIs(t, err, mr.ErrNoDevice)
 }

@@ -1,7 +1,6 @@
 package caching
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -69,18 +68,13 @@ func (m *Machine) start() (err error) {
 }
 
 // Count returns the number of devices.
-func (m *Machine) Count() int { return m.orZero().count }
+func (m *Machine) Count() int { return m.count }
 
 // Pinned returns the allocator of pinned memory.
-func (m *Machine) Pinned() *Allocator[pinned.Ptr] { return m.orZero().pinned }
-
-func (m *Machine) orZero() *Machine { return cmp.Or(m, &Machine{}) }
+func (m *Machine) Pinned() *Allocator[pinned.Ptr] { return m.pinned }
 
 // Allocator returns the allocator of a device, counting from 0. Streams come from its [Allocator.Device].
 func (m *Machine) Allocator(ordinal int) (*Allocator[device.Ptr], error) {
-	if m.orZero().home == nil {
-		return nil, fmt.Errorf("%w: the machine was not made by Open", mr.ErrNoDevice)
-	}
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	if m.closed {
@@ -102,7 +96,6 @@ func (m *Machine) Allocator(ordinal int) (*Allocator[device.Ptr], error) {
 }
 
 func (m *Machine) opened() []*Allocator[device.Ptr] {
-	m = m.orZero()
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	return slices.Collect(maps.Values(m.devices))
@@ -123,19 +116,17 @@ func (m *Machine) EmptyCache(ctx context.Context) (err error) {
 	for _, a := range m.opened() {
 		err = errors.Join(err, a.EmptyCache(ctx))
 	}
-	if m.Pinned() != nil {
-		err = errors.Join(err, m.pinned.EmptyCache(ctx))
-	}
-	return err
+	return errors.Join(err, m.pinned.EmptyCache(ctx))
 }
 
 // Close closes the allocators, and the devices with their streams. It is repeatable.
-func (m *Machine) Close() error {
-	m = m.orZero()
+func (m *Machine) Close() (err error) {
 	m.mu.Lock()
 	m.closed = true
 	m.mu.Unlock()
-	err := m.pinned.Close()
+	if m.pinned != nil { // Open may have failed before it
+		err = m.pinned.Close()
+	}
 	for _, a := range m.opened() {
 		err = errors.Join(err, a.Close(), a.Device().Close())
 	}

@@ -94,12 +94,8 @@ func TestPinnedBlocksWaitForEveryStreamThatUsedThem(t *testing.T) {
 }
 
 func TestAMissingMachine(t *testing.T) {
-	m, err := caching.Open("nope", caching.Options{})
+	_, err := caching.Open("nope", caching.Options{})
 	assert.ErrorContains(t, err, `"nope"`)
-	_, err = m.Allocator(0)
-	assert.ErrorIs(t, err, mr.ErrNoDevice)
-	assert.Zero(t, m.Count())
-	assert.NoError(t, errors.Join(m.EmptyCache(t.Context()), m.Close()))
 }
 
 func TestAPinnedBlockStaysActiveUntilTheWorkBeforeItsFreeIsDone(t *testing.T) {

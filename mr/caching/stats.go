@@ -8,23 +8,22 @@ import (
 )
 
 // Stats returns the allocator's figures, the largest free block among them. [mr.ResetStats] starts them afresh.
-func (a *Allocator[P]) Stats() mr.Stats { return a.orZero().below.streams.Stats() }
+func (a *Allocator[P]) Stats() mr.Stats { return a.streams.Stats() }
 
 // TorchStats returns the figures under the keys of torch.cuda.memory_stats, such as "reserved_bytes.all.peak".
 // Keys with no meaning here are left out, such as those of the small and large pools: there is only one.
 // It walks every block.
 func (a *Allocator[P]) TorchStats() map[string]int {
-	a = a.orZero()
 	// Below the layer that puts off the free of a block used on other streams, that block is still live: it is active.
-	s, active := a.Stats(), a.below.cache.Stats()
+	s, active := a.Stats(), a.cache.stats()
 	pending, stranded := countSpans(mr.SegmentsOf(a))
 	view := map[string]int{
 		"inactive_split.all.current":       stranded,
 		"inactive_split_bytes.all.current": s.Fragmented,
-		"max_split_size":                   cmp.Or(a.below.cache.opts.MaxSplitSize, -1),
+		"max_split_size":                   cmp.Or(a.cache.opts.MaxSplitSize, -1),
 		"num_alloc_retries":                s.Retries,
 		"num_ooms":                         s.Failures,
-		"num_oom_rejections":               int(a.below.cache.rejections.Load()),
+		"num_oom_rejections":               int(a.cache.rejections.Load()),
 		"num_sync_all_streams":             s.HostWaits,
 		"num_device_alloc":                 s.Segments.Added,
 		"num_device_free":                  s.Segments.Removed,
@@ -42,8 +41,7 @@ func (a *Allocator[P]) TorchStats() map[string]int {
 
 // withPending takes back the frees that the pool itself is holding.
 func withPending(g mr.Gauge, pending int) mr.Gauge {
-	g.Current += pending
-	g.Peak, g.Removed = max(g.Peak, g.Current), max(g.Removed-pending, 0)
+	g.Restore(pending)
 	return g
 }
 

@@ -5,16 +5,18 @@ import (
 	"fmt"
 	"sync/atomic"
 
-	"github.com/gpumr/gpumr/internal/fanout"
 	"github.com/gpumr/gpumr/mr"
+	"github.com/gpumr/gpumr/mr/driver"
 	"github.com/gpumr/gpumr/mr/pool"
 )
 
 // A cacheSwitch sends new requests to the store or straight to the driver, and each free to where its block came from.
+// It is an [mr.Junction] of the two.
 type cacheSwitch[P mr.Pointer] struct {
 	store[P]
 	opts    pool.Options // as the user gave them
 	direct  mr.MemoryResource[P]
+	links   [2]mr.Link // to the store and to direct
 	neverOn bool
 
 	off, closed atomic.Bool
@@ -50,7 +52,7 @@ func (c *cacheSwitch[P]) explain(err error) error {
 		c.rejections.Add(1)
 	}
 	if c.off.Load() {
-		now := c.Stats()
+		now := c.stats()
 		amended.Live, amended.Pending = now.Live.Current, now.Pending
 		amended.Cached, amended.LargestFree = now.Cached, now.LargestFree
 		idle := now.Cached + now.Pending - now.Fragmented
@@ -64,37 +66,46 @@ func (c *cacheSwitch[P]) byFraction(refusal *mr.OutOfMemoryError) bool {
 	if refusal.Limit == 0 || refusal.Limit == c.opts.MaxSize {
 		return false
 	}
-	return c.opts.Headroom == 0 || c.Stats().Reserved.Current+refusal.Requested > refusal.Limit
+	return c.opts.Headroom == 0 || c.stats().Reserved.Current+refusal.Requested > refusal.Limit
 }
 
 func (c *cacheSwitch[P]) Deallocate(p P, l mr.Layout, s *mr.Stream) error {
-	owner := c.owner(p)
-	err := owner.Deallocate(p, l, s)
-	if err == nil && owner == c.direct {
+	if c.uncached.Load() == 0 || !c.isUncached(p) {
+		return c.resource.Deallocate(p, l, s)
+	}
+	err := c.direct.Deallocate(p, l, s)
+	if err == nil {
 		c.uncached.Add(-1)
 	}
 	return err
 }
 
-func (c *cacheSwitch[P]) owner(p P) mr.MemoryResource[P] {
-	if c.uncached.Load() > 0 {
-		if _, found := mr.Lookup(c.direct, p); found {
-			return c.direct
-		}
-	}
-	return c.resource
+func (c *cacheSwitch[P]) isUncached(p P) bool {
+	_, found := mr.Lookup(c.direct, p)
+	return found
 }
 
+// Upstream names the store, so that mr.As finds the pool.
 func (c *cacheSwitch[P]) Upstream() mr.MemoryResource[P] { return c.resource }
 
-func (c *cacheSwitch[P]) Lookup(p P) (mr.Block[P], bool) { return mr.Lookup(c.owner(p), p) }
+func (c *cacheSwitch[P]) Upstreams() []mr.Link { return c.links[:] }
 
-func (c *cacheSwitch[P]) Lend(p P) (mr.Loan, error) { return fanout.Lend(c.owner(p), p) }
+func (c *cacheSwitch[P]) Source(addr driver.Addr) mr.Link {
+	if c.isUncached(P(addr)) {
+		return c.links[1]
+	}
+	return c.links[0]
+}
 
-func (c *cacheSwitch[P]) Stats() mr.Stats { return fanout.Set[P]{c.resource, c.direct}.Stats() }
+// Properties are the store's. That a free waits while the cache is off is the point of switching it off.
+func (c *cacheSwitch[P]) Properties() mr.Properties { return mr.PropertiesOf(c.resource) }
+
+func (c *cacheSwitch[P]) stats() mr.Stats {
+	stats, _ := mr.StatsOf[P](c)
+	return stats
+}
 
 func (c *cacheSwitch[P]) ResetStats(which mr.Reset) {
-	mr.ResetStats(c.direct, which)
 	if which&mr.Totals != 0 {
 		c.rejections.Store(0)
 	}
@@ -102,8 +113,9 @@ func (c *cacheSwitch[P]) ResetStats(which mr.Reset) {
 
 func (c *cacheSwitch[P]) close() error {
 	err := c.release()
-	if live := c.uncached.Load(); !c.closed.Swap(true) && live > 0 {
-		err = errors.Join(err, fmt.Errorf("the allocator was closed with %d live block(s) outside the cache", live))
+	uncached, _ := mr.StatsOf(c.direct)
+	if live := uncached.CheckClose("allocator"); !c.closed.Swap(true) && live != nil {
+		err = errors.Join(err, fmt.Errorf("%w, outside the cache", live))
 	}
 	return err
 }

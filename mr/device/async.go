@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"slices"
 	"sync"
 
 	"github.com/gpumr/gpumr/internal/units"
@@ -32,28 +31,16 @@ type Async struct {
 	plain mr.MemoryResource[Ptr]
 	pool  *driverPool // nil if the driver has none
 
+	blocks mr.BlockTable[Ptr, driver.Addr] // each with its address before alignment
+	held   mr.FenceQueue[driver.Addr]      // freed on a stream that could not take the free: a capturing or closed one
+
 	mu     sync.Mutex // guards the fields below
 	open   bool
-	live   map[Ptr]asyncBlock
-	held   []heldBlock // freed during a capture
-	unseen []mr.Fence  // behind frees on volatile streams, which the device does not wait for
-	busy   int         // calls that use the pool outside the lock
-	queued bool        // frees have been queued since the last wait
-	stats  mr.Stats
+	users  int      // blocks that have not gone back to the pool, and calls that use it outside the lock
+	unseen mr.Uses  // frees on volatile streams, which the device does not wait for
+	queued bool     // frees have been queued since the last wait
+	stats  mr.Stats // what the table does not count
 }
-
-type asyncBlock struct {
-	layout mr.Layout
-	base   driver.Addr // before alignment
-}
-
-type heldBlock struct {
-	base  driver.Addr
-	fence mr.Fence
-}
-
-// released reports whether the block's graph is closed, so that only its launches stand in the way.
-func (b heldBlock) released() bool { return !b.fence.HeldByGraph() }
 
 // NewAsync returns a resource over the driver's pool. Where there is none, it warns once and acts as [New] does.
 // HIP's pool has known faults, which is why nothing uses it unasked.
@@ -61,7 +48,7 @@ func NewAsync(dev *mr.Device, opts AsyncOptions) (*Async, error) {
 	if opts.InitialSize < 0 || opts.MaxIdle < 0 {
 		return nil, fmt.Errorf("%w: InitialSize and MaxIdle cannot be negative", mr.ErrInvalidLayout)
 	}
-	a := &Async{plain: New(dev), open: true, live: map[Ptr]asyncBlock{}}
+	a := &Async{plain: New(dev), open: true}
 	var err error
 	if a.pool, err = newDriverPool(dev, opts); errors.Is(err, mr.ErrUnsupported) {
 		cmp.Or(opts.Logger, slog.Default()).Warn("no stream-ordered pool; using plain allocation", "device", dev.String())
@@ -75,7 +62,6 @@ var errAsyncClosed = fmt.Errorf("the async resource is %w", mr.ErrClosed)
 
 // Allocate implements [mr.MemoryResource].
 func (a *Async) Allocate(l mr.Layout, s *mr.Stream) (Ptr, error) {
-	a = a.orClosed()
 	if err := l.Check(); err != nil || l.Size == 0 {
 		return 0, err
 	}
@@ -87,7 +73,7 @@ func (a *Async) Allocate(l mr.Layout, s *mr.Stream) (Ptr, error) {
 		p, err := a.plain.Allocate(l, s)
 		return p, a.explain(err)
 	}
-	if err := errors.Join(a.pool.dev.Accepts(mr.DeviceMemory, s), a.freeHeld()); err != nil {
+	if err := errors.Join(a.pool.dev.Accepts(mr.DeviceMemory, s), a.freeHeld(false)); err != nil {
 		return 0, err
 	}
 	var base driver.Addr
@@ -103,9 +89,10 @@ func (a *Async) Allocate(l mr.Layout, s *mr.Stream) (Ptr, error) {
 	}
 	p := Ptr(units.RoundUp(base, l.Alignment()))
 	a.update(func() {
-		a.live[p] = asyncBlock{l, base}
-		a.count(l, (*mr.Gauge).Add)
+		a.users++
+		a.stats.Allocated.Add(units.RoundUp(l.Size, mr.DefaultAlign))
 	})
+	a.blocks.Add(p, l, base)
 	return p, nil
 }
 
@@ -117,7 +104,7 @@ func (a *Async) explain(err error) error {
 	}
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	if !a.queued && !slices.ContainsFunc(a.held, heldBlock.released) {
+	if !a.queued && a.held.Waiter() == nil {
 		return err
 	}
 	amended := *refusal
@@ -127,60 +114,34 @@ func (a *Async) explain(err error) error {
 
 // Deallocate implements [mr.MemoryResource]. It does not wait, except for a block that is a plain allocation.
 func (a *Async) Deallocate(p Ptr, l mr.Layout, s *mr.Stream) error {
-	a = a.orClosed()
-	if a.plain == nil {
-		return errAsyncClosed
-	}
-	a.mu.Lock()
-	block, ours := a.live[p]
-	if !ours {
-		a.mu.Unlock()
+	if _, _, ours := a.blocks.Lookup(p); !ours {
 		return a.plain.Deallocate(p, l, s)
 	}
-	// The block leaves the table first: the driver may hand out its address before the free returns.
-	delete(a.live, p)
-	a.busy++
-	a.mu.Unlock()
-	defer a.leave()
-
-	err := a.pool.dev.Accepts(mr.DeviceMemory, s)
-	if !block.layout.Matches(l) {
-		err = fmt.Errorf("%w: %#x was allocated as %+v, not %+v", mr.ErrInvalidLayout, uintptr(p), block.layout, l)
+	err := a.blocks.Free(p, l, func(base driver.Addr, _ mr.Uses) error { return a.free(base, s) })
+	if err != nil {
+		return err
 	}
-	if err == nil {
-		err = a.free(block.base, s)
-	}
+	var open bool
 	a.update(func() {
-		if err != nil {
-			a.live[p] = block
-			return
-		}
-		a.queued = true
-		a.count(l, (*mr.Gauge).Remove)
+		open, a.queued = a.open, true
+		a.stats.Allocated.Remove(units.RoundUp(l.Size, mr.DefaultAlign))
 	})
-	return err
+	if !open && a.held.Len() > 0 { // no later call will come
+		_ = a.Trim(context.Background(), 0) // the free is done; if this fails, so will the next Close
+	}
+	return nil
 }
 
 // Close waits for queued work and gives the pool back. Live blocks are reported, and can still be freed.
 // If an open graph holds a block, call Close again after closing the graph.
 func (a *Async) Close() error {
-	a = a.orClosed()
 	var wasOpen bool
 	a.update(func() { wasOpen, a.open = a.open, false })
 	err := a.Trim(context.Background(), 0)
-	if stats := a.Stats(); wasOpen && stats.Blocks.Current > 0 {
-		err = errors.Join(err, fmt.Errorf("the async resource was closed with %d live blocks of %s in all",
-			stats.Blocks.Current, units.Format(stats.Live.Current)))
+	if wasOpen {
+		err = errors.Join(err, a.Stats().CheckClose("async resource"))
 	}
 	return err
-}
-
-// orClosed lets a nil resource act as the zero one does.
-func (a *Async) orClosed() *Async {
-	if a == nil {
-		return new(Async)
-	}
-	return a
 }
 
 // enter keeps the driver's pool alive until leave. It fails if that is gone, or if the caller needs the resource open.
@@ -190,20 +151,20 @@ func (a *Async) enter(needOpen bool) bool {
 	if needOpen && !a.open || a.pool != nil && a.pool.destroyed {
 		return false
 	}
-	a.busy++
+	a.users++
 	return true
 }
 
 func (a *Async) leave() {
 	a.mu.Lock()
-	a.busy--
-	last := a.pool != nil && !a.open && a.busy+len(a.live)+len(a.held) == 0
+	a.users--
+	last := a.pool != nil && !a.open && a.users == 0
 	if last {
 		a.pool.destroyed = true
 	}
 	a.mu.Unlock()
 	if last {
-		_ = a.pool.dev.Undo(a.pool.destroy) // the caller's own work is done, and it could not try again
+		_ = a.pool.dev.Undo(a.pool.undo.Run) // the caller's own work is done, and it could not try again
 	}
 }
 
@@ -211,10 +172,4 @@ func (a *Async) update(change func()) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	change()
-}
-
-func (a *Async) count(l mr.Layout, change func(*mr.Gauge, int)) {
-	change(&a.stats.Blocks, 1)
-	change(&a.stats.Live, l.Size)
-	change(&a.stats.Allocated, units.RoundUp(l.Size, mr.DefaultAlign))
 }

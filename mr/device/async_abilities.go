@@ -7,12 +7,12 @@ import (
 )
 
 // Device implements [mr.DeviceBinder].
-func (a *Async) Device() *mr.Device { return mr.DeviceOf(a.orClosed().plain) }
+func (a *Async) Device() *mr.Device { return mr.DeviceOf(a.plain) }
 
 // GrantPeer implements [mr.PeerGranter] by refusing: the driver's peer switch does not cover its pools. [mr.Copy] works
 // between devices all the same.
 func (a *Async) GrantPeer(peer *mr.Device) error {
-	if a.orClosed().pool == nil {
+	if a.pool == nil {
 		return nil
 	}
 	return fmt.Errorf("%w: %v cannot be given access to the driver's pool; use package pool", mr.ErrUnsupported, peer)
@@ -20,26 +20,20 @@ func (a *Async) GrantPeer(peer *mr.Device) error {
 
 // Lookup implements [mr.Finder].
 func (a *Async) Lookup(p Ptr) (mr.Block[Ptr], bool) {
-	a = a.orClosed()
 	if found, ok := mr.Lookup(a.plain, p); ok {
 		return found, true
 	}
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	if block, ok := a.live[p]; ok {
-		return mr.Block[Ptr]{Ptr: p, Layout: block.layout}, true
-	}
-	for start, block := range a.live {
-		if p-start < Ptr(block.layout.Size) {
-			return mr.Block[Ptr]{Ptr: start, Layout: block.layout}, true
-		}
-	}
-	return mr.Block[Ptr]{}, false
+	block, _, found := a.blocks.Lookup(p)
+	return block, found
+}
+
+// Properties implements [mr.PropertyReporter]. The free of a plain allocation waits.
+func (a *Async) Properties() mr.Properties {
+	return mr.Properties{FreeWaits: mr.PropertiesOf(a.plain).FreeWaits, ReusesInStreamOrder: a.pool != nil}
 }
 
 // Stats implements [mr.StatsReporter]. Reserved is asked of the driver now, so its peak is the most that Stats has seen.
 func (a *Async) Stats() mr.Stats {
-	a = a.orClosed()
 	reserved := 0
 	if a.pool != nil && a.enter(false) {
 		reserved, _ = a.pool.PoolReserved(a.pool.handle) // 0 stands for unknown
@@ -51,12 +45,12 @@ func (a *Async) Stats() mr.Stats {
 	a.stats.Reserved.Add(max(0, reserved-a.stats.Reserved.Current))
 	a.stats.Reserved.Remove(a.stats.Reserved.Current - reserved)
 	a.stats.Cached = max(0, reserved-a.stats.Allocated.Current)
-	return a.stats.Plus(plain)
+	return a.stats.Plus(a.blocks.Stats()).Plus(plain)
 }
 
 // ResetStats implements [mr.StatsResetter].
 func (a *Async) ResetStats(which mr.Reset) {
-	a = a.orClosed()
 	mr.ResetStats(a.plain, which)
+	a.blocks.ResetStats(which)
 	a.update(func() { a.stats.Reset(which) })
 }

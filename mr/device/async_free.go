@@ -6,69 +6,64 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"slices"
 
 	"github.com/gpumr/gpumr/mr"
 	"github.com/gpumr/gpumr/mr/driver"
 )
 
+// free gives a block to the driver behind the work on s, or else holds it until that work is done.
 func (a *Async) free(base driver.Addr, s *mr.Stream) error {
+	if err := a.pool.dev.Accepts(mr.DeviceMemory, s); err != nil {
+		return err
+	}
 	if s == nil {
-		return a.pool.FreeAsync(base, a.pool.idle)
+		return a.freeIdle(base)
 	}
 	err := s.Enqueue(func(on driver.Stream) error { return a.pool.FreeAsync(base, on) })
-	if err == nil && s.Volatile() {
-		a.follow(s)
+	if err == nil {
+		if s.Volatile() {
+			a.update(func() { _ = a.unseen.Add(s) }) // if that fails, a trim merely does not wait for it
+		}
+		a.leave()
 	}
 	if !errors.Is(err, mr.ErrClosed) && !errors.Is(err, mr.ErrCapturing) {
 		return err
 	}
-	f, err := s.Fence()
-	if err != nil {
-		return err
+	f, err := s.ReuseFence()
+	if err == nil {
+		a.held.Add(f, base)
 	}
-	if f.HeldByGraph() {
-		a.update(func() { a.held = append(a.held, heldBlock{base, f}) })
-		return nil
-	}
-	return a.pool.freeAfter(base, f)
+	return err
 }
 
-// follow notes a free on a volatile stream. If that fails, a trim merely does not wait for it.
-func (a *Async) follow(s *mr.Stream) {
-	f, _ := s.Fence()
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	if len(a.unseen) == cap(a.unseen) {
-		a.unseen = slices.DeleteFunc(a.unseen, func(old mr.Fence) bool {
-			done, _ := old.Done()
-			return done
-		})
+// freeIdle frees a block that nothing uses.
+func (a *Async) freeIdle(base driver.Addr) error {
+	err := a.pool.FreeAsync(base, a.pool.idle)
+	if err == nil {
+		a.leave()
 	}
-	a.unseen = append(a.unseen, f)
+	return err
 }
 
-// freeHeld frees the held blocks whose work is done.
-func (a *Async) freeHeld() (err error) {
-	var held []heldBlock
-	a.update(func() { held, a.held = a.held, nil })
-	held = slices.DeleteFunc(held, func(b heldBlock) bool {
-		done, failed := b.fence.Done()
-		if done {
-			failed = a.pool.FreeAsync(b.base, a.pool.idle)
+// freeHeld frees the held blocks that a sweep finds to be idle.
+func (a *Async) freeHeld(thorough bool) (err error) {
+	var idle []driver.Addr
+	if found := func(base driver.Addr) { idle = append(idle, base) }; thorough {
+		err = a.held.SweepAll(found)
+	} else {
+		err = a.held.Sweep(found)
+	}
+	for _, base := range idle {
+		if failure := a.pool.dev.Housekeep(func() error { return a.freeIdle(base) }); failure != nil {
+			a.held.Add(mr.Fence{}, base)
+			err = cmp.Or(err, failure)
 		}
-		err = cmp.Or(err, failed)
-		return done && failed == nil
-	})
-	if len(held) > 0 {
-		a.update(func() { a.held = append(a.held, held...) })
 	}
 	return err
 }
 
 // Trim waits for the device's queued work, and has the driver give back idle memory down to keep bytes.
 func (a *Async) Trim(ctx context.Context, keep int) error {
-	a = a.orClosed()
 	if a.pool == nil || !a.enter(false) {
 		return nil
 	}
@@ -76,7 +71,7 @@ func (a *Async) Trim(ctx context.Context, keep int) error {
 	a.update(func() { a.queued = false })
 	err := a.awaitFrees(ctx)
 	if err == nil {
-		err = errors.Join(a.freeHeld(), a.pool.flush(), a.pool.TrimPool(a.pool.handle, keep))
+		err = errors.Join(a.freeHeld(true), a.pool.flush(), a.pool.TrimPool(a.pool.handle, keep))
 	}
 	if err != nil {
 		a.update(func() { a.queued = true })
@@ -86,18 +81,12 @@ func (a *Async) Trim(ctx context.Context, keep int) error {
 
 // awaitFrees waits for the work before every free, bar those that an open graph holds.
 func (a *Async) awaitFrees(ctx context.Context) error {
-	a.mu.Lock()
-	fences := slices.Clone(a.unseen)
-	for _, b := range a.held {
-		if b.released() {
-			fences = append(fences, b.fence)
-		}
-	}
-	a.mu.Unlock()
-	for _, f := range fences {
+	var unseen mr.Fence
+	a.update(func() { unseen, _ = a.unseen.Fence(nil) }) // it has only fences, so none has to be taken
+	for _, f := range []mr.Fence{unseen, a.held.Fence()} {
 		if err := f.Wait(ctx); err != nil {
 			return err
 		}
 	}
-	return a.pool.dev.Synchronize(ctx)
+	return a.pool.dev.AwaitIdle(ctx)
 }

@@ -110,7 +110,7 @@ func TestAsyncOutlivesItsCloseWhileABlockIsLive(t *testing.T) {
 	require.NoError(t, err)
 	block, _ := a.Lookup(b.Ptr() + 999)
 	assert.Equal(t, b.Ptr(), block.Ptr)
-	assert.ErrorContains(t, a.Close(), "1 live blocks of 1000 B")
+	assert.ErrorContains(t, a.Close(), "1 live block(s), 1000 B")
 	require.NoError(t, dev.Close())
 	assert.Equal(t, 1, gpu.Live().Pools)
 	require.NoError(t, b.Free())
@@ -131,19 +131,6 @@ func TestNewAsyncLeavesNothingBehindWhenItFails(t *testing.T) {
 	assert.ErrorIs(t, err, mr.ErrNoDevice)
 	_, err = new(device.Async).Allocate(mr.Layout{Size: 1}, nil)
 	assert.ErrorIs(t, err, mr.ErrClosed)
-}
-
-func TestANilAsyncIsClosed(t *testing.T) {
-	var a *device.Async
-	_, err := a.Allocate(mr.Layout{Size: 1}, nil)
-	assert.ErrorIs(t, err, mr.ErrClosed)
-	assert.ErrorIs(t, a.Deallocate(256, mr.Layout{Size: 1}, nil), mr.ErrClosed)
-	a.ResetStats(mr.Peaks)
-	_, found := a.Lookup(256)
-	assert.False(t, found)
-	assert.Zero(t, a.Stats())
-	assert.Nil(t, a.Device())
-	assert.NoError(t, errors.Join(a.Trim(t.Context(), 0), a.GrantPeer(nil), a.Close()))
 }
 
 func TestAsyncDoesNotPretendToGrantAPeer(t *testing.T) {

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"sync"
 
+	"github.com/gpumr/gpumr/internal/undo"
 	"github.com/gpumr/gpumr/mr"
 	"github.com/gpumr/gpumr/mr/driver"
 )
@@ -21,13 +22,13 @@ type chunkKey struct {
 }
 
 type chunk struct {
-	base    driver.Addr
-	imports int
-	undo    cleanUps
+	base     driver.Addr
+	imports  int
+	cleanUps undo.Steps
 }
 
-// openChunk returns where a chunk is mapped, which it stays until undo has run.
-func openChunk(dev *mr.Device, sharer driver.Sharer, token driver.Token, undo *cleanUps) (driver.Addr, error) {
+// openChunk returns where a chunk is mapped, which it stays until the clean-ups have run.
+func openChunk(dev *mr.Device, sharer driver.Sharer, token driver.Token, cleanUps *undo.Steps) (driver.Addr, error) {
 	key := chunkKey{dev.Backend(), dev.Info().Context, token}
 	chunks.Lock()
 	defer chunks.Unlock()
@@ -42,13 +43,13 @@ func openChunk(dev *mr.Device, sharer driver.Sharer, token driver.Token, undo *c
 		if c.base, err = sharer.ImportMemory(token); err != nil {
 			return 0, errors.Join(err, release())
 		}
-		c.undo.add(release)
-		c.undo.add(func() error { delete(chunks.open, key); return nil })
-		c.undo.add(func() error { return sharer.CloseMemory(c.base) })
+		c.cleanUps.Add(release)
+		c.cleanUps.Add(func() error { delete(chunks.open, key); return nil })
+		c.cleanUps.Add(func() error { return sharer.CloseMemory(c.base) })
 		chunks.open[key] = c
 	}
 	c.imports++
-	undo.add(c.leave)
+	cleanUps.Add(c.leave)
 	return c.base, nil
 }
 
@@ -60,5 +61,5 @@ func (c *chunk) leave() error {
 		c.imports--
 		return nil
 	}
-	return c.undo.run()
+	return c.cleanUps.Run()
 }

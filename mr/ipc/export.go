@@ -7,6 +7,7 @@ import (
 	"os"
 	"sync"
 
+	"github.com/gpumr/gpumr/internal/undo"
 	"github.com/gpumr/gpumr/mr"
 	"github.com/gpumr/gpumr/mr/device"
 	"github.com/gpumr/gpumr/mr/driver"
@@ -15,49 +16,46 @@ import (
 
 // Exported is a block on offer to other processes.
 type Exported struct {
-	handle Handle
-	offer  *lease.Offer
-	undo   cleanUps
-	putOff sync.Once
+	handle   Handle
+	offer    *lease.Offer
+	cleanUps undo.Steps
+	putOff   sync.Once
 }
 
 // Export offers the live block of r that starts at p. Importers see it as the work queued so far on s leaves it; a nil
 // stream promises that it is ready.
 //
-// Until the export has ended, the block does not move, and its free is put off by a pool and refused by [device.New].
+// Until the export has ended, the block does not move, and its free is put off. Only [device.New] refuses the free of
+// a bare block instead.
 func Export(r mr.MemoryResource[device.Ptr], p device.Ptr, s *mr.Stream) (*Exported, error) {
 	e := &Exported{}
 	if err := e.open(r, p, s); err != nil {
-		return nil, errors.Join(fmt.Errorf("ipc: export: %w", err), mr.DeviceOf(r).Undo(e.undo.run))
+		return nil, errors.Join(fmt.Errorf("ipc: export: %w", err), mr.DeviceOf(r).Undo(e.cleanUps.Run))
 	}
 	return e, nil
 }
 
 func (e *Exported) open(r mr.MemoryResource[device.Ptr], p device.Ptr, s *mr.Stream) error {
-	lender, ok := mr.As[mr.Lender[device.Ptr]](r)
-	if !ok {
-		return fmt.Errorf("%w: the resource cannot hold a block in place; use a pool or device.New", mr.ErrUnsupported)
-	}
 	dev := mr.DeviceOf(r)
-	sharer, err := useDevice(dev, s, &e.undo)
+	sharer, err := useDevice(dev, s, &e.cleanUps)
 	if err != nil {
 		return err
 	}
-	loan, err := lender.Lend(p)
+	pages, end, err := mr.Export(r, p)
 	if err != nil {
 		return err
 	}
-	e.undo.add(loan.End)
-	block, live := mr.Lookup(r, p)
-	if !live || block.Ptr != p {
+	e.cleanUps.Add(end)
+	block, _ := mr.Lookup(r, p)
+	if block.Ptr != p {
 		return fmt.Errorf("%w: no live block starts at %#x", mr.ErrInvalidPointer, uintptr(p))
 	}
 
 	e.handle = newHandle(dev.Backend().Name(), block.Layout.Size)
-	if loan.Pages == nil {
+	if pages == nil {
 		err = e.describeChunk(sharer, driver.Addr(p))
 	} else {
-		err = e.describePages(sharer, driver.Addr(p), loan.Pages)
+		err = e.describePages(sharer, driver.Addr(p), pages)
 	}
 	if err == nil && s != nil {
 		err = e.recordEvent(dev.Driver(), sharer, s)
@@ -65,7 +63,7 @@ func (e *Exported) open(r mr.MemoryResource[device.Ptr], p device.Ptr, s *mr.Str
 	if err != nil {
 		return err
 	}
-	e.offer, err = lease.NewOffer(func(l *lease.Lease) error { return sendPages(l, sharer, loan.Pages) })
+	e.offer, err = lease.NewOffer(func(l *lease.Lease) error { return sendPages(l, sharer, pages) })
 	if err != nil {
 		return err
 	}
@@ -118,7 +116,7 @@ func (e *Exported) recordEvent(d driver.Device, sharer driver.Sharer, s *mr.Stre
 	if err != nil {
 		return err
 	}
-	e.undo.add(func() error { return d.DestroyEvent(event) })
+	e.cleanUps.Add(func() error { return d.DestroyEvent(event) })
 	if err := s.Enqueue(func(on driver.Stream) error { return d.Record(event, on) }); err != nil {
 		return err
 	}
@@ -129,20 +127,14 @@ func (e *Exported) recordEvent(d driver.Device, sharer driver.Sharer, s *mr.Stre
 
 // Handle returns what to send. It can be imported any number of times, until Close.
 func (e *Exported) Handle() Handle {
-	if e == nil {
-		return Handle{}
-	}
 	return e.handle
 }
 
 // Close withdraws the handle, and does not wait for importers. The export ends now or, if imports are open, by itself
 // when the last is closed. Close is repeatable.
 func (e *Exported) Close() error {
-	if e == nil || e.offer == nil {
-		return nil
-	}
 	if imported := e.offer.Withdraw(); !imported {
-		return e.undo.run()
+		return e.cleanUps.Run()
 	}
 	// What fails here is tried again, and reported, by Wait or another Close.
 	e.putOff.Do(func() { go func() { _ = e.Wait(context.Background()) }() })
@@ -151,12 +143,9 @@ func (e *Exported) Close() error {
 
 // Wait waits until the export has ended: it is closed, and so is every import, with its work complete.
 func (e *Exported) Wait(ctx context.Context) error {
-	if e == nil || e.offer == nil {
-		return nil
-	}
 	select {
 	case <-e.offer.Ended():
-		return e.undo.run()
+		return e.cleanUps.Run()
 	case <-ctx.Done():
 		return ctx.Err()
 	}

@@ -6,8 +6,9 @@ import (
 	"errors"
 	"fmt"
 	"sync/atomic"
-	"time"
 
+	"github.com/gpumr/gpumr/internal/poll"
+	"github.com/gpumr/gpumr/internal/undo"
 	"github.com/gpumr/gpumr/mr"
 	"github.com/gpumr/gpumr/mr/device"
 	"github.com/gpumr/gpumr/mr/driver"
@@ -16,9 +17,9 @@ import (
 
 // Imported is another process's block, mapped in this one. Use it through [mr.ViewOf].
 type Imported struct {
-	ptr  atomic.Uintptr
-	size int
-	undo cleanUps
+	ptr      atomic.Uintptr
+	size     int
+	cleanUps undo.Steps
 }
 
 // Import maps an exported block on dev, for work queued on s from now on: s waits for the exporter's work, and the
@@ -34,7 +35,7 @@ func Import(ctx context.Context, dev *mr.Device, h Handle, s *mr.Stream) (*Impor
 	if errors.Is(err, lease.ErrGone) {
 		err = fmt.Errorf("the export is %w: %w", mr.ErrClosed, err)
 	}
-	return nil, errors.Join(fmt.Errorf("ipc: import: %w", err), dev.Undo(i.undo.run))
+	return nil, errors.Join(fmt.Errorf("ipc: import: %w", err), dev.Undo(i.cleanUps.Run))
 }
 
 func (i *Imported) open(ctx context.Context, dev *mr.Device, h Handle, s *mr.Stream) (err error) {
@@ -42,7 +43,7 @@ func (i *Imported) open(ctx context.Context, dev *mr.Device, h Handle, s *mr.Str
 		return err
 	}
 	w := h.wire
-	sharer, err := useDevice(dev, s, &i.undo)
+	sharer, err := useDevice(dev, s, &i.cleanUps)
 	if err != nil {
 		return err
 	}
@@ -53,7 +54,7 @@ func (i *Imported) open(ctx context.Context, dev *mr.Device, h Handle, s *mr.Str
 	if err != nil {
 		return err
 	}
-	i.undo.add(l.Close)
+	i.cleanUps.Add(l.Close)
 	defer func() {
 		if _, refused := errors.AsType[*driver.Error](err); refused && l.Local() {
 			err = fmt.Errorf("%w (the handle is this process's own, which a driver may refuse)", err)
@@ -62,9 +63,9 @@ func (i *Imported) open(ctx context.Context, dev *mr.Device, h Handle, s *mr.Str
 
 	var base driver.Addr
 	if w.Flags&paged != 0 {
-		base, err = mapPages(ctx, dev, sharer, l, int(w.Span), &i.undo)
+		base, err = mapPages(ctx, dev, sharer, l, int(w.Span), &i.cleanUps)
 	} else {
-		base, err = openChunk(dev, sharer, w.Chunk, &i.undo)
+		base, err = openChunk(dev, sharer, w.Chunk, &i.cleanUps)
 	}
 	if err == nil && w.Flags&hasEvent != 0 {
 		err = i.follow(ctx, dev, sharer, w.Event, s)
@@ -73,11 +74,11 @@ func (i *Imported) open(ctx context.Context, dev *mr.Device, h Handle, s *mr.Str
 		return err
 	}
 	i.ptr.Store(uintptr(base) + uintptr(w.Offset))
-	i.undo.add(func() error { i.ptr.Store(0); return nil })
+	i.cleanUps.Add(func() error { i.ptr.Store(0); return nil })
 	if s != nil && s.Device() != dev {
-		i.undo.add(func() error { return s.Device().Synchronize(context.Background()) })
+		i.cleanUps.Add(func() error { return s.Device().Synchronize(context.Background()) })
 	}
-	i.undo.add(func() error { return dev.Synchronize(context.Background()) })
+	i.cleanUps.Add(func() error { return dev.Synchronize(context.Background()) })
 	return nil
 }
 
@@ -89,43 +90,27 @@ func (i *Imported) follow(
 	if err != nil {
 		return err
 	}
-	i.undo.add(func() error { return dev.Driver().DestroyEvent(event) })
+	i.cleanUps.Add(func() error { return dev.Driver().DestroyEvent(event) })
 	if s != nil {
 		return s.Enqueue(func(on driver.Stream) error { return dev.Driver().Wait(on, event) })
 	}
 	// A stream that waited in the caller's place could not be called off, so poll.
-	for pause := 10 * time.Microsecond; ; pause = min(2*pause, time.Millisecond) {
-		if done, err := dev.Driver().Done(event); done || err != nil {
-			return err
-		}
-		if err := ctx.Err(); err != nil {
-			return err
-		}
-		time.Sleep(pause)
-	}
+	return poll.Until(ctx, func() (bool, error) { return dev.Driver().Done(event) }, nil)
 }
 
 // Ptr returns the block's address in this process, or 0 after Close.
 func (i *Imported) Ptr() device.Ptr {
-	if i == nil {
-		return 0
-	}
 	return device.Ptr(i.ptr.Load())
 }
 
 // Size returns the block's length in bytes.
 func (i *Imported) Size() int {
-	if i == nil {
-		return 0
-	}
 	return i.size
 }
 
 // Close waits as [mr.Device.Synchronize] does, unmaps the block, and lets its owner have it back. Work that this does
 // not cover, such as on another library's streams, must have completed. Close is repeatable, and resumes if it failed.
+// On a lost device it reports that, and the owner has the block back all the same.
 func (i *Imported) Close() error {
-	if i == nil {
-		return nil
-	}
-	return i.undo.run()
+	return i.cleanUps.Run()
 }

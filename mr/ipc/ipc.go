@@ -11,41 +11,19 @@ package ipc
 import (
 	"errors"
 	"fmt"
-	"sync"
 
+	"github.com/gpumr/gpumr/internal/undo"
 	"github.com/gpumr/gpumr/mr"
 	"github.com/gpumr/gpumr/mr/driver"
 )
 
-// cleanUps undo the steps of an export or an import.
-type cleanUps struct {
-	mu    sync.Mutex
-	steps []func() error
-}
-
-func (c *cleanUps) add(step func() error) { c.steps = append(c.steps, step) }
-
-// run takes the steps in reverse. Each is safe only after the one before, so it stops at a failure, and resumes there
-// when it is run again.
-func (c *cleanUps) run() error {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	for last := len(c.steps) - 1; last >= 0; last-- {
-		if err := c.steps[last](); err != nil {
-			return err
-		}
-		c.steps = c.steps[:last]
-	}
-	return nil
-}
-
 // useDevice returns the driver's side of dev, which it keeps open until the clean-ups have run.
-func useDevice(dev *mr.Device, s *mr.Stream, undo *cleanUps) (driver.Sharer, error) {
+func useDevice(dev *mr.Device, s *mr.Stream, cleanUps *undo.Steps) (driver.Sharer, error) {
 	release, err := dev.Retain()
 	if err != nil {
 		return nil, err
 	}
-	undo.add(release)
+	cleanUps.Add(release)
 	sharer, ok := dev.Driver().(driver.Sharer)
 	if !ok {
 		return nil, fmt.Errorf("%w: %v cannot share memory with other processes", mr.ErrUnsupported, dev)

@@ -164,13 +164,15 @@ func cancelled(t *testing.T) context.Context {
 }
 
 func TestTheBaseResourceRefusesToFreeAnExportedBlock(t *testing.T) {
-	owner, _ := mrtest.Device(t)
+	owner, gpu := mrtest.Device(t)
 	r := device.New(owner)
 	block := filled(t, r, mib, 1, nil)
 	e := must(ipc.Export(r, block.Ptr(), nil))(t)
-	assert.ErrorContains(t, block.Free(), "exported")
+	assert.ErrorContains(t, mr.Free(r, block.Ptr(), nil), "exported")
+	require.NoError(t, block.Free(), "a buffer puts its free off")
+	assert.Equal(t, mib, gpu.Used(0))
 	require.NoError(t, e.Close())
-	assert.NoError(t, block.Free())
+	assert.Zero(t, gpu.Used(0))
 }
 
 func TestTheImporterWaitsForTheExportersWork(t *testing.T) {
@@ -235,12 +237,14 @@ func TestAFailureOfAnyDriverCallLosesNothing(t *testing.T) {
 		}
 		share := func() error {
 			e, err := ipc.Export(r, block.Ptr(), producer)
-			defer closeSurely(e.Close)
 			if err != nil {
 				return err
 			}
+			defer closeSurely(e.Close)
 			i, err := ipc.Import(t.Context(), dev, e.Handle(), consumer)
-			closeSurely(i.Close)
+			if err == nil {
+				closeSurely(i.Close)
+			}
 			return err
 		}
 		for _, gpu := range []*sim.GPU{ownerGPU, importerGPU} {
@@ -270,7 +274,7 @@ func TestAnImportThatCannotBeUnmappedKeepsTheBlock(t *testing.T) {
 	recovered := gpu.Inject(sim.Fault{Call: sim.CallCloseMemory, Sticky: true})
 	assert.Error(t, i.Close())
 	require.NoError(t, e.Close())
-	assert.ErrorContains(t, block.Free(), "exported")
+	assert.ErrorContains(t, mr.Free(r, block.Ptr(), nil), "exported")
 
 	recovered()
 	require.NoError(t, i.Close())
@@ -283,7 +287,7 @@ func TestMisuseIsExplained(t *testing.T) {
 	owner, r := devices[0], device.New(devices[0])
 	p, closed := filled(t, r, mib, 1, nil).Ptr(), mrtest.Stream(t, owner)
 	require.NoError(t, closed.Close())
-	assert.ErrorIs(t, errOf(ipc.Export(nil, p, nil)), mr.ErrUnsupported)
+	assert.ErrorIs(t, errOf(ipc.Export(nil, p, nil)), mr.ErrNoDevice)
 	assert.ErrorIs(t, errOf(ipc.Export(r, 0, nil)), mr.ErrInvalidPointer)
 	assert.ErrorIs(t, errOf(ipc.Export(r, p+256, nil)), mr.ErrInvalidPointer)
 	assert.ErrorIs(t, errOf(ipc.Export(r, p, closed)), mr.ErrClosed)
@@ -300,15 +304,4 @@ func TestMisuseIsExplained(t *testing.T) {
 	assert.ErrorIs(t, errOf(ipc.Import(t.Context(), nil, e.Handle(), nil)), mr.ErrNoDevice)
 	assert.ErrorIs(t, errOf(ipc.Import(cancelled(t), dev, e.Handle(), nil)), context.Canceled)
 	assert.ErrorContains(t, errOf(ipc.Import(t.Context(), owner, e.Handle(), nil)), "this process's own")
-
-	for _, e := range []*ipc.Exported{nil, {}} {
-		assert.Zero(t, e.Handle())
-		assert.NoError(t, e.Close())
-		assert.NoError(t, e.Wait(t.Context()))
-	}
-	for _, i := range []*ipc.Imported{nil, {}} {
-		assert.Zero(t, i.Ptr())
-		assert.Zero(t, i.Size())
-		assert.NoError(t, i.Close())
-	}
 }

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 
+	"github.com/gpumr/gpumr/internal/undo"
 	"github.com/gpumr/gpumr/mr"
 	"github.com/gpumr/gpumr/mr/driver"
 	"github.com/gpumr/gpumr/mr/ipc/internal/lease"
@@ -12,7 +13,7 @@ import (
 
 // mapPages maps the pages that come with a lease, span bytes in all, side by side at new addresses.
 func mapPages(
-	ctx context.Context, dev *mr.Device, sharer driver.Sharer, l *lease.Lease, span int, undo *cleanUps,
+	ctx context.Context, dev *mr.Device, sharer driver.Sharer, l *lease.Lease, span int, cleanUps *undo.Steps,
 ) (driver.Addr, error) {
 	pager, ok := dev.Driver().(driver.Pager)
 	if !ok {
@@ -26,7 +27,7 @@ func mapPages(
 	if err != nil {
 		return 0, err
 	}
-	undo.add(func() error { return pager.Unreserve(base, span) })
+	cleanUps.Add(func() error { return pager.Unreserve(base, span) })
 
 	mapNext := func(addr driver.Addr, room int) (int, error) {
 		size, file, err := l.Receive(ctx)
@@ -44,11 +45,11 @@ func mapPages(
 		if err != nil {
 			return 0, err
 		}
-		undo.add(func() error { return pager.ReleasePage(page) })
+		cleanUps.Add(func() error { return pager.ReleasePage(page) })
 		if err := pager.Map(addr, size, page); err != nil {
 			return 0, err
 		}
-		undo.add(func() error { return pager.Unmap(addr, size) })
+		cleanUps.Add(func() error { return pager.Unmap(addr, size) })
 		return size, pager.Grant(addr, size, dev.Info().Ordinal)
 	}
 	for mapped := 0; mapped < span; {

@@ -110,7 +110,7 @@ func (y *toy[P]) reuse(l mr.Layout, s *mr.Stream) (P, error) {
 
 func (y *toy[P]) usable(f mr.Fence, s *mr.Stream) bool {
 	switch done, _ := f.Done(); {
-	case done, y.flaw == "skips the wait" && s != nil, y.flaw == "reuses a graph's memory" && f.HeldByGraph():
+	case done, y.flaw == "skips the wait" && s != nil, y.flaw == "reuses a graph's memory" && f.Held():
 		return true
 	case y.flaw == "blocks":
 		return f.Wait(context.Background()) == nil

@@ -77,17 +77,11 @@ func Register(dev *mr.Device, memory []byte, opts RegisterOptions) (*Registratio
 
 // Ptr returns the start of the memory. [mr.ViewOf] makes it something to copy.
 func (r *Registration) Ptr() Ptr {
-	if r == nil {
-		return 0
-	}
 	return r.ptr
 }
 
 // Close unpins the memory, on which all work must have completed. It is repeatable.
 func (r *Registration) Close() error {
-	if r == nil {
-		return nil
-	}
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if r.release == nil {

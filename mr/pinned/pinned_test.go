@@ -63,10 +63,8 @@ func TestBadRegistrationsAreRefused(t *testing.T) {
 	assert.ErrorIs(t, err, mr.ErrInvalidPointer, "it is pinned already")
 	_, err = pinned.Register(dev, nil, pinned.RegisterOptions{})
 	assert.ErrorIs(t, err, mr.ErrInvalidLayout)
-	none, err := pinned.Register(nil, mr.Elements(b), pinned.RegisterOptions{})
+	_, err = pinned.Register(nil, mr.Elements(b), pinned.RegisterOptions{})
 	assert.ErrorIs(t, err, mr.ErrNoDevice)
-	assert.Zero(t, none.Ptr())
-	assert.NoError(t, none.Close())
 }
 
 func TestARegistrationWhoseCloseFailsCanBeClosedAgain(t *testing.T) {

@@ -65,7 +65,8 @@ func (e *engine) allocate(l mr.Layout, s *mr.Stream) (int, error) {
 	if e.table.Full() {
 		return 0, e.refusal(&r, errors.New("a pool holds at most 22 million blocks"))
 	}
-	if err := e.noteGraphs(s); err != nil {
+	graph, err := e.noteGraphs(s)
+	if err != nil {
 		return 0, err
 	}
 	if e.watch.requests > 0 {
@@ -74,14 +75,16 @@ func (e *engine) allocate(l mr.Layout, s *mr.Stream) (int, error) {
 	e.laneOf(s).missed = true
 	id := e.fit(&r)
 	if id == 0 {
-		var err error
 		if id, err = e.insist(&r); err != nil {
 			return 0, err
 		}
 		e.adoptClean(e.laneOf(s))
 	}
 	e.table.Publish(id, r.want, r.tag)
-	e.noteCaptured(id, s)
+	if e.properties.Owned() {
+		e.record(id, blockNote{stream: s, graph: graph})
+		e.noteCaptured(id, s)
+	}
 	return e.table.At(id).Addr, nil
 }
 
@@ -158,8 +161,8 @@ func (e *engine) room() (int, error) {
 // reserveInitial takes the lock.
 func (e *engine) reserveInitial() error {
 	size := min(units.RoundUp(e.opts.InitialSize, blocks.Unit), e.maxSize&^(blocks.Unit-1))
-	if p, paged := e.backing.(*pages); paged {
-		size = min(size, e.maxSize&^(p.size-1))
+	if page := e.backing.pageSize(); page > 0 {
+		size = min(size, e.maxSize&^(page-1))
 	}
 	if size == 0 {
 		return nil
@@ -179,10 +182,11 @@ func (e *engine) reserveInitial() error {
 }
 
 // Grow tries to enlarge a live block to size bytes where it lies, for work queued on s from now on. It reports
-// whether it did; the block's layout then has the new size. It takes only cached memory, and no adaptor above the
-// pool learns of it.
+// whether it did; the block's layout then has the new size. It takes only cached memory, and leaves alone a block that
+// has been exported or that an owner may end. No adaptor above the pool learns of it, so it is for blocks that came
+// straight from the pool.
 func (p *Pool[P]) Grow(ptr P, l mr.Layout, size int, s *mr.Stream) (bool, error) {
-	e, grown := p.engine(), mr.Layout{Size: size, Align: l.Align}
+	e, grown := &p.e, mr.Layout{Size: size, Align: l.Align}
 	if err := errors.Join(l.Check(), grown.Check(), e.admit(s)); err != nil {
 		return false, err
 	}
@@ -201,7 +205,7 @@ func (p *Pool[P]) Grow(ptr P, l mr.Layout, size int, s *mr.Stream) (bool, error)
 	}
 	ln, b := e.laneOf(s), *e.table.At(id)
 	end, right := b.Addr+r.size, e.table.At(b.Right)
-	if b.Tag&tagLent != 0 || end > b.End() && (!e.isAtHand(right.Owner, ln) || end > right.End()) {
+	if b.Tag&tagRecorded != 0 || end > b.End() && (!e.isAtHand(right.Owner, ln) || end > right.End()) {
 		return false, nil
 	}
 	e.table.Hold(id)

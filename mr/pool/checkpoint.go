@@ -4,8 +4,10 @@ package pool
 // first puts the pool back as that one left it. A checkpoint is the list of blocks that were live.
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
+	"slices"
 
 	"github.com/gpumr/gpumr/mr"
 	"github.com/gpumr/gpumr/mr/pool/internal/blocks"
@@ -18,21 +20,9 @@ type Checkpoint struct {
 }
 
 // Live returns the pool's live blocks in address order.
-func (p *Private[P]) Live() []mr.Block[P] {
-	e := p.pool().engine()
-	e.mu.Lock()
-	defer e.mu.Unlock()
-	return liveBlocks[P](e)
-}
-
-func liveBlocks[P mr.Pointer](e *engine) (live []mr.Block[P]) {
-	if e.backing == nil {
-		return nil
-	}
-	for _, ch := range e.chunks().list {
-		for _, b := range e.liveIn(ch) {
-			live = append(live, blockOf[P](&b))
-		}
+func (p *Private[P]) Live() (live []mr.Block[P]) {
+	for _, b := range p.inner.e.records.Blocks() {
+		live = append(live, mr.Block[P]{Ptr: P(b.Ptr), Layout: b.Layout})
 	}
 	return live
 }
@@ -46,16 +36,16 @@ func (e *engine) liveIn(ch *chunk) (live []blocks.Block) {
 	return live
 }
 
-// Checkpoint records the live blocks. It fails while a block is pending or on loan.
+// Checkpoint records the live blocks. It fails while a block is exported.
 func (p *Private[P]) Checkpoint() (Checkpoint, error) {
-	e := p.pool().engine()
+	e := &p.inner.e
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	if err := e.settled(); err != nil {
+	c := Checkpoint{pool: e, live: map[*chunk][]blocks.Block{}}
+	if err := e.checkRestorable(c); err != nil {
 		return Checkpoint{}, err
 	}
-	c := Checkpoint{pool: e, live: map[*chunk][]blocks.Block{}}
-	for _, ch := range e.chunks().list {
+	for _, ch := range e.private.chunks.list {
 		if live := e.liveIn(ch); live != nil {
 			c.live[ch] = live
 		}
@@ -63,56 +53,63 @@ func (p *Private[P]) Checkpoint() (Checkpoint, error) {
 	return c, nil
 }
 
-// settled returns an error unless every block is plainly live or free.
-func (e *engine) settled() error {
-	if err := e.ready(); err != nil {
-		return err
-	}
-	if !e.lazy {
+func (e *engine) checkRestorable(c Checkpoint) error {
+	switch {
+	case e.closed:
+		return e.ready()
+	case !e.lazy:
 		return fmt.Errorf("%w: only pools of device memory have checkpoints", mr.ErrUnsupported)
+	case e.exports > 0:
+		return errors.New("a block of the private pool is exported")
+	case c.pool != e:
+		return errors.New("the checkpoint is not of this pool")
 	}
-	if err := e.collectHeld(); err != nil {
-		return err
-	}
-	if e.stats.Pending > 0 || len(e.loans) > 0 {
-		return errors.New("a block of the private pool is pending or on loan")
+	for ch := range c.live {
+		if !e.private.chunks.has(ch) {
+			return fmt.Errorf("%w: the checkpoint's chunk at %#x has been given back", mr.ErrInvalidPointer, ch.addr)
+		}
 	}
 	return nil
 }
 
 // Restore frees every live block on s, and then allocates the checkpoint's blocks there, at their old addresses.
-// It returns both lists in address order; a block may be in both. It fails, changing nothing, if a trim has given back
-// memory that the checkpoint needs. Call it outside a capture.
+// It returns both lists in address order; a block may be in both. Call it outside a capture.
+//
+// A buffer goes as by [mr.Buffer.Free], through the layers above the pool, even if it was live at the checkpoint. The
+// new blocks are bare ones of the pool itself, and are freed on it directly.
+//
+// It fails, changing nothing, if a trim has given back memory that the checkpoint needs. If an open graph uses another
+// block in that memory, it fails with [mr.ErrCapturing], and has ended the buffers.
 func (p *Private[P]) Restore(c Checkpoint, s *mr.Stream) (freed, created []mr.Block[P], err error) {
-	e := p.pool().engine()
+	e := &p.inner.e
 	if err := errors.Join(e.dev.Accepts(e.kind, s), s.Ready()); err != nil {
 		return nil, nil, err
 	}
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	if err := e.settled(); err != nil {
-		return nil, nil, err
-	}
-	if c.pool != e {
-		return nil, nil, errors.New("the checkpoint is not of this pool")
-	}
-	for ch := range c.live {
-		if !e.chunks().has(ch) {
-			return nil, nil, fmt.Errorf("%w: the checkpoint's chunk at %#x has been given back",
-				mr.ErrInvalidPointer, ch.addr)
+	prepare := func() error {
+		if err := e.checkRestorable(c); err != nil {
+			return err
 		}
+		return e.orderAfterAll(s)
 	}
-	if err := e.orderAfterAll(s); err != nil {
+	if err := prepare(); err != nil {
 		return nil, nil, err
 	}
-	freed = liveBlocks[P](e)
-	for _, ch := range e.chunks().list {
-		e.rebuild(ch, c.live[ch], e.laneOf(s).heap.Young())
+	freed = p.Live()
+	if e.unlocked(func() { err = e.records.EndAll(s, nil) }); err == nil {
+		err = prepare()
 	}
-	return freed, liveBlocks[P](e), nil
+	if err == nil {
+		err = e.restore(c, s)
+	}
+	if err != nil {
+		return nil, nil, err
+	}
+	return freed, p.Live(), nil
 }
 
-// orderAfterAll makes every free block safe for s's lane to own.
+// orderAfterAll makes every block that is free, or pending but not held, safe for s's lane to own.
 func (e *engine) orderAfterAll(s *mr.Stream) error {
 	own := e.laneOf(s)
 	if err := e.collect(own, true); err != nil {
@@ -130,22 +127,73 @@ func (e *engine) orderAfterAll(s *mr.Stream) error {
 			return err
 		}
 	}
-	f, err := fenceOn(s)
+	if err := s.WaitFor(e.pending.Fence()); err != nil {
+		return err
+	}
+	f, err := s.ReuseFence()
 	if err == nil {
 		own.noteFence(f)
+		e.private.graphs.Follow(f)
 	}
 	return err
 }
 
-// rebuild tiles a chunk afresh with the given live blocks, and gives the rest to an owner.
-func (e *engine) rebuild(ch *chunk, live []blocks.Block, rest blocks.Owner) {
+// A placement is a block that a restored chunk has: a live one, or one that is pending.
+type placement struct {
+	blocks.Block
+	heldBy mr.Fence // a graph that still uses it, though it has been freed
+}
+
+// restore needs every claimed block to have been freed, and s to follow all that is not held by a graph.
+func (e *engine) restore(c Checkpoint, s *mr.Stream) error {
+	if e.records.HasClaims() {
+		return errors.New("a layer above the private pool still holds one of its buffers")
+	}
+	plans := map[*chunk][]placement{}
+	for ch, live := range c.live {
+		for _, b := range live {
+			plans[ch] = append(plans[ch], placement{Block: b})
+		}
+	}
+	for pending, f := range e.pending.All() {
+		if !f.Held() || !e.isCurrent(pending) {
+			continue
+		}
+		b := *e.table.At(pending.id)
+		ch := e.private.chunks.chunkAt(b.Addr)
+		switch i := slices.IndexFunc(plans[ch], func(p placement) bool { return p.Addr < b.End() && b.Addr < p.End() }); {
+		case i < 0:
+			plans[ch] = append(plans[ch], placement{b, f})
+		case plans[ch][i].Addr == b.Addr && plans[ch][i].Size == b.Size:
+			plans[ch][i].heldBy = f
+		default:
+			return fmt.Errorf("%w: an open graph uses memory at %#x that the checkpoint needs", mr.ErrCapturing, b.Addr)
+		}
+	}
+	e.records.EndUnclaimed(func(mr.Block[address], blockNote, mr.Uses) bool { return true })
+	e.restores, e.stats.Pending = e.restores+1, 0
+	for _, ch := range e.private.chunks.list {
+		slices.SortFunc(plans[ch], func(a, b placement) int { return cmp.Compare(a.Addr, b.Addr) })
+		e.rebuild(ch, plans[ch], s)
+	}
+	return nil
+}
+
+// rebuild tiles a chunk afresh with the given blocks, and gives the rest to s's lane.
+func (e *engine) rebuild(ch *chunk, plan []placement, s *mr.Stream) {
+	rest := e.laneOf(s).heap.Young()
 	e.table.RemoveSegment(ch.segment)
 	var id blocks.ID
 	ch.segment, id = e.table.AddSegment(ch.addr, ch.layout.Size)
 	e.table.Put(id, rest)
-	for _, b := range live {
+	for _, b := range plan {
 		id = e.table.Cut(id, b.Addr, b.End(), rest)
-		e.table.Publish(id, b.Want, b.Tag)
+		if b.Owner == blocks.Held {
+			e.holdUntil(b.heldBy, id, nil)
+		} else {
+			e.table.Publish(id, b.Want, b.Tag)
+			e.record(id, blockNote{stream: s, heldBy: b.heldBy})
+		}
 		id = e.table.At(id).Right
 	}
 }

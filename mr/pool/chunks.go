@@ -34,39 +34,44 @@ type chunk struct {
 
 // A chunkSource is an upstream without its pointer type.
 type chunkSource interface {
-	take(l mr.Layout, s *mr.Stream) (int, error)
-	giveBack(addr int, l mr.Layout) error
-	lend(addr int) (mr.Loan, error)
+	// take allocates a chunk. An owner below ends it by calling end.
+	take(l mr.Layout, s *mr.Stream, end func(*mr.Stream) error) (int, error)
+	giveBack(addr int, l mr.Layout, s *mr.Stream) error
 }
 
 type typedSource[P mr.Pointer] struct{ mr.MemoryResource[P] }
 
-func (u typedSource[P]) take(l mr.Layout, s *mr.Stream) (int, error) {
-	p, err := u.Allocate(l, s)
-	return int(p), err
-}
-
-func (u typedSource[P]) giveBack(addr int, l mr.Layout) error { return u.Deallocate(P(addr), l, nil) }
-
-func (u typedSource[P]) lend(addr int) (mr.Loan, error) {
-	if lender, ok := mr.As[mr.Lender[P]](u.MemoryResource); ok {
-		return lender.Lend(P(addr))
-	}
-	return mr.Loan{}, nil
-}
-
-func (p *Pool[P]) overChunks(upstream mr.MemoryResource[P], opts Options) error {
-	if upstream == nil {
-		return errors.New("the pool's upstream is nil")
-	}
-	e, dev := &p.e, mr.DeviceOf(upstream)
-	if err := e.init(dev, P(0).Kind(), opts); err != nil {
+func (u typedSource[P]) take(l mr.Layout, s *mr.Stream, end func(*mr.Stream) error) (int, error) {
+	var p P
+	ticket := mr.TicketFor(u.MemoryResource)
+	err := mr.DeviceOf(u.MemoryResource).Housekeep(func() (err error) {
+		p, err = u.Allocate(l, s)
 		return err
+	})
+	if err != nil {
+		return 0, err
 	}
-	_, nested := mr.As[*Pool[P]](upstream)
-	e.transit.freeWaits = dev != nil && dev.Info().FreeWaits && !nested
-	p.upstream, e.backing = upstream, &chunks{engine: e, source: typedSource[P]{upstream}}
-	return nil
+	return int(p), ticket.ClaimWith(p, end)
+}
+
+func (u typedSource[P]) giveBack(addr int, l mr.Layout, s *mr.Stream) error {
+	return u.Deallocate(P(addr), l, s)
+}
+
+// overChunks gives a pool its backing, and returns that.
+func (p *Pool[P]) overChunks(upstream mr.MemoryResource[P], opts Options) (*chunks, error) {
+	if upstream == nil {
+		return nil, errors.New("the pool's upstream is nil")
+	}
+	e, below := &p.e, mr.PropertiesOf(upstream)
+	if err := e.init(mr.DeviceOf(upstream), P(0).Kind(), opts); err != nil {
+		return nil, err
+	}
+	e.transit.freeWaits = below.FreeWaits == mr.WaitsForDevice
+	e.properties.Ending = below.Ending
+	c := &chunks{engine: e, source: typedSource[P]{upstream}}
+	p.upstream, e.backing = upstream, c
+	return c, nil
 }
 
 // preferred returns the size of chunk for r if memory is plentiful. Requests tend to repeat, so it holds a whole
@@ -116,10 +121,13 @@ func (c *chunks) take(size int, r *request) (id blocks.ID, err error) {
 	if s.Volatile() || c.private != nil || !c.lazy {
 		s = nil
 	}
-	c.inTransit(size, func() { ch.addr, err = c.source.take(ch.layout, s) })
+	var addr int
+	end := func(owners *mr.Stream) error { return c.endChunk(ch, owners) }
+	c.inTransit(size, func() { addr, err = c.source.take(ch.layout, s, end) })
 	if err != nil {
 		return 0, err
 	}
+	ch.addr = addr
 	c.stats.Reserved.Add(size)
 	c.stats.Segments.Add(1)
 	return c.insert(ch), nil
@@ -151,7 +159,15 @@ func (c *chunks) rearrange(r request) (blocks.ID, error) {
 	return c.grow(r)
 }
 
-func (*chunks) takesBusy(*mr.Stream) bool { return false }
+// Chunks are plain allocations, which cannot move, and which the upstream exports and grants to peers.
+
+func (*chunks) takesBusy(*mr.Stream) bool               { return false }
+func (*chunks) mappings(int, int) ([]mr.Mapping, error) { return nil, nil }
+func (*chunks) pageSize() int                           { return 0 }
+func (*chunks) grantPeer(*mr.Device) error              { return nil }
+func (*chunks) compact(*mr.Stream)                      {}
+
+func (c *chunks) shrinkWaits() bool { return c.transit.freeWaits && c.anyIdle() }
 
 // isIdle reports whether a chunk is one clean block.
 func (c *chunks) isIdle(ch *chunk) bool {
@@ -175,7 +191,7 @@ func (c *chunks) shrink(keep int) (err error) {
 			break
 		}
 		if c.has(ch) && c.isIdle(ch) { // still, though the lock was released
-			err = errors.Join(err, c.giveBack(ch))
+			err = errors.Join(err, c.giveBack(ch, nil))
 		}
 	}
 	c.leaveParent()
@@ -187,7 +203,8 @@ func (c *chunks) has(ch *chunk) bool {
 	return i > 0 && c.list[i-1] == ch
 }
 
-func (c *chunks) giveBack(ch *chunk) (err error) {
+// giveBack frees a chunk, none of whose blocks is live or pending, on a stream that follows the work on all of them.
+func (c *chunks) giveBack(ch *chunk, s *mr.Stream) (err error) {
 	// The chunk leaves the table first: the upstream may hand out its address again before it returns.
 	i := c.indexAfter(ch.addr)
 	c.list = slices.Delete(c.list, i-1, i)
@@ -198,10 +215,12 @@ func (c *chunks) giveBack(ch *chunk) (err error) {
 			c.stats.Reserved.Remove(ch.layout.Size)
 			c.stats.Segments.Remove(1)
 		} else {
-			c.table.Put(c.insert(ch), c.clean.heap.Young())
+			f, _ := s.ReuseFence()
+			c.holdUntil(f, c.insert(ch), s)
+			_ = c.collectPending(false) // which finds it clean again, if it was
 		}
 	}()
-	c.inTransit(0, func() { err = c.source.giveBack(ch.addr, ch.layout) })
+	c.inTransit(0, func() { err = c.source.giveBack(ch.addr, ch.layout, s) })
 	gone = err == nil
 	return err
 }
@@ -219,13 +238,4 @@ func (c *chunks) segments() []blocks.Segment {
 		segments[i] = ch.segment
 	}
 	return segments
-}
-
-// lend asks the upstream too, whose chunk may itself lie in pages.
-func (c *chunks) lend(addr, size int) (loan mr.Loan, err error) {
-	c.unlocked(func() { loan, err = c.source.lend(addr) })
-	loan.Pages = slices.DeleteFunc(loan.Pages, func(m mr.Mapping) bool {
-		return int(m.Addr)+m.Size <= addr || int(m.Addr) >= addr+size
-	})
-	return loan, err
 }

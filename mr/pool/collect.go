@@ -8,9 +8,8 @@ package pool
 // seldom done in time, and growing at such misses would never end.
 
 import (
-	"context"
+	"cmp"
 	"errors"
-	"slices"
 
 	"github.com/gpumr/gpumr/mr"
 	"github.com/gpumr/gpumr/mr/pool/internal/blocks"
@@ -36,41 +35,16 @@ func (e *engine) fenceOf(o blocks.Owner) (mr.Fence, error) {
 	case ln.stream.Volatile():
 		return ln.latest, nil
 	default:
-		return fenceOn(ln.stream)
+		return ln.stream.ReuseFence()
 	}
-}
-
-// fenceOn returns a fence on a stream's work so far. A lost device runs no more work, so its fences count as done,
-// here and below: memory that it shares with other devices stays of use to them.
-func fenceOn(s *mr.Stream) (mr.Fence, error) {
-	f, err := s.Fence()
-	if errors.Is(err, mr.ErrDeviceLost) {
-		return mr.Fence{}, nil
-	}
-	return f, err
-}
-
-func finished(f mr.Fence) (bool, error) {
-	done, err := f.Done()
-	if errors.Is(err, mr.ErrDeviceLost) {
-		return true, nil
-	}
-	return done, err
-}
-
-func await(ctx context.Context, f mr.Fence) error {
-	if err := f.Wait(ctx); !errors.Is(err, mr.ErrDeviceLost) {
-		return err
-	}
-	return nil
 }
 
 // collect cleans the blocks whose work is done, except in one lane's heap, and seals lanes for the next time.
 // Unless it is thorough, it leaves lanes what they may keep. A lane that fails does not hold up the others.
 func (e *engine) collect(except *lane, thorough bool) error {
-	err := e.collectHeld()
+	err := e.collectPending(thorough)
 	for _, ln := range e.all {
-		if e.holdsAny(ln) && (ln != except || !e.lazy) {
+		if e.holdsAny(ln) && ln != except {
 			if failure := e.collectLane(ln, thorough); err == nil {
 				err = failure
 			}
@@ -80,11 +54,8 @@ func (e *engine) collect(except *lane, thorough bool) error {
 }
 
 func (e *engine) collectLane(ln *lane, thorough bool) error {
-	switch {
-	case ln.stream.Capturing(): // HIP refuses even to look at its earlier events
+	if ln.stream.Capturing() { // its fence would be the graph's
 		return nil
-	case !e.lazy:
-		return e.collectQueue(ln)
 	}
 	if err := e.unseal(ln); err != nil || ln.sealed || ln.heap.Empty() {
 		return err
@@ -127,10 +98,10 @@ func (e *engine) unseal(ln *lane) error {
 	if !ln.sealed {
 		return nil
 	}
-	done, err := finished(ln.seal)
+	done, err := ln.seal.Done()
 	if done {
 		e.table.Pass(ln.heap.Old(), e.clean.heap.Young())
-		ln.seal, ln.sealed = mr.Fence{}, false
+		ln.seal, ln.sealed, ln.awaited = mr.Fence{}, false, false
 	}
 	return err
 }
@@ -177,70 +148,49 @@ func (e *engine) allow(ln *lane, size, budget int) bool {
 	return kept <= budget
 }
 
-func (e *engine) collectQueue(ln *lane) (err error) {
-	if len(ln.queue) > 2 { // if the newest is done, that one query answers for all
-		_, _ = ln.queue[len(ln.queue)-1].fence.Done()
-	}
-	count := 0
-	for _, h := range ln.queue {
-		var done bool
-		if done, err = finished(h.fence); !done {
-			break
-		}
-		e.cleanHeld(h.id)
-		count++
-	}
-	ln.queue = slices.Delete(ln.queue, 0, count)
-	return err
+// A pendingBlock is a held block that turns clean when its fence is done.
+// The zero ID stands for a fence that is in the queue only to be waited for, such as a lane's seal.
+type pendingBlock struct {
+	id       blocks.ID
+	stream   mr.StreamID // that it was freed on
+	restores int         // the pool's count when it was freed
 }
 
-func (e *engine) collectHeld() (err error) {
-	e.held = slices.DeleteFunc(e.held, func(h heldBlock) bool {
-		done, failure := finished(h.fence)
-		if done {
-			e.cleanHeld(h.id)
-		} else if err == nil {
-			err = failure
-		}
-		return done
-	})
-	return err
+func (e *engine) isCurrent(b pendingBlock) bool { return b.id != 0 && b.restores == e.restores }
+
+// holdUntil makes a held block that was freed on s pending.
+func (e *engine) holdUntil(f mr.Fence, id blocks.ID, s *mr.Stream) {
+	e.table.At(id).Tag = 0
+	e.stats.Pending += e.table.At(id).Size
+	e.pending.Add(f, pendingBlock{id, s.ID(), e.restores})
 }
 
-func (e *engine) cleanHeld(id blocks.ID) {
-	e.stats.Pending -= e.table.At(id).Size
-	e.table.Put(id, e.clean.heap.Young())
-}
-
-// awaited returns the fences that stand between the pool and more clean memory, bar those that nothing can wait for.
-// Of each queue it takes the newest, or else the oldest.
-func (e *engine) awaited(newest bool) []mr.Fence {
-	var fences []mr.Fence
-	add := func(f mr.Fence) {
-		if !f.HeldByGraph() && !slices.Contains(fences, f) {
-			fences = append(fences, f)
+// collectPending cleans the pending blocks whose work is done: of every stream if it is thorough, and else of a few.
+func (e *engine) collectPending(thorough bool) error {
+	done := func(b pendingBlock) {
+		if e.isCurrent(b) {
+			e.stats.Pending -= e.table.At(b.id).Size
+			e.table.Put(b.id, e.clean.heap.Young())
 		}
 	}
+	if thorough {
+		return e.pending.SweepAll(done)
+	}
+	return e.pending.Sweep(done)
+}
+
+// queueSeals puts the lanes' seals among the pending fences, so that the queue has all that stands between the pool and
+// more clean memory. A seal that cannot be read is left out, since it would end every wait at once.
+func (e *engine) queueSeals() (err error) {
 	for _, ln := range e.all {
-		switch {
-		case !e.holdsAny(ln) || ln.stream.Capturing():
-		case ln.sealed:
-			add(ln.seal)
-		case len(ln.queue) > 0 && newest:
-			add(ln.queue[len(ln.queue)-1].fence)
-		case len(ln.queue) > 0:
-			add(ln.queue[0].fence)
+		if !ln.sealed || !e.holdsAny(ln) || ln.stream.Capturing() {
+			continue
+		}
+		done, failure := ln.seal.Done()
+		if err = cmp.Or(err, failure); failure == nil && (done || !ln.awaited) {
+			ln.awaited = true
+			e.pending.Add(ln.seal, pendingBlock{})
 		}
 	}
-	for _, h := range e.held {
-		add(h.fence)
-	}
-	if p, paged := e.backing.(*pages); paged && len(p.loose) > 0 {
-		for _, h := range p.stale {
-			if h.fence != (mr.Fence{}) {
-				add(h.fence)
-			}
-		}
-	}
-	return fences
+	return err
 }

@@ -40,29 +40,21 @@ func NewFixed[P mr.Pointer](upstream mr.MemoryResource[P], opts FixedOptions) (*
 	return &Fixed[P]{pool: p, blockSize: size}, nil
 }
 
-// inner returns nil, which refuses everything, unless f was made by NewFixed.
-func (f *Fixed[P]) inner() *Pool[P] {
-	if f == nil {
-		return nil
-	}
-	return f.pool
-}
-
 // Allocate returns a block. A request larger than the block size is [mr.ErrInvalidLayout].
 func (f *Fixed[P]) Allocate(l mr.Layout, s *mr.Stream) (P, error) {
-	if f.inner() != nil && l.Size > f.blockSize {
+	if l.Size > f.blockSize {
 		return 0, fmt.Errorf("%w: %d bytes do not fit blocks of %d", mr.ErrInvalidLayout, l.Size, f.blockSize)
 	}
-	return f.inner().Allocate(l, s)
+	return f.pool.Allocate(l, s)
 }
 
 // Deallocate is as [Pool.Deallocate].
 func (f *Fixed[P]) Deallocate(p P, l mr.Layout, s *mr.Stream) error {
-	return f.inner().Deallocate(p, l, s)
+	return f.pool.Deallocate(p, l, s)
 }
 
 // Upstream returns the pool that keeps the blocks, through which statistics, trimming and look-up are found.
-func (f *Fixed[P]) Upstream() mr.MemoryResource[P] { return f.inner() }
+func (f *Fixed[P]) Upstream() mr.MemoryResource[P] { return f.pool }
 
 // Close is as [Pool.Close].
-func (f *Fixed[P]) Close() error { return f.inner().Close() }
+func (f *Fixed[P]) Close() error { return f.pool.Close() }

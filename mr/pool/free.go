@@ -1,11 +1,10 @@
 package pool
 
 // A free leaves the fast path if it is bad, or if the block needs a fence now: the CPU can touch it, its stream may
-// vanish or is being captured, or it is on loan to another process. Every free of a private pool leaves it.
+// vanish or is being captured, or it has been exported. Every free of a private pool leaves it.
 
 import (
 	"context"
-	"fmt"
 
 	"github.com/gpumr/gpumr/mr"
 	"github.com/gpumr/gpumr/mr/pool/internal/blocks"
@@ -15,9 +14,6 @@ import (
 func (e *engine) deallocate(addr int, l mr.Layout, s *mr.Stream) error {
 	if err := l.Check(); err != nil || addr == 0 && l.Size == 0 {
 		return err
-	}
-	if e.backing == nil {
-		return errNotMade
 	}
 	if err := e.dev.Accepts(e.kind, s); err != nil {
 		return err
@@ -38,47 +34,54 @@ func (e *engine) deallocate(addr int, l mr.Layout, s *mr.Stream) error {
 // find returns the live block that a caller names.
 func (e *engine) find(addr int, l mr.Layout) (blocks.ID, error) {
 	id := e.table.Find(addr)
-	if id == 0 {
-		return 0, fmt.Errorf("%w: %#x is not the start of a live block of the pool", mr.ErrInvalidPointer, uint(addr))
-	}
-	if made := layoutOf(e.table.At(id)); !made.Matches(l) {
-		return 0, fmt.Errorf("%w: %#x was allocated as %+v, not %+v", mr.ErrInvalidLayout, addr, made, l)
-	}
-	return id, nil
+	return id, blockOf[address](e.table.At(id)).CheckFree(address(addr), l)
 }
 
-func (e *engine) free(id blocks.ID, s *mr.Stream) (err error) {
-	if err := e.noteGraphs(s); err != nil {
+func (e *engine) free(id blocks.ID, s *mr.Stream) error {
+	graph, err := e.noteGraphs(s)
+	if err != nil {
 		return err
 	}
-	ln, lent := e.laneOf(s), e.loans[id]
-	forGraph := s.Capturing() && (e.private == nil || !e.lazy)
+	b := e.table.At(id)
+	if b.Tag&tagRecorded == 0 {
+		return e.freeBehind(id, s, mr.Uses{}, false)
+	}
+	return e.records.Free(address(b.Addr), layoutOf(b), func(note blockNote, uses mr.Uses) error {
+		if uses.AddFence(note.heldBy); !e.lazy { // the CPU would fill it for one graph while another may write to it
+			uses.AddFence(note.graph)
+		}
+		return e.freeBehind(id, s, uses, graph != mr.Fence{} && note.graph == graph)
+	})
+}
+
+// freeBehind frees a block behind the work on s and its other uses. If s is capturing, the graph keeps the block,
+// unless it is that graph's own scratch.
+func (e *engine) freeBehind(id blocks.ID, s *mr.Stream, uses mr.Uses, scratch bool) error {
+	others, err := uses.Beyond(nil)
+	if err != nil {
+		return err
+	}
+	// A closed stream that has no lane would never come back for the block.
+	cached := others == mr.Fence{} && (e.lazy || s == nil) && (scratch || !s.Capturing()) &&
+		(!s.Closed() || e.byStream[s] != nil)
 	var f mr.Fence
-	if !ln.unfenced || forGraph || lent != nil {
-		if f, err = fenceOn(s); err != nil {
+	if !cached || !e.laneOf(s).unfenced {
+		if f, err = uses.Fence(s); err != nil {
 			return err
 		}
 	}
-
-	e.noteCaptured(id, s)
+	e.noteFreed(id, s, f)
 	e.table.Hold(id)
-	switch {
-	case lent != nil:
-		lent.freed = &heldBlock{id, f}
-	case forGraph:
-		e.held = append(e.held, heldBlock{id, f})
-	case s != nil && !e.lazy:
-		ln.queue = append(ln.queue, heldBlock{id, f})
-	default:
-		ln.noteFence(f)
-		size := e.table.At(id).Size
-		e.table.Put(id, ln.heap.Young())
-		if ln.receives {
-			e.receive(ln, size)
-		}
+	if !cached {
+		e.holdUntil(f, id, s)
 		return nil
 	}
-	e.stats.Pending += e.table.At(id).Size
+	ln, size := e.laneOf(s), e.table.At(id).Size
+	ln.noteFence(f)
+	e.table.Put(id, ln.heap.Young())
+	if ln.receives {
+		e.receive(ln, size)
+	}
 	return nil
 }
 

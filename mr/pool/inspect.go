@@ -13,18 +13,11 @@ import (
 
 // Stats returns the pool's figures. It takes time in proportion to the number of free blocks.
 func (p *Pool[P]) Stats() mr.Stats {
-	e := p.engine()
-	if e.backing == nil {
-		return mr.Stats{}
-	}
+	e := &p.e
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	// Frees that have finished are no longer pending. Those whose fences fail still are.
-	if e.stats.Pending > 0 && e.lazy {
-		_ = e.collectHeld()
-	} else if e.stats.Pending > 0 {
-		_ = e.collect(nil, false)
-	}
+	_ = e.collectPending(true)
 	return e.snapshot()
 }
 
@@ -53,7 +46,7 @@ func (e *engine) snapshot() mr.Stats {
 
 // ResetStats starts some figures afresh.
 func (p *Pool[P]) ResetStats(which mr.Reset) {
-	e := p.engine()
+	e := &p.e
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	e.stats.Reset(which)
@@ -70,10 +63,7 @@ func (p *Pool[P]) ResetStats(which mr.Reset) {
 // Lookup returns the live block that holds ptr. That takes constant time for a block's start, and otherwise a walk
 // along its segment.
 func (p *Pool[P]) Lookup(ptr P) (mr.Block[P], bool) {
-	e := p.engine()
-	if e.backing == nil {
-		return mr.Block[P]{}, false
-	}
+	e := &p.e
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	id := e.holding(int(ptr))
@@ -110,10 +100,7 @@ func (e *engine) holding(addr int) blocks.ID {
 
 // Segments returns the pool's chunks, or its runs of mapped pages, in address order. A live span's stream is not known.
 func (p *Pool[P]) Segments() []mr.Segment {
-	e := p.engine()
-	if e.backing == nil {
-		return nil
-	}
+	e := &p.e
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	return e.describe()
@@ -128,14 +115,14 @@ func emptySegment(dev *mr.Device, kind mr.Kind) mr.Segment {
 
 func (e *engine) describe() []mr.Segment {
 	empty := emptySegment(e.dev, e.kind)
-	_, empty.Paged = e.backing.(*pages)
+	empty.Paged = e.backing.pageSize() > 0
 	if e.private != nil {
 		empty.Pool = e.private.number
 	}
 	freedOn := map[blocks.ID]mr.StreamID{}
-	for _, ln := range e.all {
-		for _, h := range ln.queue {
-			freedOn[h.id] = ln.stream.ID()
+	for b := range e.pending.All() {
+		if e.isCurrent(b) {
+			freedOn[b.id] = b.stream
 		}
 	}
 

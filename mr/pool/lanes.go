@@ -5,7 +5,7 @@ package pool
 // work uses its blocks, and anyone can take them.
 //
 // Memory that the CPU can touch must not be reused even by its own stream. There each free takes a fence and joins the
-// lane's queue, and every lane allocates from the clean heap.
+// pending blocks, and every lane allocates from the clean heap.
 
 import (
 	"github.com/gpumr/gpumr/mr"
@@ -34,10 +34,10 @@ type lane struct {
 	unfenced bool // its frees need no fence
 
 	sealed  bool
-	seal    mr.Fence    // covers the old generation
-	latest  mr.Fence    // unless it is unfenced: taken at its last free
-	outside mr.Fence    // the same, but never in a capture
-	queue   []heldBlock // frees of memory that the CPU can touch, oldest first
+	seal    mr.Fence // covers the old generation
+	latest  mr.Fence // unless it is unfenced: taken at its last free
+	outside mr.Fence // the same, but never in a capture
+	awaited bool     // a refusal has put the seal among the pending fences
 
 	allowance int  // what it may keep while the pool can grow, if more than smallLane
 	lastLoss  int  // the bytes that it held when it was last sealed
@@ -45,12 +45,6 @@ type lane struct {
 
 	receives bool // it was sealed with no such need, so it takes the slow path to be sealed ahead of the next miss
 	received int  // the bytes freed on it since that last happened
-}
-
-// A heldBlock turns clean when its fence is done.
-type heldBlock struct {
-	id    blocks.ID
-	fence mr.Fence
 }
 
 func (e *engine) initLanes() {
@@ -68,7 +62,7 @@ func (e *engine) laneOf(s *mr.Stream) *lane {
 	if ln == nil {
 		ln = e.newLane(s)
 	}
-	plain := e.private == nil && e.opts.Round == nil && e.opts.MaxSplitSize == 0
+	plain := !e.properties.Owned() && e.opts.Round == nil && e.opts.MaxSplitSize == 0
 	if plain && !e.closed && !ln.receives {
 		*slot = ln
 	}
@@ -117,7 +111,7 @@ func (e *engine) sweepLanes() {
 		delete(e.byStream, ln.stream)
 		e.leaveFastPath(ln)
 		e.kept -= ln.allowance
-		*ln = lane{heap: ln.heap, queue: ln.queue}
+		*ln = lane{heap: ln.heap}
 		e.spare = append(e.spare, ln)
 	}
 	e.sweepAt = 2*len(e.byStream) + 4
@@ -138,7 +132,7 @@ func (e *engine) adoptClean(ln *lane) {
 
 // holdsAny reports whether a stream's lane has blocks that are not yet clean.
 func (e *engine) holdsAny(ln *lane) bool {
-	return len(ln.queue) > 0 || ln.heap != e.clean.heap && !ln.heap.Empty()
+	return ln.heap != e.clean.heap && !ln.heap.Empty()
 }
 
 // laneOwning returns the lane whose heap holds the blocks of a free owner.

@@ -284,30 +284,6 @@ func TestBadOptionsAreRefused(t *testing.T) {
 	assert.ErrorContains(t, err, "nil")
 }
 
-func TestZeroAndNilPoolsGiveErrors(t *testing.T) {
-	l := mr.Layout{Size: 1}
-	second := func(_ any, err error) error { return err }
-	for p, private := range map[*pool.Pool[device.Ptr]]*privatePool{nil: nil, {}: {}} {
-		_, _, errRestore := private.Restore(pool.Checkpoint{}, nil)
-		for i, err := range []error{
-			second(p.Allocate(l, nil)), p.Deallocate(256, l, nil), p.Trim(t.Context(), 0), p.SetMaxSize(1),
-			p.GrantPeer(nil), second(p.Lend(256)), second(p.Grow(256, l, 2, nil)),
-			second(private.Checkpoint()), errRestore,
-		} {
-			assert.ErrorIs(t, err, mr.ErrClosed, i)
-		}
-		p.OnPressure(func(int) bool { return false })()
-		p.ResetStats(mr.Peaks)
-		_, found := p.Lookup(256)
-		for i, zero := range []any{
-			p.Close(), p.Stats(), p.Segments(), p.Upstream(), p.Device(), p.MaxSize(), found,
-			private.Live(), private.Graphs(), private.Number(),
-		} {
-			assert.Zero(t, zero, i)
-		}
-	}
-}
-
 func TestABlockGrowsOnlyIntoWhatItsStreamMayUse(t *testing.T) {
 	eachBacking(t, func(t *testing.T, build maker[device.Ptr]) {
 		r := capped(t, build, 2*mib)

@@ -37,10 +37,11 @@ type pages struct {
 	release    func() error // lets go of the device's context
 	users      []int        // the ordinals of the devices that are granted access
 
-	mapped    []driver.Page       // by address, from the base up to the highest ever used
-	stale     []heldBlock         // to unmap
-	staleUses map[driver.Page]int // how many stale addresses a page has
-	loose     []driver.Page       // to release; counted as pending
+	mapped     []driver.Page            // by address, from the base up to the highest ever used
+	stale      mr.FenceQueue[blocks.ID] // to unmap once their work is done
+	unmappable []blocks.ID              // those whose work is
+	staleUses  map[driver.Page]int      // how many stale addresses a page has
+	loose      []driver.Page            // to release; counted as pending
 }
 
 // NewPaged makes a pool of device memory that maps pages into one range of addresses as it needs them. When it can
@@ -200,7 +201,11 @@ func (p *pages) mapInto(pieces []blocks.Piece, supply []driver.Page) ([]blocks.P
 			continue
 		}
 		b := p.table.At(piece.ID)
-		end, err := p.mapRun(b.Addr, supply[:b.Size/p.size])
+		var end int
+		err := p.dev.Housekeep(func() (err error) {
+			end, err = p.mapRun(b.Addr, supply[:b.Size/p.size])
+			return err
+		})
 		if supply = supply[b.Size/p.size:]; err == nil {
 			continue
 		}
@@ -249,38 +254,33 @@ func (p *pages) segments() []blocks.Segment {
 	return []blocks.Segment{p.segment}
 }
 
-func (p *pages) lend(addr, size int) (loan mr.Loan, err error) {
+func (p *pages) mappings(addr, size int) (mappings []mr.Mapping, err error) {
 	if !p.opts.Shareable {
-		return loan, fmt.Errorf("%w: the paged pool was made without the option Shareable", mr.ErrUnsupported)
+		return nil, fmt.Errorf("%w: the paged pool was made without the option Shareable", mr.ErrUnsupported)
 	}
 	for i, page := range p.pagesUnder(addr, size) {
 		start := driver.Addr(addr&^(p.size-1) + i*p.size)
-		loan.Pages = append(loan.Pages, mr.Mapping{Addr: start, Size: p.size, Page: page})
+		mappings = append(mappings, mr.Mapping{Addr: start, Size: p.size, Page: page})
 	}
-	return loan, nil
+	return mappings, nil
 }
 
-// GrantPeer lets peer use a paged pool's present and future pages. Use [mr.GrantPeer], which covers chunks too.
-func (p *Pool[P]) GrantPeer(peer *mr.Device) error {
-	e := p.engine()
-	e.mu.Lock()
-	defer e.mu.Unlock()
-	b, paged := e.backing.(*pages)
-	if err := e.ready(); err != nil || !paged {
-		return err
+func (p *pages) pageSize() int     { return p.size }
+func (p *pages) shrinkWaits() bool { return false }
+
+func (p *pages) grantPeer(peer *mr.Device) error {
+	if peer == nil || peer.Backend() != p.dev.Backend() {
+		return fmt.Errorf("%w: %v cannot reach memory of %v", mr.ErrWrongDevice, peer, p.dev)
 	}
-	if peer == nil || peer.Backend() != e.dev.Backend() {
-		return fmt.Errorf("%w: %v cannot reach memory of %v", mr.ErrWrongDevice, peer, e.dev)
-	}
-	if slices.Contains(b.users, peer.Info().Ordinal) {
+	if slices.Contains(p.users, peer.Info().Ordinal) {
 		return nil
 	}
-	users := append(slices.Clip(b.users), peer.Info().Ordinal)
-	for _, run := range e.describe() {
-		if err := b.pager.Grant(run.Addr, run.Size, users...); err != nil {
+	users := append(slices.Clip(p.users), peer.Info().Ordinal)
+	for _, run := range p.describe() {
+		if err := p.pager.Grant(run.Addr, run.Size, users...); err != nil {
 			return err
 		}
 	}
-	b.users = users
+	p.users = users
 	return nil
 }

@@ -166,34 +166,34 @@ func TestABlockOnLoanStaysInPlace(t *testing.T) {
 	eachBacking(t, func(t *testing.T, build maker[device.Ptr]) {
 		r := newRig(t, build, sim.Config{}, pool.Options{Shareable: true, MaxSize: 8 * mib})
 		x := r.take(5*mib, r.a)
-		first, err := r.pool.Lend(x + 100)
+		pages, endFirst, err := mr.Export(r.pool, x+100)
 		require.NoError(t, err)
-		second, err := r.pool.Lend(x)
+		_, endSecond, err := mr.Export(r.pool, x)
 		require.NoError(t, err)
 		if r.pool.Upstream() == nil {
-			require.Len(t, first.Pages, 3)
-			assert.EqualValues(t, x+4*mib, first.Pages[2].Addr)
+			require.Len(t, pages, 3)
+			assert.EqualValues(t, x+4*mib, pages[2].Addr)
 		}
 
 		r.free(x, r.a)
 		require.ErrorIs(t, r.pool.Deallocate(x, mr.Layout{Size: 5 * mib}, r.a), mr.ErrInvalidPointer)
-		require.NoError(t, errors.Join(first.End(), first.End()))
+		require.NoError(t, errors.Join(endFirst(), endFirst()))
 		r.trim()
 		assert.Equal(t, 5*mib, r.refused(5*mib, r.a).Pending)
 		require.ErrorContains(t, r.pool.Close(), "another process")
-		require.NoError(t, second.End())
+		require.NoError(t, endSecond())
 		assert.Zero(t, r.gpu.Used(0))
 	})
 }
 
-func TestOnlyShareablePagesAreLent(t *testing.T) {
+func TestOnlyShareablePagesAreExported(t *testing.T) {
 	r := capped(t, paged, 0)
 	x := r.take(mib, r.a)
-	_, err := r.pool.Lend(x)
+	_, _, err := mr.Export(r.pool, x)
 	require.ErrorIs(t, err, mr.ErrUnsupported)
 	r.free(x, r.a)
 	assert.Zero(t, r.pool.Stats().Pending)
-	_, err = r.pool.Lend(x)
+	_, _, err = mr.Export(r.pool, x)
 	assert.ErrorIs(t, err, mr.ErrInvalidPointer)
 }
 
@@ -207,14 +207,14 @@ func TestAnUnmapThatKeepsFailingIsNothingToWaitFor(t *testing.T) {
 	r.take(4*mib, r.a)
 }
 
-func TestABlockFreedOnLoanStillWaitsForItsStream(t *testing.T) {
+func TestABlockFreedWhileExportedStillWaitsForItsStream(t *testing.T) {
 	eachBacking(t, func(t *testing.T, build maker[device.Ptr]) {
 		r := newRig(t, build, sim.Config{}, pool.Options{Shareable: true, MaxSize: 2 * mib})
 		x := r.take(2*mib, r.a)
-		loan, err := r.pool.Lend(x)
+		_, end, err := mr.Export(r.pool, x)
 		require.NoError(t, err)
 		release := r.freeBusy(x, r.a)
-		require.NoError(t, loan.End())
+		require.NoError(t, end())
 		assert.NotNil(t, r.refused(2*mib, nil).Wait)
 		release()
 		r.await(2*mib, nil)

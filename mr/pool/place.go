@@ -139,7 +139,7 @@ func (e *engine) canWaitFor(o blocks.Owner, s *mr.Stream) bool {
 		return false
 	}
 	ln := e.laneOwning(o) // after a thorough collection, a lane that is not sealed has refused to give a fence
-	return ln == e.clean || ln.stream == s || ln.sealed && !ln.stream.Capturing() && !ln.seal.HeldByGraph()
+	return ln == e.clean || ln.stream == s || ln.sealed && !ln.stream.Capturing() && !ln.seal.Held()
 }
 
 // takeBehindWait holds a place for r among the blocks of any lanes, and makes r's stream wait for their work.
@@ -176,7 +176,7 @@ func (e *engine) waitFor(o blocks.Owner, s *mr.Stream) (mr.Fence, error) {
 	if err != nil || e.isAtHand(o, e.laneOf(s)) {
 		return f, err
 	}
-	if f.HeldByGraph() {
+	if f.Held() {
 		return f, errOvertaken
 	}
 	if err := s.WaitFor(f); err != nil {

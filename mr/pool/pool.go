@@ -16,7 +16,7 @@ package pool
 //	allocate.go   the ladder that a request climbs when the fast path misses
 //	place.go      finding room among the cached blocks
 //	refusal.go    the top of that ladder: pressure callbacks, the error, and its remedy
-//	free.go       frees that need a fence, and loan.go, those that must be put off
+//	free.go       frees that need a fence, and records.go, blocks with an export or a claim
 //	trim.go       giving memory back, and idle.go, doing so unasked
 //	chunks.go     the backing that takes memory from an upstream, and transit.go, the calls to it
 //	pages.go      the backing that maps it, and remap.go, which moves it
@@ -27,8 +27,9 @@ import (
 	"errors"
 	"fmt"
 	"math"
+	"runtime"
+	"sync"
 
-	"github.com/gpumr/gpumr/internal/spin"
 	"github.com/gpumr/gpumr/mr"
 	"github.com/gpumr/gpumr/mr/pool/internal/blocks"
 )
@@ -43,23 +44,26 @@ type Pool[P mr.Pointer] struct {
 // engine is a pool without its pointer type. Unless they say otherwise, its methods are called with mu held.
 type engine struct {
 	// Fixed when the pool is made.
-	backing backing
-	dev     *mr.Device
-	kind    mr.Kind
-	opts    Options
-	lazy    bool     // a stream may reuse its own frees at once, as the CPU never touches them
-	private *privacy // nil in an ordinary pool
-	idler   *idler   // nil without an idle timeout
+	backing    backing
+	dev        *mr.Device
+	kind       mr.Kind
+	opts       Options
+	lazy       bool     // a stream may reuse its own frees at once, as the CPU never touches them
+	private    *privacy // nil in an ordinary pool
+	idler      *idler   // nil without an idle timeout
+	properties mr.Properties
 
-	mu    spin.Mutex // guards the fields below, and those of the backing
+	mu    sync.Mutex // guards the fields below, and those of the backing
 	table blocks.Table
 	lanes
 	maxSize  int
 	closed   bool
-	held     []heldBlock // freed, behind fences that complete in no known order
-	loans    map[blocks.ID]*loan
+	pending  mr.FenceQueue[pendingBlock]
+	records  mr.BlockTable[address, blockNote]
+	exports  int                    // that have not ended
+	restores int                    // of a private pool; each makes the pending blocks from before it void
 	relief   []*func(size int) bool // the pressure callbacks; replaced, never changed
-	children []*engine              // the private pools over this one; likewise
+	children []*Child               // the private pools over this one; likewise
 	transit  transit
 	watch    watch
 	idleMark int      // the count of allocations when the idle timer last fired
@@ -80,14 +84,22 @@ type backing interface {
 	releasable(run blocks.Run) int
 	// segments returns the segments in address order.
 	segments() []blocks.Segment
-	// lend returns the mappings under a live block, and keeps them as they are.
-	lend(addr, size int) (mr.Loan, error)
+	// mappings returns the pages under a live block that is to be exported, if the backing maps any.
+	mappings(addr, size int) ([]mr.Mapping, error)
+	// pageSize returns the size of the pages that it maps, or 0.
+	pageSize() int
+	// grantPeer lets a device use the memory that the driver's peer switch does not cover.
+	grantPeer(peer *mr.Device) error
+	// shrinkWaits reports whether shrink has memory to give back, and would wait for the whole device to do so.
+	shrinkWaits() bool
+	// compact packs the memory that s can use at once better, if the backing can move it. It reports no failure.
+	compact(s *mr.Stream)
 }
 
 // New makes a pool that takes chunks from upstream. Close it when it is no longer needed.
 func New[P mr.Pointer](upstream mr.MemoryResource[P], opts Options) (*Pool[P], error) {
 	p := new(Pool[P])
-	if err := p.overChunks(upstream, opts); err != nil {
+	if _, err := p.overChunks(upstream, opts); err != nil {
 		return nil, err
 	}
 	return p.start()
@@ -99,6 +111,7 @@ func (e *engine) init(dev *mr.Device, kind mr.Kind, opts Options) error {
 	}
 	e.dev, e.kind, e.opts = dev, kind, opts
 	e.lazy = !kind.HostVisible() || opts.Scratch
+	e.properties.ReusesInStreamOrder = e.lazy
 	e.maxSize = cmp.Or(opts.MaxSize, math.MaxInt)
 	e.table.Init()
 	e.initLanes()
@@ -116,24 +129,9 @@ func (p *Pool[P]) start() (*Pool[P], error) {
 	return p, nil
 }
 
-// unmade is the engine of a nil Pool, which behaves as a zero one.
-var unmade engine
-
-func (p *Pool[P]) engine() *engine {
-	if p == nil {
-		return &unmade
-	}
-	return &p.e
-}
-
-var errNotMade = fmt.Errorf("the pool is %w: it was not made by a constructor", mr.ErrClosed)
-
 // ready returns an error unless the pool is open.
 func (e *engine) ready() error {
-	switch {
-	case e.backing == nil:
-		return errNotMade
-	case e.closed:
+	if e.closed {
 		return fmt.Errorf("the pool is %w", mr.ErrClosed)
 	}
 	return nil
@@ -152,10 +150,12 @@ func (p *Pool[P]) Allocate(l mr.Layout, s *mr.Stream) (P, error) {
 		}
 		id = s.ID()
 	}
-	if p == nil || uint(l.Size-1)/maxBlock != 0 || uint(l.Align) > blocks.Unit || l.Align&(l.Align-1) != 0 {
+	if uint(l.Size-1)/maxBlock != 0 || uint(l.Align) > blocks.Unit || l.Align&(l.Align-1) != 0 {
 		goto slow
 	}
-	p.e.mu.Lock()
+	if !p.e.mu.TryLock() {
+		p.e.lockContended()
+	}
 	if ln := p.e.quick[id%quickLanes]; ln != nil && ln.stream == s && p.e.watch.requests == 0 {
 		h := ln.heap
 		if !p.e.table.Common().Empty() {
@@ -168,7 +168,7 @@ func (p *Pool[P]) Allocate(l mr.Layout, s *mr.Stream) (P, error) {
 	}
 	p.e.mu.Unlock()
 slow:
-	addr, err := p.engine().allocate(l, s)
+	addr, err := p.e.allocate(l, s)
 	return P(addr), err
 }
 
@@ -182,10 +182,12 @@ func (p *Pool[P]) Deallocate(ptr P, l mr.Layout, s *mr.Stream) error {
 		}
 		id = s.ID()
 	}
-	if p == nil || uint(l.Align) > blocks.Unit { // any other bad layout matches no block
+	if uint(l.Align) > blocks.Unit { // any other bad layout matches no block
 		goto slow
 	}
-	p.e.mu.Lock()
+	if !p.e.mu.TryLock() {
+		p.e.lockContended()
+	}
 	if ln := p.e.quick[id%quickLanes]; ln != nil && ln.stream == s && ln.unfenced {
 		if p.e.table.Free(ln.heap, int(ptr), l.Size, smallTag(l.Align)) {
 			p.e.mu.Unlock()
@@ -194,7 +196,7 @@ func (p *Pool[P]) Deallocate(ptr P, l mr.Layout, s *mr.Stream) error {
 	}
 	p.e.mu.Unlock()
 slow:
-	return p.engine().deallocate(int(ptr), l, s)
+	return p.e.deallocate(int(ptr), l, s)
 }
 
 // SetMaxSize changes the cap on reserved bytes; 0 means none. Lowering it stops growth and gives nothing back:
@@ -203,7 +205,7 @@ func (p *Pool[P]) SetMaxSize(size int) error {
 	if size < 0 {
 		return fmt.Errorf("%w: the maximum size %d is negative", mr.ErrInvalidLayout, size)
 	}
-	e := p.engine()
+	e := &p.e
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	if err := e.ready(); err != nil {
@@ -215,7 +217,7 @@ func (p *Pool[P]) SetMaxSize(size int) error {
 
 // MaxSize returns the cap on reserved bytes, or 0 if there is none.
 func (p *Pool[P]) MaxSize() int {
-	e := p.engine()
+	e := &p.e
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	if e.maxSize == math.MaxInt {
@@ -225,15 +227,34 @@ func (p *Pool[P]) MaxSize() int {
 }
 
 // Upstream returns the resource that chunks come from, or nil for a paged pool.
-func (p *Pool[P]) Upstream() mr.MemoryResource[P] {
-	if p == nil {
-		return nil
+func (p *Pool[P]) Upstream() mr.MemoryResource[P] { return p.upstream }
+
+// Properties implements [mr.PropertyReporter].
+func (p *Pool[P]) Properties() mr.Properties { return p.e.properties }
+
+// GrantPeer lets peer use a paged pool's present and future pages. Use [mr.GrantPeer], which covers chunks too.
+func (p *Pool[P]) GrantPeer(peer *mr.Device) error {
+	p.e.mu.Lock()
+	defer p.e.mu.Unlock()
+	if err := p.e.ready(); err != nil {
+		return err
 	}
-	return p.upstream
+	return p.e.backing.grantPeer(peer)
 }
 
 // Device returns the device of the pool's memory, or nil if it is tied to none.
-func (p *Pool[P]) Device() *mr.Device { return p.engine().dev }
+func (p *Pool[P]) Device() *mr.Device { return p.e.dev }
+
+// lockContended takes the lock for the fast path, whose sections last nanoseconds. Parking a goroutine and waking it
+// costs a hundred times that, so it first lets others run a few times.
+func (e *engine) lockContended() {
+	for range 16 {
+		if runtime.Gosched(); e.mu.TryLock() {
+			return
+		}
+	}
+	e.mu.Lock()
+}
 
 // unlocked runs f, which may be the user's code, with the lock released.
 func (e *engine) unlocked(f func()) {

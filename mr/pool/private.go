@@ -1,8 +1,8 @@
 package pool
 
 // A private pool is the same engine over chunks, with three differences. It serves capturing streams, whose lanes work
-// as usual since a graph keeps the order of a stream. It remembers the fence of each graph that has used it, and gives
-// nothing back until all are done. And while they last, it keeps the chunks that they have touched from work outside
+// as usual since a graph keeps the order of a stream. It keeps the graphs that have used it in an mr.GraphGroup, and
+// gives nothing back until all are done. And while they last, it keeps the chunks that they have touched from work outside
 // a capture, which a launch would overwrite.
 
 import (
@@ -12,14 +12,16 @@ import (
 	"sync/atomic"
 
 	"github.com/gpumr/gpumr/mr"
+	"github.com/gpumr/gpumr/mr/driver"
 	"github.com/gpumr/gpumr/mr/pool/internal/blocks"
 )
 
 // A Private is a pool for graphs: it may allocate on a stream in [mr.Stream.Capture], and its addresses stay valid for
 // as long as any graph that has used it.
 //
-// What one capture frees, the next may reuse. So graphs that share a pool must not run at the same time, and each may
-// overwrite what the others have freed. Blocks allocated outside a capture are safe from that.
+// What one capture frees, the next may reuse. So the launches of graphs that share a pool are ordered one after another,
+// and a buffer that lies in another graph's scratch gives [mr.ErrOverwritten] between that graph's launch and its own
+// next write. Blocks allocated outside a capture are never overwritten.
 type Private[P mr.Pointer] struct{ inner Pool[P] }
 
 // PrivateOptions configure a [Private] pool.
@@ -32,127 +34,144 @@ type PrivateOptions struct {
 	Yield bool
 }
 
+// A Parent is a resource that private pools can be built on so that it gets their idle memory back. A [Pool] is one.
+type Parent interface {
+	// AddChild has the parent call on the child, with no lock held, until remove is called.
+	AddChild(child Child) (remove func())
+}
+
+// A Child is a cache that is built on a [Parent].
+type Child struct {
+	// Trim is called when the parent is trimmed or closed.
+	Trim func(context.Context) error
+	// Yield is called when the parent is about to refuse a request, and reports whether it gave anything back.
+	Yield func() bool
+}
+
+// AddChild implements [Parent].
+func (p *Pool[P]) AddChild(child Child) (remove func()) { return addTo(&p.e, &p.e.children, &child) }
+
 type privacy struct {
 	number         int
+	chunks         *chunks
 	noSplit, yield bool
-	parent         *engine    // the pool upstream, until this one is closed and empty
-	graphs         []mr.Fence // of the graphs that may still run
+	leaveParent    func() // nil if there is no parent, or once this pool is closed and empty
+	graphs         mr.GraphGroup
+	anyCaptured    bool // some chunk is marked as captured
 }
 
 var lastPrivate atomic.Int64
 
 // NewPrivate makes a private pool that takes chunks from upstream, which is usually the program's ordinary pool.
 func NewPrivate[P mr.Pointer](upstream mr.MemoryResource[P], opts PrivateOptions) (*Private[P], error) {
-	private := new(Private[P])
-	p := private.pool()
-	if err := p.overChunks(upstream, Options{MaxSize: opts.MaxSize}); err != nil {
+	p := new(Private[P])
+	e := &p.inner.e
+	c, err := p.inner.overChunks(upstream, Options{MaxSize: opts.MaxSize})
+	if err != nil {
 		return nil, err
 	}
-	p.e.private = &privacy{number: int(lastPrivate.Add(1)), noSplit: opts.NoSplit, yield: opts.Yield}
-	if parent, ok := mr.As[*Pool[P]](upstream); ok && parent.engine().backing != nil {
-		e := parent.engine()
-		p.e.private.parent = e
-		e.mu.Lock()
+	e.private = &privacy{number: int(lastPrivate.Add(1)), chunks: c, noSplit: opts.NoSplit, yield: opts.Yield}
+	e.properties.Ending, e.properties.ServesGraphs = max(e.properties.Ending, mr.EndsOnRequest), true
+	if parent, ok := mr.As[Parent](upstream); ok {
+		e.mu.Lock() // the parent may call at once
 		defer e.mu.Unlock()
-		e.children = append(slices.Clip(e.children), &p.e)
+		e.private.leaveParent = parent.AddChild(Child{
+			Trim: func(ctx context.Context) error { return p.Trim(ctx, 0) }, Yield: e.yield,
+		})
 	}
-	return private, nil
+	return p, nil
 }
 
-func (p *Private[P]) pool() *Pool[P] {
-	if p == nil {
-		return nil
-	}
-	return &p.inner
+// SetYield switches the option Yield on or off.
+func (p *Private[P]) SetYield(on bool) {
+	p.inner.e.mu.Lock()
+	defer p.inner.e.mu.Unlock()
+	p.inner.e.private.yield = on
+}
+
+// SetNoSplit switches the option NoSplit on, for good. Chunks that are split already stay so, but no block is split
+// again.
+func (p *Private[P]) SetNoSplit() {
+	p.inner.e.mu.Lock()
+	defer p.inner.e.mu.Unlock()
+	p.inner.e.private.noSplit = true
 }
 
 // Allocate returns a block for work queued, or captured, on s from now on.
-func (p *Private[P]) Allocate(l mr.Layout, s *mr.Stream) (P, error) { return p.pool().Allocate(l, s) }
+func (p *Private[P]) Allocate(l mr.Layout, s *mr.Stream) (P, error) { return p.inner.Allocate(l, s) }
 
 // Deallocate frees a block behind the work queued, or captured, on s.
 func (p *Private[P]) Deallocate(ptr P, l mr.Layout, s *mr.Stream) error {
-	return p.pool().Deallocate(ptr, l, s)
+	return p.inner.Deallocate(ptr, l, s)
 }
 
 // Trim is as [Pool.Trim], but gives nothing back while a graph that has used the pool is open.
-func (p *Private[P]) Trim(ctx context.Context, keep int) error { return p.pool().Trim(ctx, keep) }
+func (p *Private[P]) Trim(ctx context.Context, keep int) error { return p.inner.Trim(ctx, keep) }
 
 // Close is as [Pool.Close]. Over a [Pool], it may come before the graphs are closed: that pool takes the memory back
 // afterwards, when it is trimmed, closed or out of memory.
-func (p *Private[P]) Close() error { return p.pool().Close() }
+func (p *Private[P]) Close() error { return p.inner.Close() }
 
 // Stats returns the pool's figures.
-func (p *Private[P]) Stats() mr.Stats { return p.pool().Stats() }
+func (p *Private[P]) Stats() mr.Stats { return p.inner.Stats() }
 
 // ResetStats starts some figures afresh.
-func (p *Private[P]) ResetStats(which mr.Reset) { p.pool().ResetStats(which) }
+func (p *Private[P]) ResetStats(which mr.Reset) { p.inner.ResetStats(which) }
 
 // Lookup returns the live block that holds ptr.
-func (p *Private[P]) Lookup(ptr P) (mr.Block[P], bool) { return p.pool().Lookup(ptr) }
+func (p *Private[P]) Lookup(ptr P) (mr.Block[P], bool) { return p.inner.Lookup(ptr) }
 
 // Segments returns the pool's chunks in address order, marked with its number.
-func (p *Private[P]) Segments() []mr.Segment { return p.pool().Segments() }
+func (p *Private[P]) Segments() []mr.Segment { return p.inner.Segments() }
 
-// Lend is as [Pool.Lend].
-func (p *Private[P]) Lend(ptr P) (mr.Loan, error) { return p.pool().Lend(ptr) }
+// Export is as [Pool.Export], but refuses a block that another graph of the pool may overwrite.
+func (p *Private[P]) Export(addr driver.Addr, until mr.Fence) ([]mr.Mapping, error) {
+	return p.inner.Export(addr, until)
+}
+
+// Uses implements [mr.UseReporter].
+func (p *Private[P]) Uses(addr driver.Addr) (mr.Fence, error) { return p.inner.Uses(addr) }
+
+// Claim implements [mr.Owner], for [Private.Restore].
+func (p *Private[P]) Claim(c mr.Claim) error { return p.inner.Claim(c) }
+
+// Properties implements [mr.PropertyReporter].
+func (p *Private[P]) Properties() mr.Properties { return p.inner.Properties() }
 
 // Upstream returns the resource that chunks come from.
-func (p *Private[P]) Upstream() mr.MemoryResource[P] { return p.pool().Upstream() }
+func (p *Private[P]) Upstream() mr.MemoryResource[P] { return p.inner.Upstream() }
 
 // Number tells the pool from the process's other private pools, as in [mr.Segment]. The first is 1.
-func (p *Private[P]) Number() int {
-	if private := p.pool().engine().private; private != nil {
-		return private.number
-	}
-	return 0
-}
+func (p *Private[P]) Number() int { return p.inner.e.private.number }
 
 // Graphs returns how many graphs use the pool: those that have allocated or freed in it, and are open or still running.
-func (p *Private[P]) Graphs() int {
-	e := p.pool().engine()
-	e.mu.Lock()
-	defer e.mu.Unlock()
-	if !e.inGraphs() {
-		return 0
-	}
-	return len(e.private.graphs)
-}
+func (p *Private[P]) Graphs() int { return len(p.inner.e.private.graphs.Graphs()) }
 
-// inGraphs forgets the graphs that are done, and reports whether any is left.
+// inGraphs reports whether any graph that has used the pool may still run. If none may, all chunks serve anyone again.
 func (e *engine) inGraphs() bool {
-	if e.private == nil || len(e.private.graphs) == 0 {
+	if e.private == nil {
 		return false
 	}
-	e.private.graphs = slices.DeleteFunc(e.private.graphs, func(f mr.Fence) bool {
-		done, _ := finished(f) // one that cannot be read may still run
-		return done
-	})
-	if len(e.private.graphs) == 0 {
-		for _, ch := range e.chunks().list {
+	if len(e.private.graphs.Graphs()) > 0 {
+		return true
+	}
+	if e.private.anyCaptured {
+		e.private.anyCaptured = false
+		for _, ch := range e.private.chunks.list {
 			ch.captured = false
 		}
 	}
-	return len(e.private.graphs) > 0
+	return false
 }
 
-// chunks returns a private pool's backing.
-func (e *engine) chunks() *chunks { return e.backing.(*chunks) }
-
-// noteGraphs brings the list of graphs up to date before a call on s.
-func (e *engine) noteGraphs(s *mr.Stream) error {
-	if e.private == nil {
-		return nil
-	}
-	e.inGraphs()
-	if !s.Capturing() {
-		return nil
+// noteGraphs brings a private pool's graphs up to date before a call on s, and returns the fence of s's graph, if any.
+func (e *engine) noteGraphs(s *mr.Stream) (mr.Fence, error) {
+	if e.inGraphs(); e.private == nil || !s.Capturing() {
+		return mr.Fence{}, nil
 	}
 	e.holdOutsideFrees(e.laneOf(s))
-	f, err := s.Fence()
-	if err == nil && !slices.Contains(e.private.graphs, f) {
-		e.private.graphs = append(e.private.graphs, f)
-	}
-	return err
+	e.private.graphs.Join(s, 0, 0)
+	return s.ReuseFence()
 }
 
 // holdOutsideFrees keeps a capturing lane's blocks from the capture if work from before it may still use them.
@@ -160,46 +179,53 @@ func (e *engine) noteGraphs(s *mr.Stream) error {
 func (e *engine) holdOutsideFrees(ln *lane) {
 	f := ln.outside
 	ln.outside = mr.Fence{}
-	if done, _ := finished(f); done { // one that cannot be read may still run
+	if done, _ := f.Done(); done { // one that cannot be read may still run
 		return
 	}
 	for id := range e.table.From(ln.heap, 0) {
 		e.table.Hold(id)
-		e.held = append(e.held, heldBlock{id, f})
-		e.stats.Pending += e.table.At(id).Size
+		e.holdUntil(f, id, ln.stream)
 	}
 }
 
-// noteCaptured marks the chunk of a block that is allocated or freed on s, if that is in a capture.
+// noteCaptured adds a block that has been allocated on s to the memory of s's graph, if it has one.
 func (e *engine) noteCaptured(id blocks.ID, s *mr.Stream) {
-	if e.private != nil && s.Capturing() {
-		e.chunks().chunkAt(e.table.At(id).Addr).captured = true
+	if b := e.table.At(id); e.private != nil && s.Capturing() {
+		e.private.chunks.chunkAt(b.Addr).captured, e.private.anyCaptured = true, true
+		e.private.graphs.Join(s, driver.Addr(b.Addr), b.Want)
+	}
+}
+
+// noteFreed makes later launches follow the work on a block that is being freed behind f, if they may write to it.
+func (e *engine) noteFreed(id blocks.ID, s *mr.Stream, f mr.Fence) {
+	if e.graphsForbid(e.table.At(id).Addr, s) {
+		e.private.graphs.Follow(f)
 	}
 }
 
 // graphsForbid reports whether a launch might overwrite a block at addr that is allocated on s.
 func (e *engine) graphsForbid(addr int, s *mr.Stream) bool {
-	return e.private != nil && !s.Capturing() && e.chunks().chunkAt(addr).captured
+	return e.private != nil && !s.Capturing() && e.private.chunks.chunkAt(addr).captured
 }
 
 // awaitGraphs waits for the last launches, if every graph is closed.
 func (e *engine) awaitGraphs(ctx context.Context) error {
-	if !e.inGraphs() || slices.ContainsFunc(e.private.graphs, mr.Fence.HeldByGraph) {
+	if e.private == nil {
 		return nil
 	}
-	return e.waitAll(ctx, slices.Clone(e.private.graphs))
+	graphs := e.private.graphs.Graphs()
+	if len(graphs) == 0 || slices.ContainsFunc(graphs, mr.Fence.Held) {
+		return nil
+	}
+	return e.waitOnHost(ctx, graphs...)
 }
 
 // outlivesClose reports whether a pool upstream will finish closing this one.
-func (e *engine) outlivesClose() bool { return e.private != nil && e.private.parent != nil }
+func (e *engine) outlivesClose() bool { return e.private != nil && e.private.leaveParent != nil }
 
 func (e *engine) trimChildren(ctx context.Context) (err error) {
 	for _, child := range e.children {
-		e.unlocked(func() {
-			child.mu.Lock()
-			defer child.mu.Unlock()
-			err = errors.Join(err, child.trim(ctx, 0))
-		})
+		e.unlocked(func() { err = errors.Join(err, child.Trim(ctx)) })
 	}
 	return err
 }
@@ -223,11 +249,7 @@ func (e *engine) leaveParent() {
 	if !e.outlivesClose() || !e.closed || e.stats.Reserved.Current > 0 {
 		return
 	}
-	parent := e.private.parent
-	e.private.parent = nil
-	e.unlocked(func() {
-		parent.mu.Lock()
-		defer parent.mu.Unlock()
-		parent.children = without(parent.children, e)
-	})
+	leave := e.private.leaveParent
+	e.private.leaveParent = nil
+	e.unlocked(leave)
 }

@@ -171,19 +171,19 @@ func TestNoSplitHandsOutBlocksWhole(t *testing.T) {
 	assert.Equal(t, mr.Gauge{Current: 3 * mib, Peak: 3 * mib}, p.Stats().Allocated)
 }
 
-func TestAPrivateBlockOverPagesLendsOnlyItsOwn(t *testing.T) {
+func TestAPrivateBlockOverPagesExportsOnlyItsOwn(t *testing.T) {
 	r := newRig(t, paged, sim.Config{}, pool.Options{Shareable: true})
 	p := newPrivate(r, pool.PrivateOptions{})
 	useScratch(r, p, 8*mib, r.a)
 	takePrivate(r, p, 4*mib, r.a)
 	x := takePrivate(r, p, mib, r.a)
-	loan, err := p.Lend(x)
+	pages, end, err := mr.Export(p, x)
 	require.NoError(t, err)
-	require.Len(t, loan.Pages, 1)
-	assert.EqualValues(t, x, loan.Pages[0].Addr)
+	require.Len(t, pages, 1)
+	assert.EqualValues(t, x, pages[0].Addr)
 	_, err = p.Checkpoint()
-	require.ErrorContains(t, err, "on loan")
-	assert.NoError(t, loan.End())
+	require.ErrorContains(t, err, "exported")
+	assert.NoError(t, end())
 }
 
 func TestRestoreBringsBackTheLiveBlocksOfACheckpoint(t *testing.T) {

@@ -10,7 +10,6 @@ import (
 	"fmt"
 	"math"
 	"slices"
-	"sync"
 
 	"github.com/gpumr/gpumr/mr"
 	"github.com/gpumr/gpumr/mr/pool/internal/blocks"
@@ -26,22 +25,23 @@ var errOvertaken = fmt.Errorf("%w: a stream with freed blocks began a capture", 
 // anything, in which case the pool tries again, up to 16 times. Callbacks run in the order they were added, on the
 // goroutine that allocates, with no lock held. Calling remove takes the callback away.
 func (p *Pool[P]) OnPressure(callback func(size int) (freed bool)) (remove func()) {
-	e := p.engine()
+	if callback == nil {
+		return func() {}
+	}
+	return addTo(&p.e, &p.e.relief, &callback)
+}
+
+// addTo takes the lock, and adds an item to one of the engine's lists until remove is called. The list is copied, since
+// someone may be reading it with the lock released.
+func addTo[T any](e *engine, list *[]*T, item *T) (remove func()) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	if callback != nil && e.backing != nil {
-		e.relief = append(slices.Clip(e.relief), &callback)
-	}
+	*list = append(slices.Clip(*list), item)
 	return func() {
 		e.mu.Lock()
 		defer e.mu.Unlock()
-		e.relief = without(e.relief, &callback)
+		*list = slices.DeleteFunc(slices.Clone(*list), func(t *T) bool { return t == item })
 	}
-}
-
-// without returns a copy of a list, since someone may be reading it with the lock released.
-func without[T comparable](list []T, item T) []T {
-	return slices.DeleteFunc(slices.Clone(list), func(t T) bool { return t == item })
 }
 
 // insist climbs the ladder for as long as there is a reason to.
@@ -64,7 +64,7 @@ func (e *engine) insist(r *request) (blocks.ID, error) {
 func (e *engine) relieve(size int) (freed bool) {
 	children, callbacks := e.children, e.relief
 	e.unlocked(func() {
-		freed = slices.ContainsFunc(children, (*engine).yield) ||
+		freed = slices.ContainsFunc(children, func(child *Child) bool { return child.Yield() }) ||
 			slices.ContainsFunc(callbacks, func(callback *func(int) bool) bool { return (*callback)(size) })
 	})
 	return freed
@@ -99,8 +99,7 @@ func (e *engine) refusal(r *request, cause error) error {
 		refusal.Wait = remedy
 	}
 	refusal.Err = cmp.Or(refusal.Err, r.trouble)
-	_, paged := e.backing.(*pages)
-	refusal.PagingHelps = !paged && e.kind == mr.DeviceMemory && e.private == nil &&
+	refusal.PagingHelps = e.backing.pageSize() == 0 && e.kind == mr.DeviceMemory && e.private == nil &&
 		refusal.Wait == nil && r.size-room <= now.Cached && now.Fragmented > 0
 	return refusal
 }
@@ -108,21 +107,16 @@ func (e *engine) refusal(r *request, cause error) error {
 // remedy returns what a caller who can block should do before trying again, or nil.
 func (e *engine) remedy(r *request, now mr.Stats) func(context.Context) error {
 	var wait func(context.Context) error
-	// A fence that cannot be read would end every wait at once.
-	fences := slices.DeleteFunc(e.awaited(false), func(f mr.Fence) bool {
-		_, err := finished(f)
-		r.trouble = cmp.Or(r.trouble, err)
-		return err != nil
-	})
-	switch c, chunked := e.backing.(*chunks); {
+	switch {
 	case r.behindTransit && e.transit.calls > 0:
 		wait = e.transit.waiter()
-	case chunked && e.transit.freeWaits && now.Cached > now.Fragmented && c.anyIdle():
+	case now.Cached > now.Fragmented && e.backing.shrinkWaits():
 		wait = e.giveBackIdle
-	case len(fences) > 0:
-		wait = func(ctx context.Context) error { return waitAny(ctx, fences) }
 	default:
-		return nil
+		r.trouble = cmp.Or(r.trouble, e.queueSeals())
+		if wait = e.pending.Waiter(); wait == nil {
+			return nil
+		}
 	}
 	return func(ctx context.Context) error {
 		e.mu.Lock()
@@ -135,27 +129,11 @@ func (e *engine) remedy(r *request, now mr.Stats) func(context.Context) error {
 // giveBackIdle is the step that Allocate must skip where the driver's free waits for the device. It takes the lock.
 func (e *engine) giveBackIdle(ctx context.Context) error {
 	// The free cannot be cancelled, so wait first for what it would wait for.
-	if err := e.dev.Synchronize(ctx); err != nil {
+	if err := e.dev.AwaitIdle(ctx); err != nil {
 		return err
 	}
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	e.stats.Retries++
 	return e.backing.shrink(0)
-}
-
-// waitAny waits until one of the fences is done or has failed, so that one busy stream does not hold up a request
-// that another could serve.
-func waitAny(ctx context.Context, fences []mr.Fence) error {
-	race, stop := context.WithCancel(ctx)
-	var waiters sync.WaitGroup
-	for _, f := range fences {
-		waiters.Go(func() {
-			defer stop()
-			_ = f.Wait(race) // the retry looks at the fence again, and reports its error
-		})
-	}
-	waiters.Wait()
-	stop()
-	return ctx.Err()
 }

@@ -1,7 +1,7 @@
 package pool
 
 // Taking pages away from their addresses, to move them or to give them back. Only pages that lie wholly within a free
-// block are ever taken, so nothing that is live, on loan or held for a graph moves.
+// block are ever taken, so nothing that is live, exported or held for a graph moves.
 //
 // Where a page may have two addresses, it can move while earlier work still uses the old one: the new owner's stream
 // waits for that work, and the old address stays mapped until it is done. Elsewhere only clean pages move.
@@ -99,7 +99,7 @@ func (p *pages) takePages(id blocks.ID, limit int, f mr.Fence) []driver.Page {
 func (p *pages) makeStale(id blocks.ID, f mr.Fence) []driver.Page {
 	b := p.table.At(id)
 	b.Tag = tagStale
-	p.stale = append(p.stale, heldBlock{id, f})
+	p.stale.Add(f, id)
 	under := p.pagesUnder(b.Addr, b.Size)
 	for _, page := range under {
 		p.staleUses[page]++
@@ -110,21 +110,19 @@ func (p *pages) makeStale(id blocks.ID, f mr.Fence) []driver.Page {
 func (p *pages) loosen(unwanted []driver.Page) {
 	p.loose = append(p.loose, unwanted...)
 	p.stats.Pending += len(unwanted) * p.size
+	if f := p.stale.Fence(); len(unwanted) > 0 && f != (mr.Fence{}) { // the pages go only once they are unmapped
+		p.pending.Add(f, pendingBlock{})
+	}
 }
 
 // tidy unmaps the stale blocks whose work is done, and releases the loose pages that are then mapped nowhere.
 func (p *pages) tidy() (err error) {
-	left := p.stale[:0]
-	for _, h := range p.stale {
-		done, failure := finished(h.fence)
-		if done {
-			h.fence, failure = mr.Fence{}, p.unmap(h.id) // if it stays, nobody is to wait for it
-		}
-		if !done || failure != nil {
-			left, err = append(left, h), cmp.Or(err, failure)
-		}
-	}
-	p.stale = left
+	err = p.stale.SweepAll(func(id blocks.ID) { p.unmappable = append(p.unmappable, id) })
+	p.unmappable = slices.DeleteFunc(p.unmappable, func(id blocks.ID) bool {
+		failure := p.unmap(id)
+		err = cmp.Or(err, failure)
+		return failure == nil
+	})
 	p.loose = slices.DeleteFunc(p.loose, func(page driver.Page) bool {
 		if p.staleUses[page] > 0 {
 			return false

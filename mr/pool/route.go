@@ -7,8 +7,8 @@ import (
 	"reflect"
 	"slices"
 
-	"github.com/gpumr/gpumr/internal/fanout"
 	"github.com/gpumr/gpumr/mr"
+	"github.com/gpumr/gpumr/mr/driver"
 )
 
 // A Bin is where requests of up to MaxSize bytes go.
@@ -39,22 +39,24 @@ func Route[P mr.Pointer](rest mr.MemoryResource[P], bins ...Bin[P]) (mr.MemoryRe
 	return r, nil
 }
 
+// A router is an [mr.Junction].
 type router[P mr.Pointer] struct {
-	fanout.Set[P]
-	bins []Bin[P] // smallest first
-	rest mr.MemoryResource[P]
+	targets []mr.MemoryResource[P] // the distinct resources of the bins, and then rest
+	links   []mr.Link              // to the same
+	bins    []Bin[P]               // smallest first
+	rest    mr.MemoryResource[P]
 }
 
 func (r *router[P]) add(target mr.MemoryResource[P]) error {
 	if target == nil {
 		return errors.New("a resource to route to is nil")
 	}
-	if ours, theirs := r.Device(), mr.DeviceOf(target); P(0).Kind() == mr.DeviceMemory &&
+	if ours, theirs := mr.DeviceOf[P](r), mr.DeviceOf(target); P(0).Kind() == mr.DeviceMemory &&
 		ours != nil && theirs != nil && !ours.Same(theirs) {
 		return fmt.Errorf("%w: cannot route between %v and %v", mr.ErrWrongDevice, ours, theirs)
 	}
-	if !reflect.ValueOf(target).Comparable() || !slices.Contains(r.Set, target) {
-		r.Set = append(r.Set, target)
+	if !reflect.ValueOf(target).Comparable() || !slices.Contains(r.targets, target) {
+		r.targets, r.links = append(r.targets, target), append(r.links, mr.LinkTo(target))
 	}
 	return nil
 }
@@ -76,29 +78,32 @@ func (r *router[P]) Deallocate(p P, l mr.Layout, s *mr.Stream) error {
 	return r.target(l.Size).Deallocate(p, l, s)
 }
 
-// owner returns the resource that handed out the block holding p.
-func (r *router[P]) owner(p P) (mr.MemoryResource[P], mr.Block[P]) {
-	for _, candidate := range r.Set {
-		if block, ok := mr.Lookup(candidate, p); ok {
-			return candidate, block
-		}
-		// A bin's idle memory may lie in a live block of rest, which a free without a size would then take from it.
-		if slices.ContainsFunc(mr.SegmentsOf(candidate), func(s mr.Segment) bool { return p-P(s.Addr) < P(s.Size) }) {
-			break
+func (r *router[P]) Upstreams() []mr.Link { return r.links }
+
+// find returns the first target that has a live block at p, which is its own if a bin takes its chunks from a later one.
+func (r *router[P]) find(p P) (target int, block mr.Block[P], found bool) {
+	for i, candidate := range r.targets {
+		if block, found := mr.Lookup(candidate, p); found {
+			return i, block, true
 		}
 	}
-	return nil, mr.Block[P]{}
+	return 0, block, false
+}
+
+func (r *router[P]) Source(addr driver.Addr) mr.Link {
+	if target, _, found := r.find(P(addr)); found {
+		return r.links[target]
+	}
+	return mr.Link{}
 }
 
 func (r *router[P]) Lookup(p P) (mr.Block[P], bool) {
-	owner, block := r.owner(p)
-	return block, owner != nil
-}
-
-func (r *router[P]) Lend(p P) (mr.Loan, error) {
-	owner, _ := r.owner(p)
-	if owner == nil {
-		return mr.Loan{}, fmt.Errorf("%w: %#x is in no live block", mr.ErrInvalidPointer, uintptr(p))
+	target, block, found := r.find(p)
+	// A bin's idle memory may lie in a live block of rest, which a free without a size would then take from it.
+	for _, earlier := range r.targets[:target] {
+		if slices.ContainsFunc(mr.SegmentsOf(earlier), func(s mr.Segment) bool { return p-P(s.Addr) < P(s.Size) }) {
+			return mr.Block[P]{}, false
+		}
 	}
-	return fanout.Lend(owner, p)
+	return block, found
 }

@@ -107,16 +107,18 @@ func TestHostVisibleArenaWaitsForCompletion(t *testing.T) {
 	assert.NoError(t, must.Get(mr.Make[byte](arena, 8, s)).Free())
 }
 
-func TestArenaIsHeldByAGraphThatItWasFreedIn(t *testing.T) {
+func TestArenaSkipsABlockThatWasFreedInAnOpenGraph(t *testing.T) {
 	dev, _ := mrtest.Device(t)
 	s, arena, l := mrtest.Stream(t, dev), closedAtEnd(pool.NewArena(device.New(dev), 1024))(t), mr.Layout{Size: 8}
 	p := must.Get(arena.Allocate(l, s))
 	g := must.Get(s.Capture(func() error { return arena.Deallocate(p, l, s) }))
 	require.NoError(t, errors.Join(arena.Reset(s), arena.Reset(s)))
-	_, err := arena.Allocate(l, s)
+	_, err := arena.Allocate(mr.Layout{Size: 1024}, s)
 	assert.ErrorIs(t, err, mr.ErrOutOfMemory)
-	require.NoError(t, g.Close())
-	assert.NoError(t, arena.Deallocate(must.Get(arena.Allocate(l, s)), l, s))
+	assert.Equal(t, p+256, must.Get(arena.Allocate(l, s)), "the rest serves")
+	require.NoError(t, errors.Join(g.Close(), arena.Reset(s)))
+	assert.Equal(t, p, must.Get(arena.Allocate(l, s)))
+	assert.NoError(t, arena.Deallocate(p, l, s))
 	assert.ErrorIs(t, arena.Deallocate(p+1024, l, s), mr.ErrInvalidPointer)
 }
 
@@ -155,11 +157,12 @@ func TestRouteDoesNotMistakeABinsChunkForABlock(t *testing.T) {
 	rest := device.New(dev)
 	r := must.Get(pool.Route(rest, pool.Bin[device.Ptr]{MaxSize: 4000, Resource: fixedShape(t, rest)}))
 	p := must.Get(r.Allocate(mr.Layout{Size: 8}, nil))
-	lender, _ := mr.As[mr.Lender[device.Ptr]](r)
-	require.NoError(t, must.Get(lender.Lend(p)).End())
+	_, end, err := mr.Export(r, p)
+	require.NoError(t, err)
+	require.NoError(t, end())
 	require.NoError(t, mr.Free(r, p, nil))
 	assert.ErrorIs(t, mr.Free(r, p, nil), mr.ErrInvalidPointer)
-	_, err := lender.Lend(p)
+	_, _, err = mr.Export(r, p)
 	assert.ErrorIs(t, err, mr.ErrInvalidPointer)
 }
 
@@ -170,13 +173,13 @@ func TestRouteTellsAnArenasChunkFromTheBlocksAroundIt(t *testing.T) {
 		arena := closedAtEnd(pool.NewArena(rest, 1024))(t)
 		r := must.Get(pool.Route(rest, pool.Bin[device.Ptr]{MaxSize: 100, Resource: arena}))
 		small, large := must.Get(r.Allocate(mr.Layout{Size: 8}, nil)), must.Get(r.Allocate(mr.Layout{Size: 200}, nil))
-		assert.ErrorIs(t, mr.Free(r, small, nil), mr.ErrInvalidPointer, "it would free the whole chunk")
 		assert.NoError(t, mr.Free(r, large, nil))
 		assert.Equal(t, []mr.Span{
 			{Addr: driver.Addr(small), Size: 8, Requested: 8, State: mr.SpanLive},
 			{Addr: driver.Addr(small + 8), Size: 1016, State: mr.SpanCached},
 		}, mr.SegmentsOf(arena)[0].Spans)
-		require.NoError(t, arena.Reset(nil))
+		assert.NoError(t, mr.Free(r, small, nil))
+		assert.ErrorIs(t, mr.Free(r, small, nil), mr.ErrInvalidPointer, "it would free the whole chunk")
 	}
 }
 
@@ -211,28 +214,6 @@ func TestShapesRefuseBadOptions(t *testing.T) {
 	}
 }
 
-func TestZeroAndNilShapesGiveErrors(t *testing.T) {
-	type shape interface {
-		mr.MemoryResource[device.Ptr]
-		Close() error
-	}
-	l, arenas := mr.Layout{Size: 1}, []*pool.Arena[device.Ptr]{nil, {}}
-	for _, r := range []shape{arenas[0], arenas[1], (*pool.Fixed[device.Ptr])(nil), &pool.Fixed[device.Ptr]{}} {
-		_, err := r.Allocate(l, nil)
-		assert.ErrorIs(t, err, mr.ErrClosed)
-		assert.Error(t, r.Deallocate(256, l, nil))
-		mr.ResetStats(r, mr.Peaks)
-		stats, _ := mr.StatsOf(r)
-		assert.Zero(t, stats)
-		assert.Nil(t, mr.DeviceOf(r))
-		assert.Empty(t, mr.SegmentsOf(r))
-		assert.NoError(t, r.Close())
-	}
-	for _, arena := range arenas {
-		assert.NoError(t, arena.Reset(nil))
-	}
-}
-
 func TestALostDeviceDoesNotBreakASharedPinnedArena(t *testing.T) {
 	devs, gpu := mrtest.Devices(t, sim.Config{Devices: 2})
 	arena, l := must.Get(pool.NewArena(pinned.New(devs[0]), 1024)), mr.Layout{Size: 1024}
@@ -253,7 +234,7 @@ func TestAFreeFromBeforeAResetDoesNotLetCloseTakeALiveBlock(t *testing.T) {
 	stale := must.Get(arena.Allocate(l, nil))
 	require.NoError(t, arena.Reset(nil))
 	live := must.Get(arena.Allocate(l, nil))
-	require.NoError(t, arena.Deallocate(stale, l, nil))
+	require.ErrorIs(t, arena.Deallocate(stale, l, nil), mr.ErrInvalidPointer)
 	for range 2 {
 		assert.ErrorContains(t, arena.Close(), "1 live block")
 	}

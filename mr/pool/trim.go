@@ -13,13 +13,10 @@ import (
 )
 
 // Trim gives back idle memory until at most keep bytes are reserved, or none is idle. It waits for the work behind
-// earlier frees if it must, until ctx ends. It leaves alone what graphs, loans and capturing streams hold.
+// earlier frees if it must, until ctx ends. It leaves alone what graphs, exports and capturing streams hold.
 func (p *Pool[P]) Trim(ctx context.Context, keep int) error {
-	e := p.engine()
-	switch {
-	case e.backing == nil:
-		return errNotMade
-	case keep < 0:
+	e := &p.e
+	if keep < 0 {
 		return fmt.Errorf("%w: cannot keep %d bytes", mr.ErrInvalidLayout, keep)
 	}
 	e.mu.Lock()
@@ -42,11 +39,13 @@ func (e *engine) trim(ctx context.Context, keep int) error {
 			err = errors.Join(err, e.collect(nil, true))
 		}
 		err = errors.Join(err, e.shrinkContext(ctx, keep))
-		fences := e.awaited(true)
-		if err != nil || round == waits || len(fences) == 0 || e.stats.Reserved.Current <= keep || e.inGraphs() {
+		if err != nil || round == waits || e.stats.Reserved.Current <= keep || e.inGraphs() {
 			return err
 		}
-		if err := e.waitAll(ctx, fences); err != nil {
+		if err := e.queueSeals(); err != nil || e.pending.Waiter() == nil {
+			return err
+		}
+		if err := e.waitOnHost(ctx, e.pending.Fence()); err != nil {
 			return err
 		}
 	}
@@ -54,9 +53,8 @@ func (e *engine) trim(ctx context.Context, keep int) error {
 
 // shrinkContext shrinks. Where the driver's free waits for the device and cannot be cancelled, it does the waiting.
 func (e *engine) shrinkContext(ctx context.Context, keep int) (err error) {
-	c, chunked := e.backing.(*chunks)
-	if chunked && e.transit.freeWaits && ctx.Done() != nil && e.stats.Reserved.Current > keep && c.anyIdle() {
-		e.unlocked(func() { _ = e.dev.Synchronize(ctx) }) // any failure but the context's will be the free's too
+	if ctx.Done() != nil && e.stats.Reserved.Current > keep && e.backing.shrinkWaits() {
+		e.unlocked(func() { _ = e.dev.AwaitIdle(ctx) }) // any failure but the context's will be the free's too
 		if err := ctx.Err(); err != nil {
 			return err
 		}
@@ -64,11 +62,11 @@ func (e *engine) shrinkContext(ctx context.Context, keep int) (err error) {
 	return e.backing.shrink(keep)
 }
 
-func (e *engine) waitAll(ctx context.Context, fences []mr.Fence) (err error) {
+func (e *engine) waitOnHost(ctx context.Context, fences ...mr.Fence) (err error) {
 	e.stats.HostWaits++
 	e.unlocked(func() {
 		for _, f := range fences {
-			err = cmp.Or(err, await(ctx, f))
+			err = cmp.Or(err, f.Wait(ctx))
 		}
 	})
 	return err
@@ -78,13 +76,10 @@ func (e *engine) waitAll(ctx context.Context, fences []mr.Fence) (err error) {
 // close the upstream. It is repeatable.
 //
 // Live blocks are reported in the error. They stay valid, and the rest of the memory goes back when the last is freed,
-// in a Deallocate that may then wait. Memory that an open graph or a loan holds is reported too; after closing such a
+// in a Deallocate that may then wait. Memory that an open graph or an export holds is reported too; after closing such a
 // graph, call Close again.
 func (p *Pool[P]) Close() error {
-	e := p.engine()
-	if e.backing == nil {
-		return nil
-	}
+	e := &p.e
 	if e.idler != nil {
 		e.idler.stop()
 	}
@@ -98,20 +93,12 @@ func (p *Pool[P]) Close() error {
 		}
 	}
 	err := e.trim(context.Background(), 0)
-	switch live := e.table.Count.Current; {
-	case live > 0:
-		return errors.Join(err, closedWith("pool", live, e.table.Wanted.Current))
+	switch {
+	case e.table.Count.Current > 0:
+		return errors.Join(err, e.snapshot().CheckClose("pool"))
 	case err == nil && e.stats.Reserved.Current > 0 && !e.outlivesClose():
 		return fmt.Errorf("the pool was closed while a graph or another process holds %s of it",
 			units.Format(e.stats.Reserved.Current))
 	}
 	return err
-}
-
-// closedWith reports the live blocks of what has been closed, if it has any.
-func closedWith(what string, live, size int) error {
-	if live == 0 {
-		return nil
-	}
-	return fmt.Errorf("the %s was closed with %d live block(s), %s in all", what, live, units.Format(size))
 }

@@ -8,7 +8,10 @@ package pool
 //   - Moves leave a paged pool in islands. Later blocks settle a few to an island, each island wasting the rest of its
 //     last page, and a pool that lives at its cap would slowly lose room. So when many islands are idle, it joins them.
 
-import "github.com/gpumr/gpumr/mr/pool/internal/blocks"
+import (
+	"github.com/gpumr/gpumr/mr"
+	"github.com/gpumr/gpumr/mr/pool/internal/blocks"
+)
 
 const (
 	watchedRequests = 1 << 16 // the length of a first watch
@@ -50,16 +53,16 @@ func (e *engine) look(r *request) {
 	if e.watch.requests--; e.rivalry > 0 && e.watch.requests%max(collectEvery, len(e.all)) == 0 {
 		_ = e.collect(nil, false)
 	}
-	if p, paged := e.backing.(*pages); paged && e.cached() > e.watch.cached {
+	if e.cached() > e.watch.cached {
 		e.watch.cached = e.cached()
-		p.mend(r)
+		e.backing.compact(r.stream)
 	}
 }
 
-// mend moves the idle islands that r's stream has at hand into one piece.
-func (p *pages) mend(r *request) {
-	islands, count := p.islands(p.laneOf(r.stream))
-	if count > 0 && !p.takesBusy(r.stream) {
+// compact moves the idle islands that s has at hand into one piece.
+func (p *pages) compact(s *mr.Stream) {
+	islands, count := p.islands(p.laneOf(s))
+	if count > 0 && !p.takesBusy(s) {
 		_ = p.collect(nil, true)
 		islands, count = p.islands(p.clean)
 	}
@@ -78,9 +81,9 @@ func (p *pages) mend(r *request) {
 		return
 	}
 	pieces := p.table.Claim(nil, site, &q)
-	supply, err := p.evict(nil, count, islands, r.stream)
+	supply, err := p.evict(nil, count, islands, s)
 	if id, err := p.complete(pieces, supply, err); err == nil {
-		p.table.Put(id, p.laneOf(r.stream).heap.Young())
+		p.table.Put(id, p.laneOf(s).heap.Young())
 	}
 }
 

@@ -64,7 +64,7 @@ const htmlType = "text/html; charset=utf-8"
 
 func traceOf[P mr.Pointer](r mr.MemoryResource[P]) (*trace.Trace, error) {
 	_, attached := adapt.SinkOf[*adapt.History](r)
-	if _, pooled := mr.As[mr.SegmentLister](r); !attached && !pooled {
+	if !attached && mr.SegmentsOf(r) == nil {
 		return nil, absentError("this resource is no pool, and no history is attached to an observer of it")
 	}
 	name := fmt.Sprintf("%v memory of %v", P(0).Kind(), mr.DeviceOf(r))

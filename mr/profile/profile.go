@@ -10,7 +10,6 @@ import (
 
 	"github.com/gpumr/gpumr/internal/holders"
 	"github.com/gpumr/gpumr/internal/raw"
-	"github.com/gpumr/gpumr/internal/sample"
 	"github.com/gpumr/gpumr/mr"
 	"github.com/gpumr/gpumr/mr/adapt"
 	"github.com/gpumr/gpumr/mr/driver"
@@ -28,20 +27,11 @@ type Options struct {
 //
 // It keeps a few hundred bytes for each pair of call site and label, for good: do not label with request ids.
 type Profile struct {
-	sampler sample.Sampler
+	sampler sampler
 
 	mu    sync.Mutex // guards the fields below
 	sites map[siteKey]*site
-	live  map[driver.Addr]block
-}
-
-func init() {
-	sample.Of = func(sink any) *sample.Sampler {
-		if p, _ := sink.(*Profile); p != nil {
-			return &p.sampler
-		}
-		return nil
-	}
+	live  holders.Live[block]
 }
 
 type siteKey struct {
@@ -71,17 +61,16 @@ type block struct {
 }
 
 // New returns an empty profile.
-func New(opts Options) *Profile { return &Profile{sampler: sample.Sampler{Rate: opts.Rate}} }
+func New(opts Options) *Profile { return &Profile{sampler: sampler{rate: opts.Rate}} }
 
 // Wants implements [adapt.Sink].
 func (p *Profile) Wants(a mr.Action, addr driver.Addr, size int) adapt.Detail {
 	switch {
-	case p == nil:
 	case a == mr.Allocated:
-		if tick := p.sampler.Count(size); tick.Due() && p.sampler.Picks(tick, size) {
+		if tick := p.sampler.count(size); tick.due() && p.sampler.picks(tick, size) {
 			return adapt.RecordWithStack
 		}
-	case a == mr.Freed && p.sampler.Marked(uintptr(addr)) && p.holds(addr):
+	case a == mr.Freed && p.sampler.isMarked(uintptr(addr)) && p.holds(addr), a == mr.FreeFailed:
 		return adapt.PlainRecord
 	}
 	return adapt.NoRecord
@@ -90,35 +79,35 @@ func (p *Profile) Wants(a mr.Action, addr driver.Addr, size int) adapt.Detail {
 func (p *Profile) holds(addr driver.Addr) bool {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	return p.live[addr].site != nil
+	return p.live.Blocks[addr].site != nil
 }
 
 // Record implements [adapt.Sink].
-func (p *Profile) Record(r mr.Record) (undo func()) {
+func (p *Profile) Record(r mr.Record) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	old, sampled := p.live[r.Addr]
-	switch {
-	case r.Action == mr.Allocated:
-		blocks := p.sampler.Take(r.Layout.Size)
-		s := block{p.siteOf(r), amount{blocks, blocks * int64(r.Layout.Size)}}
-		s.site.allocated.add(s.amount, 1)
-		p.remember(r.Addr, s)
-	case r.Action == mr.Freed && sampled:
-		p.forget(r.Addr)
-		addr := r.Addr
-		return func() {
-			p.mu.Lock()
-			defer p.mu.Unlock()
-			p.remember(addr, old)
+	if r.Action == mr.FreeFailed {
+		if sample, sampled := p.live.Restore(r); sampled {
+			p.countInUse(r.Addr, sample, 1)
 		}
+		return
 	}
-	return nil
+	// At an allocation, this finds a block that was freed while the profile was detached.
+	if sample, sampled := p.live.Remove(r); sampled {
+		p.countInUse(r.Addr, sample, -1)
+	}
+	if r.Action == mr.Allocated {
+		blocks := p.sampler.take(r.Layout.Size)
+		sample := block{p.siteOf(r), amount{blocks, blocks * int64(r.Layout.Size)}}
+		sample.site.allocated.add(sample.amount, 1)
+		p.live.Add(r.Addr, sample)
+		p.countInUse(r.Addr, sample, 1)
+	}
 }
 
 func (p *Profile) siteOf(r mr.Record) *site {
 	if p.sites == nil {
-		p.sites, p.live = map[siteKey]*site{}, map[driver.Addr]block{}
+		p.sites = map[siteKey]*site{}
 	}
 	key := siteKey{string(raw.Bytes(r.Stack)), r.Label, r.Kind, r.Device}
 	if p.sites[key] == nil {
@@ -127,28 +116,14 @@ func (p *Profile) siteOf(r mr.Record) *site {
 	return p.sites[key]
 }
 
-func (p *Profile) remember(addr driver.Addr, s block) {
-	p.forget(addr) // in case it was freed while the profile was detached
-	p.live[addr] = s
-	s.site.inUse.add(s.amount, 1)
-	p.sampler.Mark(uintptr(addr), 1)
-}
-
-func (p *Profile) forget(addr driver.Addr) {
-	s, sampled := p.live[addr]
-	if !sampled {
-		return
-	}
-	delete(p.live, addr)
-	s.site.inUse.add(s.amount, -1)
-	p.sampler.Mark(uintptr(addr), -1)
+// countInUse adds a sample to its site's memory in use if change is 1, and takes it away if that is -1.
+func (p *Profile) countInUse(addr driver.Addr, sample block, change int) {
+	sample.site.inUse.add(sample.amount, int64(change))
+	p.sampler.setMark(uintptr(addr), change)
 }
 
 // copySites returns the sites as they are now, in a fixed order.
 func (p *Profile) copySites() []site {
-	if p == nil {
-		return nil
-	}
 	p.mu.Lock()
 	sites := make([]site, 0, len(p.sites))
 	for _, s := range p.sites {

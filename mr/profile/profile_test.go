@@ -141,11 +141,8 @@ func TestUnsampledCallsAllocateNothing(t *testing.T) {
 	assert.Empty(t, parse(t, p).Sample)
 }
 
-func TestNilProfileAndWriter(t *testing.T) {
-	var none *profile.Profile
-	runSteps(t, adapt.Observe(newPool(t, pool.Options{}), none))
-	assert.Empty(t, parse(t, none).Sample)
-	assert.ErrorContains(t, none.Write(nil), "nil")
+func TestANilWriterIsRefused(t *testing.T) {
+	assert.ErrorContains(t, new(profile.Profile).Write(nil), "nil")
 }
 
 func TestAProfiledResourceKeepsTheContract(t *testing.T) {

@@ -127,7 +127,7 @@ func (d *device) Wait(on driver.Stream, h driver.Event) error {
 			record := e.export.lastRecord()
 			g.push(s, step{run: func() { <-record }})
 		default:
-			g.await(s, e.last, g.programAsks())
+			g.await(s, e.last, !e.stamped)
 		}
 		return nil
 	})

@@ -81,6 +81,7 @@ func usualFailure(c Call) error {
 // lose wakes all who wait for the device, so that they ask it and learn of the loss.
 func (g *GPU) lose(c *chip, f *armedFault) {
 	c.lostTo, c.wasLost = f, true
+	c.dropImports()
 	for m := range g.notices {
 		if m.chip == c {
 			g.notify(m)

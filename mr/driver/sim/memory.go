@@ -65,7 +65,7 @@ type region struct {
 	memory     *memory
 	queued     int   // pieces of work that use it and have not run
 	uses       []use // the last of each stream, if races are being detected
-	life       *life
+	tenure     *tenure
 
 	readOnly  bool                 // a registered range
 	granted   deviceSet            // a mapping
@@ -115,7 +115,7 @@ func (d *device) ownRegion(from source, addr driver.Addr) (*region, error) {
 func (d *device) addRegion(from source, base, size int, m *memory) *region {
 	r := &region{origin: d.origin(), source: from, base: base, size: size, memory: m}
 	if from != fromMap { // a pool maps pages by itself
-		r.life = d.gpu.newLife(r.site)
+		r.tenure = d.gpu.newTenure(r.site)
 	}
 	d.gpu.regions.Put(base, base+size, r)
 	return r
@@ -232,8 +232,8 @@ func (d *device) Free(kind driver.Kind, addr driver.Addr) error {
 			return g.misuse(nil, "the allocation at %#x is still open in another process", addr)
 		}
 		if g.config.FreeWaits {
-			r.life.end() // the wait was this free's own
-			r.life = nil
+			r.tenure.end() // the wait was this free's own
+			r.tenure = nil
 		}
 		if err := g.retire(r); err != nil {
 			return err

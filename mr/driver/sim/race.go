@@ -10,9 +10,9 @@ import (
 // A use is one piece of work's access to memory.
 type use struct {
 	tick
-	verb string
-	site site
-	life *life
+	verb   string
+	site   site
+	tenure *tenure
 }
 
 const (
@@ -26,7 +26,7 @@ func (u use) String() string { return fmt.Sprintf("%s on %v%v", u.verb, u.stream
 // outlasting returns a use of a region that its free on s is not ordered after. Nil is the host.
 func (g *GPU) outlasting(r *region, s *stream) (use, bool) {
 	for _, u := range r.uses {
-		if !g.precedesFree(u, s, r.life) {
+		if !g.precedesFree(u, s, r.tenure) {
 			return u, true
 		}
 	}
@@ -36,7 +36,7 @@ func (g *GPU) outlasting(r *region, s *stream) (use, bool) {
 // after returns u with those of the uses that it does not follow. A read hides no write, which later reads need.
 func (u use) after(uses []use) []use {
 	return append(slices.DeleteFunc(slices.Clone(uses), func(old use) bool {
-		return old.spent() || old.precedes(u.stream, u.life) && (u.verb != verbRead || old.verb == verbRead)
+		return old.spent() || old.precedes(u.stream, u.tenure) && (u.verb != verbRead || old.verb == verbRead)
 	}), u)
 }
 
@@ -91,12 +91,12 @@ func (g *GPU) checkRaces(s *stream, w work) {
 		if o.Size == 0 {
 			continue
 		}
-		u := use{tick{stream: s}, verbRead, w.site, g.lifeAt(w.views[i][0].region, int(o.Addr))}
+		u := use{tick{stream: s}, verbRead, w.site, g.tenureAt(w.views[i][0].region, int(o.Addr))}
 		if o.writes {
 			u.verb = verbWrite
 		}
 		ordered := func(earlier use) bool { // a resource that clears or checks a block goes by what it has seen
-			return earlier.precedes(s, u.life) || earlier.before(s) && g.within(resource, w.site)
+			return earlier.precedes(s, u.tenure) || earlier.before(s) && g.within(housekeeping, w.site)
 		}
 		if earlier, ok := w.views[i].conflict(o.writes, ordered); ok {
 			g.report("race on %v:\n\t%v\n\tis not ordered after the %v", o.Range, u, earlier)
@@ -107,7 +107,7 @@ func (g *GPU) checkRaces(s *stream, w work) {
 		u.tick = s.tick()
 		for _, p := range w.views[i] {
 			p.memory.history.add(p.offset, p.offset+p.length, u)
-			p.uses = use{u.tick, u.verb, u.site, p.life}.after(p.uses)
+			p.uses = use{u.tick, u.verb, u.site, p.tenure}.after(p.uses)
 		}
 	}
 }
@@ -125,7 +125,7 @@ func (v view) conflict(writes bool, ordered func(use) bool) (use, bool) {
 func (g *GPU) noteAllocation(r *region, s *stream) {
 	if g.config.Races {
 		s.ticks++
-		r.memory.history.add(0, r.size, use{s.tick(), verbAllocate, r.site, r.life})
+		r.memory.history.add(0, r.size, use{s.tick(), verbAllocate, r.site, r.tenure})
 	}
 }
 

@@ -76,6 +76,15 @@ func (e *export) setOpen(c *chip, open bool) bool {
 	return was != open
 }
 
+// dropImports lets the exporters free what a lost device has open, since it runs no more work and can close nothing.
+func (c *chip) dropImports() {
+	exports.Lock()
+	defer exports.Unlock()
+	for _, e := range exports.byToken {
+		delete(e.importers, c)
+	}
+}
+
 func (e *export) lastRecord() <-chan struct{} {
 	exports.Lock()
 	defer exports.Unlock()

@@ -34,7 +34,7 @@ type watchedBlock struct {
 	Range
 	watcher   *Watcher
 	allocated site
-	life      *life
+	tenure    *tenure
 	freed     *blockFree // nil while it is live
 }
 
@@ -75,7 +75,7 @@ func (w *Watcher) Allocate(size int, o Order, allocate func() (driver.Addr, erro
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	b := &watchedBlock{Range: Range{addr, size}, watcher: w, allocated: g.site()}
-	b.life = g.newLife(b.allocated)
+	b.tenure = g.newTenure(b.allocated)
 	w.checkHandOut(b, o)
 	lo, hi := b.bounds()
 	if g.regionAt(addr) == nil {
@@ -149,13 +149,13 @@ func (w *Watcher) beginFree(addr driver.Addr, o Order) (conclude func(accepted b
 	}
 	b.freed = free
 	judged := known && !w.options.TracksUses
-	u, racing := g.unfinished(b.Range, func(u use) bool { return !judged || g.precedesFree(u, s, b.life) })
+	u, racing := g.unfinished(b.Range, func(u use) bool { return !judged || g.precedesFree(u, s, b.tenure) })
 	return func(accepted bool) {
 		if !accepted {
 			b.freed = nil
 			return
 		}
-		if b.life.end(); racing {
+		if b.tenure.end(); racing {
 			g.report("free under queued work: %v are freed on %v%v\n\twhich is not ordered after the %v",
 				b.Range, s, free.site, u)
 		}
@@ -199,7 +199,7 @@ func (g *GPU) checkBlocks(w work) {
 				used = callers()
 			}
 			switch {
-			case g.within(watcher|resource, used): // an allocator may clear, poison or guard its own memory
+			case g.within(watching|housekeeping, used): // an allocator may clear, poison or guard its own memory
 			case b.Addr > o.Addr && b.freed != nil:
 				g.report("out of bounds: %v, used%v\n\trun into a block freed%v", o.Range, used, b.freed.site)
 			case b.freed != nil:

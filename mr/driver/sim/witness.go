@@ -1,12 +1,12 @@
 package sim
 
-// Who is asking: the program, or the library for its own ends. Package mr says so through package witness. The
-// resources above it use the same calls as the program does, so they are known by the call stack.
+// The race detector must know who is asking: the program, or a resource for its own ends. Package mr says so through
+// package witness, for the built-in resources and for anyone else's alike.
 
 import (
+	"reflect"
 	"runtime"
 	"slices"
-	"strings"
 
 	"github.com/gpumr/gpumr/internal/witness"
 	"github.com/gpumr/gpumr/mr/driver"
@@ -35,29 +35,30 @@ func (d *device) Stamp(h driver.Event) witness.Stamp {
 }
 
 func (d *device) Synchronized() {
-	g := d.gpu
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	if g.programAsks() {
-		g.epoch++
-	}
+	d.gpu.mu.Lock()
+	defer d.gpu.mu.Unlock()
+	d.gpu.epoch++
 }
+
+func (d *device) AwaitedUses(addr driver.Addr) {
+	d.gpu.eachTenure(addr, func(t *tenure) {
+		slices.DeleteFunc(slices.Clone(t.covered), func(k tick) bool { return !k.before(nil) }).observe(true)
+	})
+}
+
+// Housekeep does nothing but leave its frame on the call stack, for [GPU.within] to find.
+func (d *device) Housekeep(f func() error) error { return f() }
 
 func (st *stamp) Awaited() {
 	st.gpu.mu.Lock()
 	defer st.gpu.mu.Unlock()
-	if !st.clock.spent() {
-		st.clock.observe(st.gpu.programAsks())
-	}
+	st.clock.observe(true)
 }
 
 func (st *stamp) Precedes(d driver.Device, h driver.Stream) {
 	g := st.gpu
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	if st.clock.spent() || !g.programAsks() {
-		return
-	}
 	if s, known := g.ordered(Order{Device: d, Stream: h}); known {
 		s.after = s.after.join(st.clock)
 	} else {
@@ -66,65 +67,49 @@ func (st *stamp) Precedes(d driver.Device, h driver.Stream) {
 }
 
 func (st *stamp) Covers(addr driver.Addr) {
-	g := st.gpu
+	st.gpu.eachTenure(addr, func(t *tenure) { t.covered = t.covered.join(st.clock) })
+}
+
+// eachTenure takes the lock, and visits the tenures of the allocation and the watched blocks that hold addr.
+func (g *GPU) eachTenure(addr driver.Addr, visit func(*tenure)) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	if r := g.regionAt(addr); r != nil {
-		r.life.cover(st.clock)
+	if r := g.regionAt(addr); r != nil && r.tenure != nil {
+		visit(r.tenure)
 	}
 	for b := range g.blocksIn(Range{addr, 1}) {
-		b.life.cover(st.clock)
+		if b.tenure != nil {
+			visit(b.tenure)
+		}
 	}
 }
 
-// A role says whose code a stack frame is.
+// A role says why a call is not the program's own.
 type role uint8
 
 const (
-	program  role = 1 << iota
-	resource      // the library's, where it waits and frees as its cache happens to need
-	carver        // a resource that hands out parts of what it allocates
-	watcher
+	housekeeping role = 1 << iota // it comes from within mr.Device.Housekeep
+	watching                      // it comes from within an allocation or a free that a Watcher runs
 )
 
-func roleOf(f runtime.Frame) role {
-	switch name := strings.TrimPrefix(f.Function, module); {
-	case !inLibrary(f), name == "mr.region.queue": // which always waits, and for nothing but its own work
-		return program
-	case strings.HasPrefix(name, "mr/pool."):
-		return resource | carver
-	case strings.HasPrefix(name, "mr/adapt."), strings.HasPrefix(name, "mr/device."),
-		strings.HasPrefix(name, "mr.AllocateContext"):
-		return resource
-	case strings.HasPrefix(name, "mr/driver/sim.(*Watcher)."):
-		return watcher
-	}
-	return 0
-}
-
-// roleAt is roleOf for an entry of a call stack, remembered since naming a frame is slow.
+// roleAt returns the role of one entry of a call stack. It is remembered, since resolving an entry is slow.
 func (g *GPU) roleAt(pc uintptr) role {
 	r, known := g.roles[pc]
 	if !known {
-		f, _ := runtime.CallersFrames([]uintptr{pc}).Next()
-		r = roleOf(f)
+		frame, _ := runtime.CallersFrames([]uintptr{pc}).Next()
+		switch frame.Function {
+		case nameOf((*device).Housekeep):
+			r = housekeeping
+		case nameOf((*Watcher).Allocate), nameOf((*Watcher).Free):
+			r = watching
+		}
 		g.roles[pc] = r
 	}
 	return r
 }
 
-// programAsks reports whether a wait or a query is the program's own, and not that of a resource which it has called.
-func (g *GPU) programAsks() bool {
-	if !g.config.Races {
-		return false
-	}
-	var stack [16]uintptr // mr's own calls are not so deep
-	for _, pc := range stack[:runtime.Callers(3, stack[:])] {
-		if r := g.roleAt(pc); r&(program|resource) != 0 {
-			return r == program
-		}
-	}
-	return true
+func nameOf[F any](function F) string {
+	return runtime.FuncForPC(reflect.ValueOf(function).Pointer()).Name()
 }
 
 // within reports whether any frame of a call stack has a role.

@@ -1,4 +1,4 @@
-package sample
+package profile
 
 // GPU blocks are so large that sampling by bytes at a useful rate takes nearly all of them. That is right for most
 // programs, which allocate seldom, and ruinous for a tight loop on a pool. So by default the rate follows the load:
@@ -27,15 +27,15 @@ const (
 var started = time.Now()
 
 // currentRate returns the mean bytes between samples. The caller holds mu.
-func (s *Sampler) currentRate() float64 {
-	if s.Rate > 0 {
-		return min(float64(s.Rate), coarsestRate)
+func (s *sampler) currentRate() float64 {
+	if s.rate > 0 {
+		return min(float64(s.rate), coarsestRate)
 	}
 	return min(finestRate*math.Exp2(float64(max(s.debt-allowance, 0))/float64(halving)), coarsestRate)
 }
 
 // charge pays the debt off by the time that has passed, and adds cost to it. The caller holds mu.
-func (s *Sampler) charge(cost time.Duration) {
+func (s *sampler) charge(cost time.Duration) {
 	now := time.Since(started)
 	if s.clock != nil {
 		now = s.clock()
@@ -44,16 +44,16 @@ func (s *Sampler) charge(cost time.Duration) {
 }
 
 // draw returns a countdown at the current rate. Its distribution has no memory, so drawing again at any time is fair.
-func (s *Sampler) draw() int64 {
-	if s.Rate == 1 {
+func (s *sampler) draw() int64 {
+	if s.rate == 1 {
 		return 1
 	}
 	return int64(min(rand.ExpFloat64(), 100)*s.currentRate())<<countBits | countMask
 }
 
-// Take accounts for a picked block, and returns how many blocks it stands for. Rounding at random keeps that unbiased.
-func (s *Sampler) Take(size int) int64 {
-	if s.Rate == 1 {
+// take accounts for a picked block, and returns how many blocks it stands for. Rounding at random keeps that unbiased.
+func (s *sampler) take(size int) int64 {
+	if s.rate == 1 {
 		return 1
 	}
 	s.mu.Lock()

@@ -1,5 +1,6 @@
-// Package sample picks the allocations of a profile, and recognises their frees, in a nanosecond or two.
-package sample
+package profile
+
+// The sampler picks the allocations of a profile, and recognises their frees, in a nanosecond or two.
 
 import (
 	"sync"
@@ -16,10 +17,10 @@ const (
 	markBits = 16
 )
 
-// A Sampler picks allocations with a chance that grows with their size. The zero Sampler is ready to use.
-type Sampler struct {
-	// Rate is the mean number of bytes between samples. One picks everything; zero or less follows the load.
-	Rate int
+// A sampler picks allocations with a chance that grows with their size. The zero sampler is ready to use.
+type sampler struct {
+	// rate is the mean number of bytes between samples. One picks everything; zero or less follows the load.
+	rate int
 
 	countdown atomic.Int64                      // bytes to the next sample, above the count
 	marks     [1 << markBits / 64]atomic.Uint64 // a bit for the address of each live sample
@@ -31,25 +32,25 @@ type Sampler struct {
 	clock   func() time.Duration // nil for the real one
 }
 
-// A Tick is the countdown as one allocation left it.
-type Tick int64
+// A tick is the countdown as one allocation left it.
+type tick int64
 
-// Count counts an allocation. If its tick is due, the caller asks [Sampler.Picks].
-func (s *Sampler) Count(size int) Tick { return Tick(s.countdown.Add(step(size))) }
+// count counts an allocation. If its tick is due, the caller asks [sampler.picks].
+func (s *sampler) count(size int) tick { return tick(s.countdown.Add(step(size))) }
 
 // step takes size from the bytes, and 1 from the count.
 func step(size int) int64 { return ^(int64(size) << countBits) }
 
-// Due reports whether the allocation may be picked.
-func (t Tick) Due() bool { return t <= 0 || t&countMask == 0 }
+// due reports whether the allocation may be picked.
+func (t tick) due() bool { return t <= 0 || t&countMask == 0 }
 
-// Picks decides on an allocation that is due. If it is picked, the caller calls [Sampler.Take].
+// picks decides on an allocation that is due. If it is picked, the caller calls [sampler.take].
 // The verdict rests on the tick, since other goroutines may have moved the countdown since.
-func (s *Sampler) Picks(t Tick, size int) bool {
+func (s *sampler) picks(t tick, size int) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if before := int64(t) - step(size); before <= 0 { // it was spent, or never drawn: this allocation gets its own
-		t = Tick(s.draw() + step(size))
+		t = tick(s.draw() + step(size))
 	}
 	if t > 0 {
 		s.charge(0)
@@ -60,14 +61,14 @@ func (s *Sampler) Picks(t Tick, size int) bool {
 
 func markOf(addr uintptr) uint64 { return uint64(addr) * 0x9E3779B97F4A7C15 >> (64 - markBits) }
 
-// Marked reports whether addr may be that of a live sample.
-func (s *Sampler) Marked(addr uintptr) bool {
+// isMarked reports whether addr may be that of a live sample.
+func (s *sampler) isMarked(addr uintptr) bool {
 	mark := markOf(addr)
 	return s.marks[mark/64].Load()&(1<<(mark%64)) != 0
 }
 
-// Mark adds 1 or -1 to the live samples at addr.
-func (s *Sampler) Mark(addr uintptr, change int) {
+// setMark adds 1 or -1 to the live samples at addr.
+func (s *sampler) setMark(addr uintptr, change int) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.marked == nil {
@@ -81,8 +82,3 @@ func (s *Sampler) Mark(addr uintptr, change int) {
 	delete(s.marked, mark)
 	s.marks[mark/64].And(^(1 << (mark % 64)))
 }
-
-// Of returns the sampler of a sink that wants nothing but what that picks and marks, or else nil. An observer with no
-// other sink asks the sampler directly, which saves a call through an interface. Package profile sets Of as it starts,
-// so that none of this shows in its API.
-var Of = func(sink any) *Sampler { return nil }

@@ -81,19 +81,7 @@ func (d *Device) tearDown() error {
 	for _, line := range draining {
 		err = errors.Join(err, line.settle())
 	}
-	for _, cleanUp := range d.litter {
-		err = errors.Join(err, cleanUp())
-	}
-	return errors.Join(err, d.driver.Close())
-}
-
-// discard runs a clean-up whose failure the caller can do nothing about.
-func (d *Device) discard(cleanUp func() error) {
-	if cleanUp() != nil {
-		d.mu.Lock()
-		defer d.mu.Unlock()
-		d.litter = append(d.litter, cleanUp)
-	}
+	return errors.Join(err, d.undos.Run(), d.driver.Close())
 }
 
 // Close closes the device and its streams, and a capture that began on one fails. Live blocks stay valid and can still

@@ -1,4 +1,4 @@
-package sample
+package profile
 
 import (
 	"testing"
@@ -9,12 +9,12 @@ import (
 
 // run makes allocations a fixed time apart, and returns how many were picked and how many those stand for.
 // The tests' tolerances are at least eight standard deviations.
-func run(s *Sampler, now *time.Duration, count, size int, gap time.Duration) (picked, estimate int64) {
+func run(s *sampler, now *time.Duration, count, size int, gap time.Duration) (picked, estimate int64) {
 	s.clock = func() time.Duration { return *now }
 	for range count {
 		*now += gap
-		if tick := s.Count(size); tick.Due() && s.Picks(tick, size) {
-			picked, estimate = picked+1, estimate+s.Take(size)
+		if tick := s.count(size); tick.due() && s.picks(tick, size) {
+			picked, estimate = picked+1, estimate+s.take(size)
 		}
 	}
 	return picked, estimate
@@ -23,36 +23,36 @@ func run(s *Sampler, now *time.Duration, count, size int, gap time.Duration) (pi
 func TestEstimatesAreUnbiasedAtAFixedRate(t *testing.T) {
 	const count, rate = 400_000, 4096
 	for _, size := range []int{200, rate, 3 * rate} {
-		picked, estimate := run(&Sampler{Rate: rate}, new(time.Duration), count, size, 0)
+		picked, estimate := run(&sampler{rate: rate}, new(time.Duration), count, size, 0)
 		assert.Less(t, picked, int64(count))
 		assert.InEpsilon(t, count, estimate, 0.07, "size %d", size)
 	}
 }
 
 func TestRateOnePicksEverything(t *testing.T) {
-	picked, estimate := run(&Sampler{Rate: 1}, new(time.Duration), 1000, 1, 0)
+	picked, estimate := run(&sampler{rate: 1}, new(time.Duration), 1000, 1, 0)
 	assert.Equal(t, [2]int64{1000, 1000}, [2]int64{picked, estimate})
 }
 
 func TestTheFirstAllocationIsNoLikelierThanAnother(t *testing.T) {
-	picked, _ := run(&Sampler{Rate: 1 << 45}, new(time.Duration), 1000, 1, 0)
+	picked, _ := run(&sampler{rate: 1 << 45}, new(time.Duration), 1000, 1, 0)
 	assert.Zero(t, picked)
 }
 
 func TestOverlappingCallsKeepTheirOwnVerdicts(t *testing.T) {
 	const large = 1 << 50
-	s := &Sampler{Rate: 1 << 42}
+	s := &sampler{rate: 1 << 42}
 	run(s, new(time.Duration), 1, 1, 0)
-	first, small, second := s.Count(large), s.Count(1), s.Count(large)
-	assert.False(t, s.Picks(small, 1))
-	assert.True(t, s.Picks(second, large))
-	assert.True(t, s.Picks(first, large))
+	first, small, second := s.count(large), s.count(1), s.count(large)
+	assert.False(t, s.picks(small, 1))
+	assert.True(t, s.picks(second, large))
+	assert.True(t, s.picks(first, large))
 }
 
 func TestTheRateFollowsTheLoad(t *testing.T) {
 	const size, burst, gap = 32 << 20, 1_500_000, time.Microsecond
 	var (
-		s   Sampler
+		s   sampler
 		now time.Duration
 	)
 	picked, _ := run(&s, &now, 1000, size, time.Millisecond)
@@ -74,13 +74,13 @@ func TestAMarkLastsWhileAnyAddressSharesIt(t *testing.T) {
 	for markOf(second) != markOf(first) {
 		second += 256
 	}
-	var s Sampler
-	s.Mark(first, 1)
-	s.Mark(second, 1)
-	s.Mark(first, -1)
-	assert.True(t, s.Marked(second))
-	assert.False(t, s.Marked(second+256))
-	s.Mark(second, -1)
-	assert.False(t, s.Marked(second))
+	var s sampler
+	s.setMark(first, 1)
+	s.setMark(second, 1)
+	s.setMark(first, -1)
+	assert.True(t, s.isMarked(second))
+	assert.False(t, s.isMarked(second+256))
+	s.setMark(second, -1)
+	assert.False(t, s.isMarked(second))
 	assert.Empty(t, s.marked)
 }

@@ -1,0 +1,229 @@
+package adapt
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	"github.com/gpumr/gpumr/internal/units"
+	"github.com/gpumr/gpumr/mr"
+)
+
+// Limit refuses requests that would take the blocks held through it past bytes, counting each size rounded up to
+// [mr.DefaultAlign]. Above a pool it caps what is in use; below one, what is reserved.
+// It is [Charge] with a budget of its own; make the budget yourself to read, resize or share it.
+func Limit[P mr.Pointer](r mr.MemoryResource[P], bytes int) mr.MemoryResource[P] {
+	b, err := NewBudget(bytes, BudgetOptions{})
+	if err != nil {
+		return unusable[P]{err}
+	}
+	return Charge(r, b)
+}
+
+// Charge charges a budget for the blocks held through it, and refunds when the upstream's free returns. The free of
+// a block that was not charged to this budget is refused. If the budget is a tenant, its blocks come cleared.
+//
+// A request that does not fit, or would overtake a caller of [Budget.Reserve], is refused at once, without reaching
+// the upstream. The error is an [mr.OutOfMemoryError] that wraps a [BudgetError].
+func Charge[P mr.Pointer](r mr.MemoryResource[P], b *Budget) mr.MemoryResource[P] {
+	switch {
+	case r == nil:
+		return unusable[P]{errNoUpstream}
+	case b == nil:
+		return unusable[P]{errors.New("the budget is nil")}
+	}
+	c := &charged[P]{decorator: decorator[P]{r}, source: r, budget: b, below: mr.PropertiesOf(r)}
+	if b.parent != nil && !b.uncleared {
+		c.source = Zero(r)
+	}
+	return c
+}
+
+type charged[P mr.Pointer] struct {
+	decorator[P]
+	source mr.MemoryResource[P] // the upstream, with clearing on top for a tenant
+	budget *Budget
+	below  mr.Properties
+}
+
+// A chargedPtr is an address of any kind, since one budget may span several.
+type chargedPtr uintptr
+
+func (chargedPtr) Kind() mr.Kind { return mr.DeviceMemory }
+
+func chargeFor(size int) int { return units.RoundUp(size, mr.DefaultAlign) }
+
+func (c *charged[P]) Allocate(l mr.Layout, s *mr.Stream) (P, error) {
+	if err := l.Check(); err != nil || l.Size == 0 {
+		return 0, err
+	}
+	b, bytes, takenOver := c.budget, chargeFor(l.Size), 0
+	if !b.tryCharge(bytes) {
+		var err error
+		if takenOver, err = b.chargeOrRefuse(bytes, l.Size, c.reuser(s)); err != nil {
+			return 0, err
+		}
+	}
+	served := false
+	defer func() { // also if a callback below panics
+		if !served {
+			c.cancel(bytes, takenOver, s)
+		}
+	}()
+	var ticket mr.Ticket[P]
+	if c.below.Owned() {
+		ticket = mr.TicketFor(c.upstream)
+	}
+	p, err := c.source.Allocate(l, s)
+	if err != nil {
+		return 0, err
+	}
+	b.blocks.Add(chargedPtr(p), l, struct{}{})
+	if err := ticket.Claim(c, p, l, s); err != nil {
+		_ = b.blocks.Free(chargedPtr(p), l, nil)
+		return 0, err
+	}
+	served = true
+	return p, nil
+}
+
+// reuser returns who may take over the pending charges of frees on s, or the zero value if nobody may.
+func (c *charged[P]) reuser(s *mr.Stream) reuser {
+	if c.budget.countPending || !c.below.ReusesInStreamOrder {
+		return reuser{}
+	}
+	return reuserOf(s)
+}
+
+// cancel takes back the charge for a request that the upstream did not serve. What it had taken over is pending again.
+func (c *charged[P]) cancel(bytes, takenOver int, s *mr.Stream) {
+	if takenOver > 0 {
+		f, _ := s.ReuseFence() // without one, the bytes are refunded early
+		c.budget.refundAfter(f, takenOver, c.reuser(s), false)
+	}
+	c.budget.refund(bytes-takenOver, false)
+}
+
+func (c *charged[P]) Deallocate(p P, l mr.Layout, s *mr.Stream) error {
+	var idle mr.Fence
+	var by reuser
+	charged := false
+	err := c.budget.blocks.Free(chargedPtr(p), l, func(struct{}, mr.Uses) (err error) {
+		if charged = true; c.budget.countsPending() {
+			if idle, by, err = c.pendingUntil(p, s); err != nil {
+				return err
+			}
+		}
+		return c.upstream.Deallocate(p, l, s)
+	})
+	switch {
+	case !charged && errors.Is(err, mr.ErrInvalidPointer):
+		return fmt.Errorf("%w of the %s", err, c.budget.layer())
+	case !charged || err != nil:
+	case idle != mr.Fence{}:
+		c.budget.refundAfter(idle, chargeFor(l.Size), by, true)
+	default:
+		c.budget.refund(chargeFor(l.Size), true)
+	}
+	return err
+}
+
+// pendingUntil returns the fence behind which a block that is freed on s is idle, and who may reuse it sooner.
+func (c *charged[P]) pendingUntil(p P, s *mr.Stream) (idle mr.Fence, by reuser, err error) {
+	others, err := mr.UsesOf(c.upstream, p)
+	if err != nil {
+		return idle, by, err
+	}
+	var uses mr.Uses
+	if uses.AddFence(others); others == (mr.Fence{}) && !s.Closed() {
+		by = c.reuser(s)
+	}
+	idle, err = uses.Fence(s)
+	return idle, by, err
+}
+
+// IsEqual holds for any adaptor that charges the same budget over an equal upstream.
+func (c *charged[P]) IsEqual(other mr.MemoryResource[P]) bool {
+	twin, ok := other.(*charged[P])
+	return ok && twin.budget == c.budget && mr.Equal(c.upstream, twin.upstream)
+}
+
+// tryCharge charges the budget if it is open and has room.
+func (b *Budget) tryCharge(bytes int) bool {
+	b.tree.mu.Lock()
+	defer b.tree.mu.Unlock()
+	fits := b.closedAncestor() == nil && b.shortOf(bytes) == nil
+	if fits {
+		b.addLive(bytes)
+	}
+	return fits
+}
+
+// addLive needs tree.mu.
+func (b *Budget) addLive(bytes int) {
+	more := bytes
+	for a := b; a != nil; a = a.parent {
+		a.live += bytes
+		a.used, more = a.used+more, a.passedUp(a.used, more)
+	}
+}
+
+// chargeOrRefuse is the second try, after finished frees have been collected. It returns the pending bytes that the
+// request has taken over.
+func (b *Budget) chargeOrRefuse(bytes, requested int, by reuser) (takenOver int, err error) {
+	_ = b.tree.settle() // a wait reports the error
+	b.tree.mu.Lock()
+	if closed := b.closedAncestor(); closed != nil {
+		b.tree.mu.Unlock()
+		return 0, closed.errClosed()
+	}
+	full := b.shortOf(bytes)
+	if full != nil {
+		takenOver = b.takeOver(by, bytes)
+	}
+	if full == nil || takenOver > 0 {
+		b.addLive(bytes)
+		b.tree.mu.Unlock()
+		return takenOver, nil
+	}
+	short, pendingIsTheCause := b.refuse(full, bytes), b.fitsWithoutPending(full, bytes)
+	b.tree.mu.Unlock()
+
+	refusal := short.err()
+	refusal.Requested = requested
+	// If what was pending has been collected since, the wait returns at once.
+	if pendingIsTheCause && (full.canAwaitPending() || full.Stats().Pending == 0) {
+		refusal.Wait = func(ctx context.Context) error { return b.awaitRoom(ctx, full, bytes) }
+	}
+	return 0, refusal
+}
+
+// fitsWithoutPending reports whether full, b or an ancestor, is short of room only by what is pending.
+func (b *Budget) fitsWithoutPending(full *Budget, bytes int) bool {
+	if b.tooSmallFor(bytes) != nil {
+		return false
+	}
+	for a := b; a != full; a = a.parent {
+		bytes = a.passedUp(a.used, bytes)
+	}
+	return full.pending > 0 && bytes <= full.limit-full.used+full.pending
+}
+
+func (b *Budget) refund(bytes int, served bool) {
+	b.tree.mu.Lock()
+	defer b.tree.mu.Unlock()
+	if b.dropLive(bytes, served); b.hold(-bytes) {
+		b.tree.serve()
+	}
+}
+
+// dropLive takes bytes out of the live figures. Peaks are noted now and not at the charge, so that a request which the
+// upstream refuses leaves no mark. It needs tree.mu.
+func (b *Budget) dropLive(bytes int, served bool) {
+	for a := b; a != nil; a = a.parent {
+		if served {
+			a.peak = max(a.peak, a.live)
+		}
+		a.live -= bytes
+	}
+}

@@ -1,0 +1,129 @@
+package pool
+
+// The block table knows only a block's place. A block that has more to it, an export or a claim, also has a record, and
+// a flag in its tag that sends its free to the slow path. In a pool that an owner can end, every block has one.
+
+import (
+	"errors"
+	"fmt"
+
+	"github.com/gpumr/gpumr/mr"
+	"github.com/gpumr/gpumr/mr/driver"
+	"github.com/gpumr/gpumr/mr/pool/internal/blocks"
+)
+
+// An address is a pointer of the pool's own kind, whichever that is.
+type address uintptr
+
+func (address) Kind() mr.Kind { return mr.DeviceMemory }
+
+// A blockNote is what a record adds to a block.
+type blockNote struct {
+	stream *mr.Stream // that it was allocated on
+	graph  mr.Fence   // of the capture that it was allocated in, if any
+	heldBy mr.Fence   // of a graph that used the block before a restore brought it back
+}
+
+func (e *engine) record(id blocks.ID, note blockNote) {
+	b := e.table.At(id)
+	b.Tag |= tagRecorded
+	e.records.Add(address(b.Addr), layoutOf(b), note)
+}
+
+// Export implements [mr.Exporter]. If the block is freed before the export ends, it stays pending until then.
+func (p *Pool[P]) Export(addr driver.Addr, until mr.Fence) ([]mr.Mapping, error) {
+	e := &p.e
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	if err := e.ready(); err != nil {
+		return nil, err
+	}
+	id := e.holding(int(addr))
+	if id == 0 {
+		return nil, fmt.Errorf("%w: %#x is in no live block of the pool", mr.ErrInvalidPointer, uintptr(addr))
+	}
+	b := *e.table.At(id)
+	pages, err := e.backing.mappings(b.Addr, b.Want)
+	if err != nil {
+		return nil, err
+	}
+	if b.Tag&tagRecorded == 0 {
+		e.record(id, blockNote{})
+	}
+	if _, note, _ := e.records.Lookup(address(addr)); e.private != nil &&
+		e.private.graphs.Overwrites(driver.Addr(b.Addr), b.Want, note.graph) {
+		return nil, errSharedWithGraph
+	}
+	e.exports++
+	until.OnRelease(func() error {
+		e.mu.Lock()
+		defer e.mu.Unlock()
+		e.exports--
+		e.drainIfClosed()
+		return nil
+	})
+	_, err = e.records.Export(addr, until)
+	return pages, err
+}
+
+var errSharedWithGraph = fmt.Errorf("%w: another graph of the private pool may overwrite the block", mr.ErrUnsupported)
+
+// Uses implements [mr.UseReporter].
+func (p *Pool[P]) Uses(addr driver.Addr) (mr.Fence, error) { return p.e.records.Uses(addr) }
+
+// Claim implements [mr.Owner]. An ordinary pool ends blocks only when an owner below it ends their chunk.
+func (p *Pool[P]) Claim(c mr.Claim) error {
+	if !p.e.properties.Owned() {
+		return mr.ErrUnsupported
+	}
+	return p.e.records.Claim(c)
+}
+
+// endChunk is called, without the lock, by an owner below that is ending a chunk. It ends the blocks in the chunk, and
+// gives the chunk back behind the work on them. If some block stays live or pending, so does the chunk.
+func (c *chunks) endChunk(ch *chunk, owners *mr.Stream) (err error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if !c.has(ch) {
+		return nil
+	}
+	live := c.liveIn(ch)
+	c.unlocked(func() {
+		for _, b := range live {
+			err = errors.Join(err, c.endBlock(address(b.Addr), owners))
+		}
+	})
+	if err = errors.Join(err, c.collectPending(true)); err != nil || !c.has(ch) || c.inGraphs() {
+		return err
+	}
+	var uses mr.Uses
+	for id := range c.table.Blocks(ch.segment) {
+		owner := c.table.At(id).Owner
+		if !owner.Free() {
+			return nil
+		}
+		f, err := c.fenceOf(owner)
+		if err != nil {
+			return err
+		}
+		uses.AddFence(f)
+	}
+	on, err := uses.EndStream(c.dev, c.kind, nil, owners)
+	if err != nil {
+		return err
+	}
+	return c.giveBack(ch, on)
+}
+
+// endBlock is called without the lock.
+func (e *engine) endBlock(p address, owners *mr.Stream) error {
+	if handled, err := e.records.End(p, owners); handled {
+		return err
+	}
+	block, note, _ := e.records.Lookup(p)
+	on, err := new(mr.Uses).EndStream(e.dev, e.kind, note.stream, owners)
+	if err != nil {
+		return err
+	}
+	return e.deallocate(int(block.Ptr), block.Layout, on)
+}
