@@ -1,0 +1,30 @@
+package lifetime
+
+import (
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/gpumr/gpumr/internal/testkit/must"
+	"github.com/gpumr/gpumr/mr"
+	"github.com/gpumr/gpumr/mr/driver/sim"
+	"github.com/gpumr/gpumr/mr/mrtest"
+	"github.com/gpumr/gpumr/mr/pinned"
+	"github.com/gpumr/gpumr/mr/pool"
+)
+
+// For the memory of a healthy device, the streams of a lost one count as finished.
+func TestBufferThatALostDeviceUsedCanBeFreed(t *testing.T) {
+	devices, gpu := mrtest.Devices(t, sim.Config{Devices: 2})
+	p := closing(t, must.Get(pool.New(pinned.New(devices[0]), pool.Options{})))
+	b, lost := newBuffer(t, p, 16, mrtest.Stream(t, devices[0])), mrtest.Stream(t, devices[1])
+	must.Do(b.UseOn(lost))
+	gpu.Inject(sim.Fault{Call: sim.CallFreeMemory, Lost: true})
+	_, err := devices[1].FreeMemory()
+	require.ErrorIs(t, err, mr.ErrDeviceLost)
+
+	require.NoError(t, b.Free())
+	require.Zero(t, p.Stats().Live.Current)
+	require.NoError(t, mr.Trim(t.Context(), p, 0))
+	require.Zero(t, p.Stats().Reserved.Current)
+}

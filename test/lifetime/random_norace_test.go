@@ -1,0 +1,5 @@
+//go:build !race
+
+package lifetime
+
+const defaultStacks = 1200

@@ -1,0 +1,6 @@
+//go:build race
+
+package lifetime
+
+// The race detector makes each stack several times slower.
+const defaultStacks = 300
