@@ -74,10 +74,29 @@ func TestEachFlawBreaksItsRule(t *testing.T) {
 		{9, "locks around its upstream", "did not return"},
 		{10, "ignores captures", "on a capturing stream"},
 		{10, "reuses a graph's memory", "while a graph"},
+		{11, "hides its upstream", "that its owner has ended"},
 	} {
 		breaks(t, device.New, c.flaw, c.rule, Options{}, c.want)
 	}
 	breaks(t, pinned.New, "treats the host as a stream", 2, Options{}, "still queued")
+}
+
+// hasty is an adaptor that frees in host order, whatever stream it is given.
+type hasty struct{ mr.MemoryResource[device.Ptr] }
+
+func (h hasty) Upstream() mr.MemoryResource[device.Ptr] { return h.MemoryResource }
+
+func (h hasty) Deallocate(p device.Ptr, l mr.Layout, _ *mr.Stream) error {
+	return h.MemoryResource.Deallocate(p, l, nil)
+}
+
+func TestAnAdaptorThatDropsTheStreamFailsOverEachOwner(t *testing.T) {
+	type resource = mr.MemoryResource[device.Ptr]
+	build := func(_ testing.TB, r resource) resource { return hasty{r} }
+	s := subject[device.Ptr]{device.New, build, Options{}, patience, grace}
+	for _, part := range rules[device.Ptr]()[10].parts {
+		require.Contains(t, failures(t, func(t testing.TB) { newTrial(t, "11", s).run(part) }), "broke rule 11")
+	}
 }
 
 func TestEarlyReuseShowsInTheBytesOnAnyDevice(t *testing.T) {

@@ -90,12 +90,12 @@ func (c *trial[P]) run(part func(*trial[P])) {
 	c.sync(c.a, c.b)
 	c.judgeGPU()
 	for range 2 {
-		if err := c.close(c.top); !c.mayRepeat {
+		if err := c.close(c.top, c.upstream); !c.mayRepeat {
 			c.must(err, "Close with no live block")
 		}
 	}
 	if c.build != nil {
-		c.must(c.close(c.upstream.base), "closing the base")
+		c.must(c.close(c.upstream.base, nil), "closing the base")
 	}
 	c.judgeGPU()
 }
@@ -107,9 +107,9 @@ func (c *trial[P]) judgeGPU() {
 	}
 }
 
-// close closes the layers from r down to the spy.
-func (c *trial[P]) close(r mr.MemoryResource[P]) (err error) {
-	for r != nil && r != mr.MemoryResource[P](c.upstream) {
+// close closes the layers from r down to a spy.
+func (c *trial[P]) close(r mr.MemoryResource[P], bottom *spy[P]) (err error) {
+	for r != nil && r != mr.MemoryResource[P](bottom) {
 		if closer, ok := r.(io.Closer); ok {
 			err = errors.Join(err, closer.Close())
 		}
@@ -305,11 +305,17 @@ func (c *trial[P]) freeBehindWork(b block[P], s *mr.Stream) (held bool, join fun
 	c.t.Helper()
 	held = c.hold(s)
 	c.must(c.fill(b, s), "filling a block")
+	free := func() error { return c.r.Deallocate(b.ptr, b.Layout, s) }
+	return held, c.startBlocking(free, "freeing behind queued work")
+}
+
+// startBlocking starts a call, and lets it return or begin to wait. Join releases the held streams and waits for it.
+func (c *trial[P]) startBlocking(call func() error, what string) (join func()) {
 	returned := make(chan struct{})
 	waits := c.hostWaits()
 	result := start(func() error {
 		defer close(returned)
-		return c.r.Deallocate(b.ptr, b.Layout, s)
+		return call()
 	})
 	limit := c.grace
 	if c.gpu != nil {
@@ -322,10 +328,10 @@ func (c *trial[P]) freeBehindWork(b block[P], s *mr.Stream) (held bool, join fun
 		case <-time.After(time.Millisecond):
 		}
 	}
-	return held, func() {
+	return func() {
 		c.t.Helper()
 		c.release()
-		c.must(c.await(result, "a free"), "freeing behind queued work")
+		c.must(c.await(result, what), what)
 	}
 }
 
