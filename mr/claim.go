@@ -117,6 +117,8 @@ func (u *Uses) EndStream(dev *Device, kind Kind, allocatedOn, owners *Stream) (*
 // endOrder returns the stream on which an owner frees a block, and the other that the free must follow, or nil.
 func endOrder(dev *Device, kind Kind, allocatedOn, owners *Stream) (on, also *Stream) {
 	switch {
+	case owners == nil && allocatedOn.Volatile() && allocatedOn.Closed(): // nothing can be freed on it any more
+		return nil, allocatedOn
 	case owners == allocatedOn:
 		return owners, nil
 	case owners == nil || dev.Accepts(kind, owners) != nil:

@@ -1,7 +1,6 @@
 package adapt
 
 import (
-	"bufio"
 	"errors"
 	"io"
 	"sync"
@@ -17,29 +16,42 @@ import (
 // The log always replays. So it leaves out failures other than for lack of memory, and frees of blocks that it did not
 // see allocated; and a free that fails is followed by a row that allocates the block again.
 type CSV struct {
+	out io.Writer
+
+	writing sync.Mutex // held while out is called, which happens outside mu
+	err     error      // the first that out has given; guarded by writing
+
 	mu    sync.Mutex // guards the fields below
-	out   *bufio.Writer
+	rows  []byte     // not yet written
 	sizes holders.Live[int]
 }
 
-// NewCSV returns a sink that writes to w, which must not call the resource. Rows are buffered until [CSV.Flush].
-func NewCSV(w io.Writer) *CSV {
-	if w == nil {
-		return &CSV{}
-	}
-	c := &CSV{out: bufio.NewWriter(w)}
-	_, _ = c.out.WriteString(rmmcsv.Header) // Flush reports errors
-	return c
-}
+// csvBatch is how many bytes of rows are written at a time.
+const csvBatch = 4096
+
+// NewCSV returns a sink that writes to w. Rows are buffered until [CSV.Flush].
+func NewCSV(w io.Writer) *CSV { return &CSV{out: w, rows: []byte(rmmcsv.Header)} }
 
 // Flush writes the buffered rows. It returns the first error that the writer has given; no allocation fails for that.
 func (c *CSV) Flush() error {
 	if c.out == nil {
 		return errors.New("the CSV log has no writer")
 	}
+	c.writing.Lock()
+	defer c.writing.Unlock()
+	c.writeRows()
+	return c.err
+}
+
+// writeRows needs writing.
+func (c *CSV) writeRows() {
 	c.mu.Lock()
-	defer c.mu.Unlock()
-	return c.out.Flush()
+	rows := c.rows
+	c.rows = make([]byte, 0, 2*csvBatch)
+	c.mu.Unlock()
+	if c.err == nil {
+		_, c.err = c.out.Write(rows)
+	}
 }
 
 // Wants implements [Sink].
@@ -49,31 +61,40 @@ func (c *CSV) Wants(a mr.Action, _ driver.Addr, _ int) Detail {
 
 // Record implements [Sink].
 func (c *CSV) Record(r mr.Record) {
+	// The writer may itself use the resource, so a record that finds it busy leaves its row for later.
+	if full := c.addRow(r); full && c.writing.TryLock() {
+		defer c.writing.Unlock()
+		c.writeRows()
+	}
+}
+
+func (c *CSV) addRow(r mr.Record) (full bool) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	switch r.Action {
 	case mr.Allocated:
 		if size, known := c.sizes.Blocks[r.Addr]; known { // it was freed while the log was detached
-			c.write(rmmcsv.Free, r, size)
+			c.appendRow(rmmcsv.Free, r, size)
 		}
 		c.sizes.Add(r.Addr, r.Layout.Size)
-		c.write(rmmcsv.Allocate, r, r.Layout.Size)
+		c.appendRow(rmmcsv.Allocate, r, r.Layout.Size)
 	case mr.Freed:
 		if size, known := c.sizes.Remove(r); known {
-			c.write(rmmcsv.Free, r, size)
+			c.appendRow(rmmcsv.Free, r, size)
 		}
 	case mr.FreeFailed:
 		if size, known := c.sizes.Restore(r); known {
-			c.write(rmmcsv.Allocate, r, size)
+			c.appendRow(rmmcsv.Allocate, r, size)
 		}
 	case mr.AllocateFailed:
 		if errors.Is(r.Err, mr.ErrOutOfMemory) {
-			c.write(rmmcsv.Failure, r, r.Layout.Size)
+			c.appendRow(rmmcsv.Failure, r, r.Layout.Size)
 		}
 	}
+	return len(c.rows) >= csvBatch
 }
 
-func (c *CSV) write(action rmmcsv.Action, r mr.Record, size int) {
+func (c *CSV) appendRow(action rmmcsv.Action, r mr.Record, size int) {
 	row := rmmcsv.Row{
 		Time: rmmcsv.TimeOfDay(r.Time), Action: action,
 		Pointer: uint64(r.Addr), Size: int64(size), Stream: uint64(r.Stream),
@@ -81,5 +102,5 @@ func (c *CSV) write(action rmmcsv.Action, r mr.Record, size int) {
 	if r.Stream == 0 {
 		row.Stream = rmmcsv.NilStream
 	}
-	_, _ = c.out.Write(rmmcsv.Append(c.out.AvailableBuffer(), row)) // Flush reports errors
+	c.rows = rmmcsv.Append(c.rows, row)
 }

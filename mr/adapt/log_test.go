@@ -12,6 +12,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/gpumr/gpumr/internal/testkit/must"
 	"github.com/gpumr/gpumr/mr"
 	"github.com/gpumr/gpumr/mr/adapt"
 	"github.com/gpumr/gpumr/mr/mrtest"
@@ -156,4 +157,31 @@ func TestCSVMakesUpForAFreeMissedWhileDetached(t *testing.T) {
 	}
 	require.NoError(t, csv.Flush())
 	assert.Regexp(t, `,allocate,0x100,100,.*\n.*,free,0x100,100,.*\n.*,allocate,0x100,50,`, file.String())
+}
+
+type writerFunc func([]byte) (int, error)
+
+func (f writerFunc) Write(b []byte) (int, error) { return f(b) }
+
+func TestTheWriterOfACSVLogMayUseTheResource(t *testing.T) {
+	var r obsResource
+	var log bytes.Buffer
+	pairs, l := 0, mr.Layout{Size: 8}
+	pair := func() {
+		pairs++
+		require.NoError(t, r.Deallocate(must.Get(r.Allocate(l, nil)), l, nil))
+	}
+	inWriter := pair
+	csv := adapt.NewCSV(writerFunc(func(rows []byte) (int, error) {
+		inWriter()
+		return log.Write(rows)
+	}))
+	r = adapt.Observe(clearable(), csv)
+	for range 200 {
+		pair()
+	}
+	inWriter = func() {}
+	require.NoError(t, csv.Flush())
+	assert.Greater(t, pairs, 200)
+	assert.Equal(t, 1+2*pairs, bytes.Count(log.Bytes(), []byte("\n")))
 }

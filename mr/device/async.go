@@ -133,13 +133,16 @@ func (a *Async) Deallocate(p Ptr, l mr.Layout, s *mr.Stream) error {
 }
 
 // Close waits for queued work and gives the pool back. Live blocks are reported, and can still be freed.
-// If an open graph holds a block, call Close again after closing the graph.
+// So is a block that an open graph holds, for which Close can be called again.
 func (a *Async) Close() error {
 	var wasOpen bool
 	a.update(func() { wasOpen, a.open = a.open, false })
 	err := a.Trim(context.Background(), 0)
 	if wasOpen {
 		err = errors.Join(err, a.Stats().CheckClose("async resource"))
+	}
+	if err == nil && a.held.Len() > 0 {
+		err = fmt.Errorf("%w: an open graph still holds a block of the async resource", mr.ErrCapturing)
 	}
 	return err
 }

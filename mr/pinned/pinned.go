@@ -2,6 +2,7 @@
 package pinned
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"sync"
@@ -49,13 +50,17 @@ type RegisterOptions struct {
 // A Registration keeps memory pinned until it is closed.
 type Registration struct {
 	ptr Ptr
+	dev *mr.Device
 
 	mu        sync.Mutex // guards the fields below
 	registrar driver.Registrar
 	release   func() error // of the device; nil once closed
 }
 
-// Register pins memory that the caller mapped, such as a file. It must not be on Go's heap.
+// registered keeps the memory of each open registration from the collector, in case it is on Go's heap.
+var registered sync.Map // *Registration to []byte
+
+// Register pins memory that the caller has, such as a mapped file.
 func Register(dev *mr.Device, memory []byte, opts RegisterOptions) (*Registration, error) {
 	if len(memory) == 0 {
 		return nil, fmt.Errorf("%w: there are no bytes to register", mr.ErrInvalidLayout)
@@ -64,7 +69,7 @@ func Register(dev *mr.Device, memory []byte, opts RegisterOptions) (*Registratio
 	if err != nil {
 		return nil, err
 	}
-	r := &Registration{ptr: Ptr(unsafe.Pointer(&memory[0])), release: release}
+	r := &Registration{ptr: Ptr(unsafe.Pointer(&memory[0])), dev: dev, release: release}
 	err = base.With(dev, "registration of host memory", func(registrar driver.Registrar) error {
 		r.registrar = registrar
 		return registrar.Register(driver.Addr(r.ptr), len(memory), opts.ReadOnly)
@@ -72,6 +77,7 @@ func Register(dev *mr.Device, memory []byte, opts RegisterOptions) (*Registratio
 	if err != nil {
 		return nil, errors.Join(err, release())
 	}
+	registered.Store(r, memory)
 	return r, nil
 }
 
@@ -80,16 +86,21 @@ func (r *Registration) Ptr() Ptr {
 	return r.ptr
 }
 
-// Close unpins the memory, on which all work must have completed. It is repeatable.
+// Close waits for the work on the device, as [mr.Device.Synchronize] does, and unpins the memory. Work that this does
+// not cover, such as on another device, must have completed. Close is repeatable.
 func (r *Registration) Close() error {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if r.release == nil {
 		return nil
 	}
+	if err := r.dev.Synchronize(context.Background()); err != nil {
+		return err
+	}
 	if err := r.registrar.Unregister(driver.Addr(r.ptr)); err != nil {
 		return err
 	}
+	registered.Delete(r)
 	release := r.release
 	r.release = nil
 	return release()

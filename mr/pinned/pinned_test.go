@@ -2,11 +2,15 @@ package pinned_test
 
 import (
 	"errors"
+	"runtime"
 	"testing"
+	"testing/synctest"
+	"weak"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/gpumr/gpumr/internal/testkit/must"
 	"github.com/gpumr/gpumr/internal/testkit/testgpu"
 	"github.com/gpumr/gpumr/mr"
 	"github.com/gpumr/gpumr/mr/device"
@@ -78,4 +82,35 @@ func TestARegistrationWhoseCloseFailsCanBeClosedAgain(t *testing.T) {
 	require.Error(t, registration.Close())
 	require.NoError(t, errors.Join(registration.Close(), dev.Close()))
 	assert.Zero(t, gpu.Live())
+}
+
+func TestClosingARegistrationWaitsForTheWorkOnIt(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		dev, gpu := mrtest.Device(t)
+		mapped := must.Get(mr.Make[byte](host.New(), 4096, nil))
+		defer mapped.Free()
+		s, memory := mrtest.Stream(t, dev), mr.Elements(mapped)
+		r := must.Get(pinned.Register(dev, memory, pinned.RegisterOptions{}))
+		release := gpu.Hold(s.Handle())
+		require.NoError(t, must.Get(mr.ViewOf[byte](dev, r.Ptr(), len(memory))).Fill(7, s))
+		go func() {
+			synctest.Wait()
+			release()
+		}()
+		require.NoError(t, r.Close())
+		assert.EqualValues(t, 7, memory[4095])
+	})
+}
+
+func TestARegistrationKeepsMemoryOnGosHeapAlive(t *testing.T) {
+	testgpu.EachFake(t, func(t *testing.T, g testgpu.GPU) {
+		memory := make([]byte, 1<<20)
+		alive := weak.Make(&memory[0])
+		r := must.Get(pinned.Register(g.Device(0), memory, pinned.RegisterOptions{}))
+		runtime.GC()
+		assert.NotNil(t, alive.Value())
+		require.NoError(t, r.Close())
+		runtime.GC()
+		assert.Nil(t, alive.Value())
+	})
 }
