@@ -10,13 +10,17 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/gpumr/gpumr/internal/testkit/must"
 	"github.com/gpumr/gpumr/mr"
+	"github.com/gpumr/gpumr/mr/adapt"
+	"github.com/gpumr/gpumr/mr/caching"
 	"github.com/gpumr/gpumr/mr/device"
 	"github.com/gpumr/gpumr/mr/driver/sim"
 	"github.com/gpumr/gpumr/mr/host"
 	"github.com/gpumr/gpumr/mr/managed"
 	"github.com/gpumr/gpumr/mr/mrtest"
 	"github.com/gpumr/gpumr/mr/pinned"
+	"github.com/gpumr/gpumr/mr/pool"
 )
 
 func TestMakeRefusesLengthsThatOverflowAndTypesWithPointers(t *testing.T) {
@@ -403,4 +407,33 @@ func TestAFillThatFailsHalfWaySaysSoAndCanBeRepeated(t *testing.T) {
 		require.NoError(t, b.Fill(pattern, s))
 		assert.Equal(t, slices.Repeat([][3]byte{pattern}, 5), contents(t, b, s))
 	}
+}
+
+func TestMakingAndFreeingABufferTakesOneGoAllocationAndNoDriverCall(t *testing.T) {
+	dev, gpu := mrtest.Device(t)
+	s, cache := mrtest.Stream(t, dev), must.Get(caching.New(dev, caching.Options{}))
+	defer cache.Close()
+	for _, r := range []mr.MemoryResource[device.Ptr]{cache, adapt.Cast[device.Ptr](adapt.Limit(cache, mib))} {
+		round := func() { must.Do(must.Get(mr.Make[float32](r, 100, s)).Free()) }
+		round()
+		calls := gpu.Calls()
+		assert.Equal(t, 1.0, testing.AllocsPerRun(100, round))
+		assert.Equal(t, calls, gpu.Calls())
+	}
+}
+
+func TestADroppedBufferOfAPrivatePoolIsReportedAndStillEndsWithARestore(t *testing.T) {
+	dev, _ := mrtest.Device(t)
+	s, private := mrtest.Stream(t, dev), must.Get(pool.NewPrivate(device.New(dev), pool.PrivateOptions{}))
+	defer private.Close()
+	r, empty, leaks := adapt.Count(private), must.Get(private.Checkpoint()), make(chan mr.Leak, 1)
+	mr.ReportLeaks(func(leak mr.Leak) { leaks <- leak })
+	defer mr.ReportLeaks(nil)
+	must.Get(mr.Make[byte](r, 100, s))
+	for len(leaks) == 0 {
+		runtime.GC()
+	}
+	_, _, err := private.Restore(empty, s)
+	require.NoError(t, err)
+	assert.Zero(t, r.Stats().Live.Current)
 }

@@ -1,8 +1,10 @@
 package lifetime
 
 import (
+	"errors"
 	"testing"
 
+	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/gpumr/gpumr/internal/testkit/must"
@@ -27,4 +29,20 @@ func TestBufferThatALostDeviceUsedCanBeFreed(t *testing.T) {
 	require.Zero(t, p.Stats().Live.Current)
 	require.NoError(t, mr.Trim(t.Context(), p, 0))
 	require.Zero(t, p.Stats().Reserved.Current)
+}
+
+func TestAHostReadFailsOnlyIfTheLostDeviceWasWritingTheBuffer(t *testing.T) {
+	devices, gpu := mrtest.Devices(t, sim.Config{Devices: 2})
+	lost, r := mrtest.Stream(t, devices[1]), pinned.New(devices[0])
+	read, written := newBuffer(t, r, 8, nil), newBuffer(t, r, 8, nil)
+	require.NoError(t, errors.Join(read.Fill(1, nil), mr.Copy(written, read, lost), lost.Synchronize(t.Context())))
+	gpu.Inject(sim.Fault{Call: sim.CallFreeMemory, Lost: true})
+	_, err := devices[1].FreeMemory()
+	require.ErrorIs(t, err, mr.ErrDeviceLost)
+
+	assert.EqualValues(t, 1, firstByte(t, read, nil))
+	_, err = written.At(t.Context(), 0, nil)
+	require.ErrorIs(t, err, mr.ErrDeviceLost)
+	require.NoError(t, written.Fill(2, nil))
+	assert.EqualValues(t, 2, firstByte(t, written, nil))
 }

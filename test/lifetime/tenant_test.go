@@ -6,6 +6,7 @@ import (
 	"errors"
 	"testing"
 
+	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/gpumr/gpumr/internal/testkit/must"
@@ -68,4 +69,41 @@ func TestFloorHoldsAgainstPendingFrees(t *testing.T) {
 	require.NoError(t, err)
 	require.NoError(t, assured.Deallocate(p, l, r.s))
 	require.Zero(t, cache.Stats().StreamWaits)
+}
+
+func TestUnderAFloorAStreamReusesItsOwnPendingBytesAndNoOtherDoes(t *testing.T) {
+	r := newRig(t, sim.Config{})
+	all := must.Get(adapt.NewBudget(2*mib, adapt.BudgetOptions{}))
+	tenant := closing(t, must.Get(adapt.NewBudget(mib, adapt.BudgetOptions{Parent: all, Floor: mib})))
+	p := r.pool()
+	refuse := false
+	charged, l := adapt.Charge(adapt.Inject(p, adapt.Faults{Allocate: func(int, mr.Layout) error {
+		return map[bool]error{true: mr.ErrOutOfMemory}[refuse]
+	}}), tenant), mr.Layout{Size: mib}
+	release := r.gpu.Hold(r.s.Handle())
+	for range 10 {
+		require.NoError(t, charged.Deallocate(must.Get(charged.Allocate(l, r.s)), l, r.s))
+	}
+	assert.Equal(t, 2*mib, p.Stats().Reserved.Peak)
+	refuse = true
+	_, err := charged.Allocate(l, r.s)
+	require.ErrorIs(t, err, mr.ErrOutOfMemory)
+	assert.Equal(t, mib, tenant.Stats().Pending, "a refusal from below leaves the bytes pending")
+	refuse = false
+	_, err = charged.Allocate(l, r.other)
+	require.ErrorContains(t, err, "waiting would help")
+
+	release()
+	require.NoError(t, r.s.Synchronize(t.Context()))
+	assert.Zero(t, tenant.Stats().Used)
+}
+
+func TestAReservationIsClearedUnlessItsBudgetOptsOut(t *testing.T) {
+	for uncleared, want := range map[bool]byte{false: 0, true: 1} {
+		r := newRig(t, sim.Config{})
+		p, budget := r.pool(), must.Get(adapt.NewBudget(mib, adapt.BudgetOptions{Uncleared: uncleared}))
+		require.NoError(t, useScratch(p, kib, r.s))
+		request := closing(t, must.Get(budget.Reserve(t.Context(), kib)))
+		assert.Equal(t, want, firstByte(t, newBuffer(t, adapt.Charge(p, request), kib, r.s), r.s))
+	}
 }

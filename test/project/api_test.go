@@ -116,7 +116,8 @@ func publicPackages(t *testing.T, dir string) (packages []*types.Package) {
 		listing := run(t, dir, nil, "go", append([]string{"list"}, args...)...)
 		return strings.FieldsFunc(listing, func(r rune) bool { return r == '\n' })
 	}
-	paths := slices.DeleteFunc(list("-f", `{{if ne .Name "main"}}{{.ImportPath}}{{end}}`, "./..."), isInternal)
+	const importable = `{{if and .GoFiles (ne .Name "main")}}{{.ImportPath}}{{end}}`
+	paths := slices.DeleteFunc(list("-f", importable, "./..."), isInternal)
 	compiled := map[string]string{} // the file with each package's export data
 	for _, line := range list(append([]string{"-export", "-deps", "-f", "{{.ImportPath}} {{.Export}}"}, paths...)...) {
 		pkg, file, _ := strings.Cut(line, " ")
