@@ -92,7 +92,7 @@ func (x access) onHost(
 	if err := x.await(ctx, s); err != nil {
 		return err
 	}
-	if err := x.lockAfterLaunches(ctx); err != nil {
+	if err := x.lockAfterWrites(ctx); err != nil {
 		return err
 	}
 	defer x.unlock()
@@ -108,11 +108,11 @@ func (x access) onHost(
 	return nil
 }
 
-// lockAfterLaunches locks the buffers at a moment when no graph that shares their memory is running.
-func (x access) lockAfterLaunches(ctx context.Context) error {
+// lockAfterWrites locks the buffers at a moment when no write that the user did not queue is unfinished.
+func (x access) lockAfterWrites(ctx context.Context) error {
 	for awaited := [2]Fence{}; ; {
 		x.lock()
-		last := [2]Fence{x.dst.lastLaunch(), x.src.lastLaunch()}
+		last := [2]Fence{x.dst.lastWrite(), x.src.lastWrite()}
 		if last == awaited {
 			return nil
 		}
@@ -129,15 +129,16 @@ func (x access) onStream(lead region, s *Stream, work func(driver.Device, driver
 	if s == nil {
 		return x.onOwnStream(lead, work)
 	}
-	if err := lead.dev.Accepts(lead.kind, s); err != nil {
+	s, err := s.forWork()
+	if err := cmp.Or(err, lead.dev.Accepts(lead.kind, s)); err != nil {
 		return err
 	}
 	x.lock()
 	defer x.unlock()
-	if err := cmp.Or(x.check(), x.src.checkReadable(s), x.dst.followLaunch(s), x.src.followLaunch(s)); err != nil {
+	if err := cmp.Or(x.check(), x.src.checkReadable(s), x.dst.followLastWrite(s), x.src.followLastWrite(s)); err != nil {
 		return err
 	}
-	err := s.enqueue(func() error { return work(s.dev.driver, s.handle) })
+	err = s.enqueue(func() error { return work(s.dev.driver, s.handle) })
 	if errors.Is(err, ErrClosed) {
 		return err
 	}
@@ -148,12 +149,12 @@ func (x access) onStream(lead region, s *Stream, work func(driver.Device, driver
 	return errors.Join(err, x.dst.owner.addUse(s, false), x.src.owner.addUse(s, false))
 }
 
-// followLaunch makes s wait for the last graph that may have touched the region. A captured use waits at its launch.
-func (r region) followLaunch(s *Stream) error {
+// followLastWrite makes s wait for the last write that the user did not queue. A captured use waits at its launch.
+func (r region) followLastWrite(s *Stream) error {
 	if s.Capturing() {
 		return nil
 	}
-	return s.WaitFor(r.lastLaunch())
+	return s.WaitFor(r.lastWrite())
 }
 
 func (x access) onOwnStream(lead region, work func(driver.Device, driver.Stream) error) error {

@@ -44,11 +44,10 @@ type usage struct {
 	// These are set before the buffer is returned.
 	born      *Graph // the capture that it was made in; the private pool then keeps the block for that graph
 	leakWatch runtime.Cleanup
-	shared    *sharedBlock // nil unless another graph may overwrite the block
+	shared    *sharedBlock // nil unless a graph or an adaptor writes the block behind the user's back
 
-	returned atomic.Bool // the resource has accepted its free, and no graph holds the block
-	// lastWriter is the stream of the last copy or fill into the block, if that is of another device.
-	lastWriter atomic.Pointer[Stream]
+	returned     atomic.Bool                  // the resource has accepted its free, and no graph holds the block
+	foreignWrite atomic.Pointer[foreignWrite] // nil unless the last copy or fill into the block was on another device
 
 	mu       sync.Mutex // guards the fields below, and those of shared
 	uses     Uses       // all but the work on the home stream, and that of the graph it was born in
@@ -70,11 +69,24 @@ func (a *allocation) bornIn() *Graph {
 	return nil
 }
 
-// beginInCapture readies a block that has just been allocated in g.
-func (a *allocation) beginInCapture(g *Graph) {
-	u := a.ensureUsage()
+// begin readies a block that has been allocated in a capture, or that its resource has queued a fill of.
+func (a *allocation) begin(filled bool) (err error) {
+	u, g := a.ensureUsage(), a.home.capture()
+	if filled {
+		u.shared = new(sharedBlock)
+	}
+	if g == nil {
+		u.shared.lastWrite, err = a.home.Fence()
+		u.shared.lastWrite = u.shared.lastWrite.in(tolerant)
+		return err
+	}
 	u.born, u.branches = g, map[*Stream]branchUse{a.home: g.branchUse(a.home, true)}
+	if whole := (region{addr: a.addr, size: a.size, owner: a}); filled { // by each launch, and so not before the first
+		addRange(&u.shared.stale, a.addr, a.size)
+		whole.noteWritten(a.home)
+	}
 	g.findOverwriters(a)
+	return nil
 }
 
 var errFreed = fmt.Errorf("the buffer is %w: it has been freed, moved or ended by its owner", ErrClosed)
@@ -103,28 +115,33 @@ func (a *allocation) addUse(s *Stream, declared bool) error {
 	return u.uses.Add(s)
 }
 
+// A foreignWrite is a write on a stream of another device than the block's, which may be lost while the block is not.
+type foreignWrite struct {
+	stream *Stream
+	before uint64 // the stream's last mark before the write, so that any later mark covers it
+}
+
 func (a *allocation) noteWriter(s *Stream) {
 	if a == nil {
 		return
 	}
 	if s != nil && s.dev != a.dev && !s.volatile {
-		a.ensureUsage().lastWriter.Store(s)
+		a.ensureUsage().foreignWrite.Store(&foreignWrite{s, s.line.latest().mark})
 	} else if u := a.usage.Load(); u != nil {
-		u.lastWriter.Store(nil)
+		u.foreignWrite.Store(nil)
 	}
 }
 
-// checkLastWriter returns the error of a lost device that may never have finished writing the block.
+// checkLastWriter is for a caller who has waited for the block's work. If the last write has still not been seen to
+// complete, its device is lost.
 func (a *allocation) checkLastWriter() error {
 	if a == nil || a.usage.Load() == nil {
 		return nil
 	}
-	f, err := a.usage.Load().lastWriter.Load().Fence()
-	if err == nil {
-		_, err = f.Done()
-	}
-	if errors.Is(err, ErrDeviceLost) {
-		return err
+	if write := a.usage.Load().foreignWrite.Load(); write != nil && write.stream.line.passed.Load() <= write.before {
+		if _, err := write.stream.dev.FreeMemory(); errors.Is(err, ErrDeviceLost) {
+			return fmt.Errorf("the buffer may never have been written: %w", err)
+		}
 	}
 	return nil
 }
@@ -175,8 +192,16 @@ func (a *allocation) checkMovable(s *Stream) error {
 // prepareMove orders s after the work on the block, so that the copy misses none of it. The free of the old block takes
 // no context, so the waiting that it would do is done here first.
 func (a *allocation) prepareMove(ctx context.Context, s *Stream) error {
-	if err := cmp.Or(a.dev.Accepts(a.source.kind(), s), a.checkMovable(s)); err != nil || s.Capturing() {
+	if err := cmp.Or(a.dev.Accepts(a.source.kind(), s), a.checkMovable(s)); err != nil {
 		return err
+	}
+	if s.Capturing() { // so the block was made in this capture
+		for branch := range a.usage.Load().branches {
+			if err := s.WaitStream(branch); err != nil {
+				return err
+			}
+		}
+		return nil
 	}
 	queued, err := a.queuedWork()
 	switch freeWaits := a.source.properties().FreeWaits; {

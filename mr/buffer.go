@@ -58,18 +58,22 @@ func MakeContext[T any, P Pointer](ctx context.Context, r MemoryResource[P], n i
 	a := &b.first
 	a.source, a.dev, a.home, a.addr, a.size = b, DeviceOf(r), s, driver.Addr(p), l.Size
 	b.view.ptr, b.view.len, b.view.dev, b.view.owner, b.capacity, b.resource = p, n, a.dev, a, n, r
-	if g := s.capture(); g != nil {
-		a.beginInCapture(g)
-	}
-	if !properties.Owned() && leakReporter.Load() == nil {
+	if !properties.Owned() && !properties.Fills && !s.Capturing() && leakReporter.Load() == nil {
 		return b, nil
 	}
+	if filled := properties.Fills && s != nil; filled && l.Size > 0 || s.Capturing() {
+		err = a.begin(filled)
+	}
+	owner := ticket.ownerOf(p)
 	var c claimant = a
-	if properties.Ending != EndsWithOwner {
+	if owner.layer == nil || owner.properties().Ending != EndsWithOwner {
 		c = watchForLeak(a, r)
 	}
-	if err := ticket.claim(p, c); err != nil {
-		return nil, err
+	if ended := ticket.claimFrom(owner, p, c); ended != nil {
+		return nil, ended
+	}
+	if err != nil {
+		return nil, errors.Join(err, b.undo())
 	}
 	return b, nil
 }

@@ -12,6 +12,7 @@ package mr
 import (
 	"errors"
 	"fmt"
+	"slices"
 	"sync/atomic"
 
 	"github.com/gpumr/gpumr/mr/driver"
@@ -21,7 +22,7 @@ import (
 // A [BlockTable] does most of the work.
 type Owner interface {
 	// Claim records who must be asked to free the live block that holds c.Addr. The error matches [ErrClosed] if the
-	// block has ended already, and [ErrUnsupported] if this resource ends no blocks after all.
+	// block has ended already. It is called only if the resource's properties say that it is owned.
 	Claim(c Claim) error
 }
 
@@ -40,6 +41,29 @@ type claimant interface {
 type claimantFunc func(*Stream) error
 
 func (f claimantFunc) end(s *Stream) error { return f(s) }
+
+// bufferClaims are the buffers that lie in one block, which a resource that is no owner has handed out in parts.
+type bufferClaims []*allocation
+
+func (buffers bufferClaims) end(s *Stream) (err error) {
+	for _, a := range buffers {
+		err = errors.Join(err, a.end(s))
+	}
+	return err
+}
+
+// succeed returns the claimant of a block after a new claim. That replaces a layer's claim, but no live buffer's.
+func succeed(old, claim claimant) claimant {
+	others, _ := old.(bufferClaims)
+	if a, ok := old.(*allocation); ok {
+		others = bufferClaims{a}
+	}
+	a, isBuffer := claim.(*allocation)
+	if others == nil || !isBuffer {
+		return claim
+	}
+	return append(slices.DeleteFunc(slices.Clone(others), func(other *allocation) bool { return other.freed.Load() }), a)
+}
 
 // A Ticket is the right to claim a block that is about to be allocated. It is taken first so that, if another goroutine
 // ends the block at once, the claim fails and does not fall on the next block at that address.
@@ -69,7 +93,12 @@ func (t Ticket[P]) Claim(layer MemoryResource[P], p P, l Layout, s *Stream) erro
 	if t.upstream == nil || l.Size == 0 {
 		return nil
 	}
+	var ending atomic.Bool
 	return t.ClaimWith(p, func(owners *Stream) error {
+		if ending.Swap(true) { // on another goroutine
+			return nil
+		}
+		defer ending.Store(false)
 		if _, live := Lookup(layer, p); !live && CanLookup(layer) { // a layer in between has put its free off
 			return nil
 		}
@@ -84,24 +113,28 @@ func (t Ticket[P]) Claim(layer MemoryResource[P], p P, l Layout, s *Stream) erro
 // ClaimWith is [Ticket.Claim] with a function to call, which is given the owner's stream. That may be nil or of another
 // device. If the function does not free the block, it stays live.
 func (t Ticket[P]) ClaimWith(p P, end func(*Stream) error) error {
-	return t.claim(p, claimantFunc(end))
+	return t.claimFrom(t.ownerOf(p), p, claimantFunc(end))
 }
 
-func (t Ticket[P]) claim(p P, c claimant) (err error) {
-	if t.upstream == nil || p == 0 {
+// ownerOf returns the nearest owner on the path that a block came by, or the zero Link.
+func (t Ticket[P]) ownerOf(p P) (owner Link) {
+	if t.upstream != nil && p != 0 {
+		LinkTo(t.upstream).follow(driver.Addr(p), func(l Link) bool {
+			_, found := l.layer.(Owner)
+			if found && l.properties().Owned() {
+				owner = l
+			}
+			return !found
+		})
+	}
+	return owner
+}
+
+func (t Ticket[P]) claimFrom(owner Link, p P, c claimant) error {
+	if owner.layer == nil {
 		return nil
 	}
-	LinkTo(t.upstream).follow(driver.Addr(p), func(l Link) bool {
-		owner, ok := l.layer.(Owner)
-		if ok {
-			err = owner.Claim(Claim{driver.Addr(p), t.number, c})
-		}
-		return !ok
-	})
-	if errors.Is(err, ErrUnsupported) {
-		return nil
-	}
-	return err
+	return owner.layer.(Owner).Claim(Claim{driver.Addr(p), t.number, c})
 }
 
 // EndStream is [Uses.FreeStream] for a block that its owner ends. The free then follows both the stream that the block
@@ -146,7 +179,7 @@ func (t *BlockTable[P, Note]) Claim(c Claim) error {
 	if slot == nil || c.ticket <= t.endedTicket {
 		return errEndedEarly
 	}
-	slot.claimant = c.claimant
+	slot.claimant = succeed(slot.claimant, c.claimant)
 	return nil
 }
 
@@ -160,7 +193,9 @@ func (t *BlockTable[P, Note]) End(p P, s *Stream) (handled bool, err error) {
 		return true, nil
 	}
 	c := slot.claimant
-	t.endedTicket = max(t.endedTicket, slot.ticket)
+	if _, isBuffer := c.(*allocation); !isBuffer { // nobody is still about to claim a buffer's block
+		t.endedTicket = max(t.endedTicket, slot.ticket)
+	}
 	t.mu.Unlock()
 	if c == nil {
 		return false, nil

@@ -172,6 +172,20 @@ func (q *FenceQueue[T]) advanceList(list *fenceList[T]) {
 	}
 }
 
+// Remove drops the items for which take reports true, whatever their fences say. The function must not use the queue.
+func (q *FenceQueue[T]) Remove(take func(T, Fence) bool) {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	q.ready = slices.DeleteFunc(q.ready, func(item T) bool { return take(item, Fence{}) })
+	left := len(q.ready)
+	for _, list := range q.lists {
+		list.entries = slices.DeleteFunc(list.entries, func(e fenced[T]) bool { return take(e.item, e.fence) })
+		left += len(list.entries)
+	}
+	q.length, q.swept = left, q.swept+q.length-left
+	q.wake()
+}
+
 // Len returns the number of items.
 func (q *FenceQueue[T]) Len() int {
 	q.mu.Lock()
@@ -276,7 +290,7 @@ func (q *FenceQueue[T]) signals() []poll.Signal {
 	defer q.mu.Unlock()
 	signals := make([]poll.Signal, len(q.lists), len(q.lists)+1)
 	for i, list := range q.lists {
-		if list.source.line != nil && list.err == nil {
+		if list.source.line != nil && list.err == nil && len(list.entries) > 0 {
 			signals[i] = list.entries[0].part.signal()
 		}
 	}

@@ -2,13 +2,15 @@ package mr
 
 // Graphs that share a pool share its memory: what one capture has freed, the next may allocate. Two things keep that
 // safe. The launches of a group run one after another. And a buffer that is born in the memory of an earlier graph is
-// a shared block: that graph's launch leaves it stale, and it cannot be read until it has been written again.
+// a shared block: that graph's launch leaves it stale, and it cannot be read until it has been written again. A buffer
+// that is born in its own graph's scratch loses in the same way what has been written to it between launches.
 //
 // Locks are taken in this order: groups, allocations, a stream's gate, a graph. Several of one kind go by address.
 
 import (
 	"cmp"
 	"fmt"
+	"iter"
 	"maps"
 	"slices"
 	"sync"
@@ -21,15 +23,26 @@ import (
 // A GraphGroup is the graphs that use one pool. A resource that serves capturing streams, and lets one graph reuse
 // another's memory, tells a group of its blocks. The zero GraphGroup is empty.
 type GraphGroup struct {
-	mu         sync.Mutex          // guards the fields below, and is held throughout a launch
-	footprints map[*Graph]*addrSet // what each graph has allocated, for as long as it may run
+	mu         sync.Mutex            // guards the fields below, and is held throughout a launch
+	footprints map[*Graph]*footprint // for as long as each graph may run
 	lastLaunch Fence
 	frees      Uses // the work that a launch might overtake on blocks that have been freed
 }
 
-type addrSet = spans.Map[struct{}]
+// A footprint is the memory that a graph has allocated, and the part of it that the graph has allocated more than once.
+type footprint struct{ all, reused spans.Set }
 
-func overlaps(set *addrSet, addr driver.Addr, size int) bool {
+func addRange(set *spans.Set, addr driver.Addr, size int) {
+	set.Add(int(addr), int(addr)+size)
+}
+
+func addSpans(set *spans.Set, more iter.Seq[spans.Span[struct{}]]) {
+	for span := range more {
+		set.Add(span.Lo, span.Hi)
+	}
+}
+
+func overlaps(set *spans.Set, addr driver.Addr, size int) bool {
 	for range set.Within(int(addr), int(addr)+size) {
 		return true
 	}
@@ -46,14 +59,16 @@ func (gg *GraphGroup) Join(s *Stream, addr driver.Addr, size int) {
 	defer gg.mu.Unlock()
 	if gg.footprints[g] == nil {
 		if gg.footprints == nil {
-			gg.footprints = map[*Graph]*addrSet{}
+			gg.footprints = map[*Graph]*footprint{}
 		}
-		gg.footprints[g] = new(addrSet)
+		gg.footprints[g] = new(footprint)
 		g.mu.Lock()
 		g.groups = append(g.groups, gg)
 		g.mu.Unlock()
 	}
-	gg.footprints[g].Put(int(addr), int(addr)+size, struct{}{})
+	memory := gg.footprints[g]
+	addSpans(&memory.reused, memory.all.Within(int(addr), int(addr)+size))
+	addRange(&memory.all, addr, size)
 }
 
 // Follow makes later launches wait for f, the fence of a free outside any capture of a block that a graph allocated.
@@ -80,31 +95,28 @@ func (gg *GraphGroup) Graphs() (fences []Fence) {
 
 // Overwrites reports whether a graph of the group, other than the one whose fence is given, may write to a range.
 func (gg *GraphGroup) Overwrites(addr driver.Addr, size int, except Fence) bool {
-	writers, _ := gg.writers(addr, size, except.join)
-	return len(writers) > 0
-}
-
-func (gg *GraphGroup) writers(addr driver.Addr, size int, except *join) (writers []*Graph, lastLaunch Fence) {
 	gg.mu.Lock()
 	defer gg.mu.Unlock()
-	for g, footprint := range gg.footprints {
-		if &g.work != except && overlaps(footprint, addr, size) {
-			writers = append(writers, g)
+	for g, memory := range gg.footprints {
+		if &g.work != except.join && overlaps(&memory.all, addr, size) {
+			return true
 		}
 	}
-	return writers, gg.lastLaunch
+	return false
 }
 
-// A sharedBlock is the state of a buffer that lies in the scratch memory of another graph than its own.
+// A sharedBlock is the state of a buffer that is written by others than its user: by a graph whose scratch it lies in,
+// or by an adaptor that fills new blocks.
 type sharedBlock struct {
-	stale      addrSet // the bytes that have been overwritten
-	lastLaunch Fence   // the last that may have touched it; every other use follows that
+	stale     spans.Set // the bytes that have been overwritten
+	uploaded  spans.Set // the bytes that have been written outside a graph since the block's own graph last ran
+	lastWrite Fence     // on the last such launch or fill; every other use follows it
 }
 
 // A graphEffect is what a launch does to a shared block.
 type graphEffect struct {
-	overwrites    bool
-	reads, writes addrSet // it reads only what it has not written first
+	overwrites    bool      // with its scratch, before anything else that it does to the block
+	reads, writes spans.Set // it reads only what it has not written first
 }
 
 // sharedUsage returns the usage of a shared block, and nil for any other.
@@ -117,21 +129,23 @@ func (a *allocation) sharedUsage() *usage {
 	return nil
 }
 
-// findOverwriters makes a block that has just been allocated in g a shared one, if another graph may write there.
-// No later graph can, since the block is live.
+// findOverwriters makes a block that has just been allocated in g a shared one, if it lies in a graph's scratch.
+// It cannot come to lie in a later graph's, since it is live.
 func (g *Graph) findOverwriters(a *allocation) {
 	g.mu.Lock()
 	groups := slices.Clone(g.groups)
 	g.mu.Unlock()
+	u := a.usage.Load()
 	for _, group := range groups {
-		if writers, lastLaunch := group.writers(a.addr, a.size, &g.work); len(writers) > 0 {
-			a.access.Lock() // a launch may find it as soon as the first writer knows of it
-			a.usage.Load().shared = &sharedBlock{lastLaunch: lastLaunch}
-			for _, writer := range writers {
+		group.mu.Lock() // so that no launch sees the block half registered
+		for writer, memory := range group.footprints {
+			if writer != g && overlaps(&memory.all, a.addr, a.size) || overlaps(&memory.reused, a.addr, a.size) {
+				u.shared = cmp.Or(u.shared, new(sharedBlock))
+				u.shared.lastWrite = group.lastLaunch
 				writer.editEffect(a, func(e *graphEffect) { e.overwrites = true })
 			}
-			a.access.Unlock()
 		}
+		group.mu.Unlock()
 	}
 }
 
@@ -158,7 +172,7 @@ func (g *Graph) dropReturned() {
 	maps.DeleteFunc(g.effects, func(a *allocation, _ *graphEffect) bool { return a.usage.Load().returned.Load() })
 }
 
-var errStale = fmt.Errorf("%w: a graph that shares its private pool has run since it was last written", ErrOverwritten)
+var errStale = fmt.Errorf("%w: it lies in a graph's scratch, and has not been written since", ErrOverwritten)
 
 // checkReadable fails if work on s would read stale bytes. In a capture that is for each launch to decide.
 func (r region) checkReadable(s *Stream) error {
@@ -168,14 +182,12 @@ func (r region) checkReadable(s *Stream) error {
 	}
 	if g := s.capture(); g != nil {
 		g.editEffect(r.owner, func(e *graphEffect) {
-			var unwritten addrSet
-			unwritten.Put(int(r.addr), int(r.addr)+r.size, struct{}{})
+			var unwritten spans.Set
+			addRange(&unwritten, r.addr, r.size)
 			for written := range e.writes.All() {
 				unwritten.Delete(written.Lo, written.Hi)
 			}
-			for read := range unwritten.All() {
-				e.reads.Put(read.Lo, read.Hi, struct{}{})
-			}
+			addSpans(&e.reads, unwritten.All())
 		})
 		return nil
 	}
@@ -195,32 +207,36 @@ func (r region) noteWritten(s *Stream) {
 		return
 	}
 	if g := s.capture(); g != nil {
-		g.editEffect(r.owner, func(e *graphEffect) { e.writes.Put(int(r.addr), int(r.addr)+r.size, struct{}{}) })
+		g.editEffect(r.owner, func(e *graphEffect) { addRange(&e.writes, r.addr, r.size) })
 		return
 	}
 	u.mu.Lock()
 	defer u.mu.Unlock()
 	u.shared.stale.Delete(int(r.addr), int(r.addr)+r.size)
+	if u.born != nil {
+		addRange(&u.shared.uploaded, r.addr, r.size)
+	}
 }
 
 // noteKernel notes that the region's address is given to a kernel, which nothing here can see. In the capture that made
 // the buffer, the kernel is taken to produce its contents.
 func (r region) noteKernel() {
-	if u := r.owner.sharedUsage(); u != nil && r.owner.home.capture() == u.born {
+	if u := r.owner.sharedUsage(); u != nil && u.born != nil && r.owner.home.capture() == u.born {
 		r.noteWritten(r.owner.home)
 	}
 }
 
-// lastLaunch returns the fence that a use of the region must follow. The caller holds the allocation's access lock.
-func (r region) lastLaunch() Fence {
+// lastWrite returns the fence that a use of the region must follow. The caller holds the allocation's access lock.
+func (r region) lastWrite() Fence {
 	if u := r.owner.sharedUsage(); u != nil {
-		return u.shared.lastLaunch
+		return u.shared.lastWrite
 	}
 	return Fence{}
 }
 
 // A sharedLaunch holds the locks on all that a launch shares with other graphs.
 type sharedLaunch struct {
+	graph   *Graph
 	groups  []*GraphGroup
 	blocks  []*allocation
 	effects map[*allocation]*graphEffect
@@ -232,7 +248,7 @@ func byAddress[T any](a, b *T) int {
 
 func (g *Graph) lockShared() (l sharedLaunch) {
 	g.mu.Lock()
-	l.groups = slices.Clone(g.groups)
+	l.graph, l.groups = g, slices.Clone(g.groups)
 	g.mu.Unlock()
 	slices.SortFunc(l.groups, byAddress)
 	for _, group := range l.groups {
@@ -262,13 +278,14 @@ func (l sharedLaunch) unlock() {
 func (l sharedLaunch) prepare(s *Stream) error {
 	var before []Fence
 	for _, a := range l.blocks {
-		block, effect := a.sharedUsage().shared, l.effects[a]
+		block, effect, own := a.sharedUsage().shared, l.effects[a], a.bornIn() == l.graph
 		for read := range effect.reads.All() {
-			if overlaps(&block.stale, driver.Addr(read.Lo), read.Hi-read.Lo) {
+			addr, size := driver.Addr(read.Lo), read.Hi-read.Lo
+			if overlaps(&block.stale, addr, size) || effect.overwrites && overlaps(&block.uploaded, addr, size) {
 				return fmt.Errorf("the graph reads a buffer whose contents are lost: %w", errStale)
 			}
 		}
-		if before = append(before, block.lastLaunch); effect.overwrites {
+		if before = append(before, block.lastWrite); effect.overwrites && !own {
 			queued, err := a.queuedWork()
 			if err != nil {
 				return err
@@ -291,13 +308,18 @@ func (l sharedLaunch) prepare(s *Stream) error {
 
 // commit records the effects of a launch that has been queued.
 func (l sharedLaunch) commit(launched Fence) {
+	launched = launched.in(tolerant) // graphs of several devices may share pinned memory
 	for _, group := range l.groups {
 		group.lastLaunch = launched
 	}
 	for _, a := range l.blocks {
 		block, effect := a.sharedUsage().shared, l.effects[a]
-		if block.lastLaunch = launched; effect.overwrites {
-			block.stale.Put(int(a.addr), int(a.addr)+a.size, struct{}{})
+		switch block.lastWrite = launched; {
+		case effect.overwrites && a.bornIn() == l.graph: // what it does not write was never more than scratch
+			addSpans(&block.stale, block.uploaded.All())
+			block.uploaded = spans.Set{}
+		case effect.overwrites:
+			addRange(&block.stale, a.addr, a.size)
 		}
 		for written := range effect.writes.All() {
 			block.stale.Delete(written.Lo, written.Hi)

@@ -7,6 +7,8 @@ type Properties struct {
 	// ReusesInStreamOrder says that a stream may be given a block that its earlier work still uses. Even if the CPU can
 	// touch the memory, only queued work may then touch a new block.
 	ReusesInStreamOrder bool
+	// Fills says that Allocate queues work that writes the new block, such as a clear.
+	Fills bool
 	// ServesGraphs says that the resource allocates on a capturing stream. It then keeps blocks for graphs itself, and is
 	// given the free of a buffer that an open graph uses at once, on a stream whose fence is [Fence.Held].
 	ServesGraphs bool
@@ -59,7 +61,7 @@ func (top Link) properties() (all Properties) {
 				one := upstream.properties()
 				all.FreeWaits = max(all.FreeWaits, one.FreeWaits)
 				all.ReusesInStreamOrder = all.ReusesInStreamOrder || one.ReusesInStreamOrder
-				all.ServesGraphs = all.ServesGraphs || one.ServesGraphs
+				all.Fills, all.ServesGraphs = all.Fills || one.Fills, all.ServesGraphs || one.ServesGraphs
 				all.Ending = max(all.Ending, one.Ending)
 			}
 			return all

@@ -25,7 +25,7 @@ type Stream struct {
 	foreign  bool // someone else destroys it
 	volatile bool
 	line     timeline
-	after    Fence // all the work of a stream from Uses.FreeStream, which has no handle and is born closed
+	standIn  *standIn // set, in place of a handle, in a stream from Uses.FreeStream
 
 	// gate is read-locked to name the handle to the driver, and locked to change the fields below.
 	gate     sync.RWMutex
@@ -106,7 +106,7 @@ func (s *Stream) Device() *Device {
 
 // Handle returns the driver's handle, for launching kernels. It is valid until Close. The nil stream has none.
 func (s *Stream) Handle() driver.Stream {
-	if s == nil {
+	if s, _ = s.forWork(); s == nil {
 		return 0
 	}
 	return s.handle
@@ -151,6 +151,10 @@ func (s *Stream) Enqueue(f func(driver.Stream) error) error {
 	if f == nil {
 		return errNilFunction
 	}
+	s, err := s.forWork()
+	if err != nil {
+		return err
+	}
 	return s.enqueue(func() error {
 		err := s.Ready()
 		if err == nil && s.volatile {
@@ -187,8 +191,8 @@ func (s *Stream) Fence() (Fence, error) {
 		return Fence{}, s.unfenced
 	case g != nil:
 		return g.fence(), nil
-	case s.after != Fence{}:
-		return s.after, nil
+	case s.standIn != nil:
+		return s.standIn.fence()
 	case s.Closed():
 		return s.line.latest(), nil
 	}
@@ -234,7 +238,7 @@ func (s *Stream) Synchronize(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	if f.join != nil && s.after == (Fence{}) {
+	if f.join != nil && s.standIn == nil {
 		return fmt.Errorf("%w: stream %d records a graph, so there is nothing to wait for", ErrCapturing, s.id)
 	}
 	return f.Wait(ctx)

@@ -130,18 +130,17 @@ func (u *Uses) FreeStream(dev *Device, s *Stream) (*Stream, error) {
 	if err != nil || beyond == (Fence{}) {
 		return s, err
 	}
-	return u.streamAfter(dev, s, beyond)
+	return u.standIn(dev, s, beyond)
 }
 
-// streamAfter returns a closed stream whose work is that on s and that before f.
-func (u *Uses) streamAfter(dev *Device, s *Stream, f Fence) (*Stream, error) {
+// standIn returns a stream whose work is that on s and that before f.
+func (u *Uses) standIn(dev *Device, s *Stream, f Fence) (*Stream, error) {
 	own, err := s.ReuseFence()
 	if err != nil {
 		return nil, err
 	}
 	u.declare(own)
-	after := &join{parts: []Fence{own, f}}
-	return &Stream{dev: cmp.Or(dev, s.Device()), id: newStreamID(), after: Fence{join: after}.reuse()}, nil
+	return newStandIn(cmp.Or(dev, s.Device()), Fence{join: &join{parts: []Fence{own, f}}}), nil
 }
 
 // queued returns a fence on the work that has been queued so far. Of an open graph that is its launches, and an export

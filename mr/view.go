@@ -47,13 +47,15 @@ func ViewOf[T any, P Pointer](dev *Device, p P, n int) (View[T, P], error) {
 	return View[T, P]{ptr: p, len: n, dev: dev}, nil
 }
 
-// Ptr returns the address of the first element, or 0 once the memory is freed.
+// Ptr returns the address of the first element, or 0 once the memory is freed. While the buffer's own stream is being
+// captured, it is taken to be for a kernel of that graph, as with [View.UseOn].
 func (v View[T, P]) Ptr() P {
 	if v.owner.check() != nil {
 		return 0
 	}
-	if v.owner.sharedUsage() != nil {
+	if v.owner != nil && v.owner.home.Capturing() {
 		v.region().noteKernel()
+		_ = v.owner.addUse(v.owner.home, true) // the fence of a capture cannot fail
 	}
 	return v.ptr
 }
@@ -74,8 +76,8 @@ func (v View[T, P]) Slice(low, high int) (View[T, P], error) {
 }
 
 // UseOn declares that the caller's own work on s uses the memory, so that freeing the buffer is ordered after it.
-// Copies and fills declare themselves. For a volatile stream, call it after queueing the work. Work that is captured
-// into a graph is declared even on the buffer's own stream, so that the buffer stays in place for the graph.
+// Copies and fills declare themselves. For a volatile stream, call it after queueing the work. In a capture, it keeps the
+// buffer in place for the graph.
 //
 // The work is taken to read the memory: if a graph has overwritten that, the use is recorded, and the error matches
 // [ErrOverwritten].
@@ -87,7 +89,7 @@ func (v View[T, P]) UseOn(s *Stream) error {
 		return err
 	}
 	x.src.noteKernel()
-	return errors.Join(v.owner.addUse(s, true), x.src.followLaunch(s), x.src.checkReadable(s))
+	return errors.Join(v.owner.addUse(s, true), x.src.followLastWrite(s), x.src.checkReadable(s))
 }
 
 // Elements returns host-visible memory as a slice, valid until it is freed; after that it returns nil.

@@ -30,7 +30,7 @@ type Budget struct {
 	used         int    // its own blocks, and what its children hold
 	standing     int    // the part of used that no free gives back: the floors below it, bar reservations
 	contested    uint64 // equals tree.round while a waiter has first call on its room
-	reusable     map[reuser]reusable
+	reusable     map[reuser][]*pendingCharge
 
 	// These take in the descendants.
 	live, pending, peak        int
@@ -39,8 +39,8 @@ type Budget struct {
 
 type budgetTree struct {
 	root    *Budget
-	floors  atomic.Int64                 // counts the budgets, bar reservations, that have a floor in a parent; written under mu
-	pending mr.FenceQueue[pendingCharge] // its lock is taken before mu
+	floors  atomic.Int64                  // counts the budgets, bar reservations, that have a floor in a parent; written under mu
+	pending mr.FenceQueue[*pendingCharge] // its lock is taken before mu
 
 	mu           sync.Mutex         // guards the budgets, and the fields below
 	round        uint64             // counts the times that the queue was served, from 1

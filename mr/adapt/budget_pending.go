@@ -5,13 +5,15 @@ package adapt
 // BudgetOptions.CountPending, and throughout a tree that has a floor, which pending frees would otherwise eat into.
 //
 // In the second case the pool hands the block out again at once to the stream that freed it, which takes no more
-// memory. So a budget that is short of room lets a stream take over its own pending charges.
+// memory. So a budget that is short of room lets a stream take over one of its own pending charges, if that is
+// large enough: the pool may not be able to put smaller blocks together.
 //
 // Fences are looked at when somebody is short of room or reads the figures, and often enough otherwise to bound the
 // queue.
 
 import (
 	"context"
+	"slices"
 
 	"github.com/gpumr/gpumr/mr"
 )
@@ -21,28 +23,14 @@ const sweepEvery = 16
 
 type pendingCharge struct {
 	budget *Budget
-	bytes  int
 	reuser reuser // zero if no stream can take the charge over
+	bytes  int    // those that have not been taken over; guarded by tree.mu
 }
 
-// A reuser is a stream and, while it is being captured, its graph.
+// A reuser is a stream, in or out of captures: a private pool keeps the memory of the two apart.
 type reuser struct {
-	stream *mr.Stream
-	graph  mr.Fence
-}
-
-// reusable sums the pending charges of one reuser in a budget.
-type reusable struct {
-	queued int // in the queue
-	taken  int // those of them that have been taken over, and so are no longer charged
-}
-
-func reuserOf(s *mr.Stream) reuser {
-	r := reuser{stream: s}
-	if s.Capturing() {
-		r.graph, _ = s.ReuseFence() // which cannot fail in a capture
-	}
-	return r
+	stream    *mr.Stream
+	capturing bool
 }
 
 // countsPending needs no lock.
@@ -54,12 +42,18 @@ func (b *Budget) refundAfter(f mr.Fence, bytes int, by reuser, served bool) {
 	t.mu.Lock()
 	b.dropLive(bytes, served)
 	b.addPending(bytes)
-	b.changeReusable(by, bytes, 0)
+	charge := &pendingCharge{b, by, bytes}
+	if by.stream != nil {
+		if b.reusable == nil {
+			b.reusable = map[reuser][]*pendingCharge{}
+		}
+		b.reusable[by] = append(b.reusable[by], charge)
+	}
 	t.frees++
 	due := t.frees%sweepEvery == 0
 	t.watchPending()
 	t.mu.Unlock()
-	if t.pending.Add(f, pendingCharge{b, bytes, by}); due {
+	if t.pending.Add(f, charge); due {
 		_ = t.pending.Sweep(t.settleCharge) // the free has succeeded, and the bytes stay pending
 	}
 }
@@ -67,13 +61,10 @@ func (b *Budget) refundAfter(f mr.Fence, bytes int, by reuser, served bool) {
 // settle refunds the pending charges whose work is done.
 func (t *budgetTree) settle() error { return t.pending.SweepAll(t.settleCharge) }
 
-func (t *budgetTree) settleCharge(c pendingCharge) {
+func (t *budgetTree) settleCharge(c *pendingCharge) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	taken := min(c.bytes, c.budget.reusable[c.reuser].taken)
-	c.budget.changeReusable(c.reuser, -c.bytes, -taken)
-	c.budget.addPending(taken - c.bytes)
-	if c.budget.hold(taken - c.bytes) {
+	if c.reduce(c.bytes) {
 		t.serve()
 	}
 }
@@ -86,31 +77,30 @@ func (b *Budget) addPending(bytes int) {
 	}
 }
 
-func (b *Budget) changeReusable(by reuser, queued, taken int) {
-	if by.stream == nil {
-		return
+// reduce refunds part of the charge, and reports whether a waiter may care.
+func (c *pendingCharge) reduce(bytes int) (contested bool) {
+	b := c.budget
+	if c.bytes -= bytes; c.bytes == 0 && bytes > 0 && c.reuser.stream != nil {
+		if b.reusable[c.reuser] = without(b.reusable[c.reuser], c); len(b.reusable[c.reuser]) == 0 {
+			delete(b.reusable, c.reuser)
+		}
 	}
-	if b.reusable == nil {
-		b.reusable = map[reuser]reusable{}
-	}
-	old := b.reusable[by]
-	if b.reusable[by] = (reusable{old.queued + queued, old.taken + taken}); old.queued+queued == 0 {
-		delete(b.reusable, by)
-	}
+	b.addPending(-bytes)
+	return b.hold(-bytes)
 }
 
-// takeOver makes room for bytes by cancelling pending charges of a reuser, and returns how much it cancelled: nothing,
-// unless the bytes then fit.
-func (b *Budget) takeOver(by reuser, bytes int) int {
-	own := b.reusable[by]
-	taken := min(bytes, own.queued-own.taken)
-	if b.hold(-taken); b.shortOf(bytes) != nil {
-		b.hold(taken)
-		return 0
+// takeOver makes room for bytes by refunding them from one pending charge of a reuser, and reports whether it could.
+func (b *Budget) takeOver(by reuser, bytes int) bool {
+	i := slices.IndexFunc(b.reusable[by], func(c *pendingCharge) bool { return c.bytes >= bytes })
+	if i < 0 {
+		return false
 	}
-	b.addPending(-taken)
-	b.changeReusable(by, 0, taken)
-	return taken
+	b.hold(-bytes)
+	fits := b.shortOf(bytes) == nil // unless the limit has been lowered, or a waiter comes first
+	if b.hold(bytes); fits {
+		b.reusable[by][i].reduce(bytes)
+	}
+	return fits
 }
 
 // watchPending keeps one goroutine going while callers wait and bytes are pending: no call marks the end of queued work.

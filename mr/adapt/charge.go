@@ -32,10 +32,11 @@ func Charge[P mr.Pointer](r mr.MemoryResource[P], b *Budget) mr.MemoryResource[P
 	case b == nil:
 		return unusable[P]{errors.New("the budget is nil")}
 	}
-	c := &charged[P]{decorator: decorator[P]{r}, source: r, budget: b, below: mr.PropertiesOf(r)}
+	c := &charged[P]{decorator: decorator[P]{r}, source: r, budget: b}
 	if b.parent != nil && !b.uncleared {
 		c.source = Zero(r)
 	}
+	c.below = mr.PropertiesOf(c.source)
 	return c
 }
 
@@ -51,13 +52,15 @@ type chargedPtr uintptr
 
 func (chargedPtr) Kind() mr.Kind { return mr.DeviceMemory }
 
+func (c *charged[P]) Properties() mr.Properties { return c.below }
+
 func chargeFor(size int) int { return units.RoundUp(size, mr.DefaultAlign) }
 
 func (c *charged[P]) Allocate(l mr.Layout, s *mr.Stream) (P, error) {
 	if err := l.Check(); err != nil || l.Size == 0 {
 		return 0, err
 	}
-	b, bytes, takenOver := c.budget, chargeFor(l.Size), 0
+	b, bytes, takenOver := c.budget, chargeFor(l.Size), false
 	if !b.tryCharge(bytes) {
 		var err error
 		if takenOver, err = b.chargeOrRefuse(bytes, l.Size, c.reuser(s)); err != nil {
@@ -92,16 +95,17 @@ func (c *charged[P]) reuser(s *mr.Stream) reuser {
 	if c.budget.countPending || !c.below.ReusesInStreamOrder {
 		return reuser{}
 	}
-	return reuserOf(s)
+	return reuser{s, s.Capturing()}
 }
 
-// cancel takes back the charge for a request that the upstream did not serve. What it had taken over is pending again.
-func (c *charged[P]) cancel(bytes, takenOver int, s *mr.Stream) {
-	if takenOver > 0 {
+// cancel takes back the charge for a request that the upstream did not serve. If it was taken over, it is pending again.
+func (c *charged[P]) cancel(bytes int, takenOver bool, s *mr.Stream) {
+	if takenOver {
 		f, _ := s.ReuseFence() // without one, the bytes are refunded early
-		c.budget.refundAfter(f, takenOver, c.reuser(s), false)
+		c.budget.refundAfter(f, bytes, c.reuser(s), false)
+	} else {
+		c.budget.refund(bytes, false)
 	}
-	c.budget.refund(bytes-takenOver, false)
 }
 
 func (c *charged[P]) Deallocate(p P, l mr.Layout, s *mr.Stream) error {
@@ -168,20 +172,17 @@ func (b *Budget) addLive(bytes int) {
 	}
 }
 
-// chargeOrRefuse is the second try, after finished frees have been collected. It returns the pending bytes that the
-// request has taken over.
-func (b *Budget) chargeOrRefuse(bytes, requested int, by reuser) (takenOver int, err error) {
+// chargeOrRefuse is the second try, after finished frees have been collected. It reports whether the request has
+// taken over a pending charge.
+func (b *Budget) chargeOrRefuse(bytes, requested int, by reuser) (takenOver bool, err error) {
 	_ = b.tree.settle() // a wait reports the error
 	b.tree.mu.Lock()
 	if closed := b.closedAncestor(); closed != nil {
 		b.tree.mu.Unlock()
-		return 0, closed.errClosed()
+		return false, closed.errClosed()
 	}
 	full := b.shortOf(bytes)
-	if full != nil {
-		takenOver = b.takeOver(by, bytes)
-	}
-	if full == nil || takenOver > 0 {
+	if takenOver = full != nil && b.takeOver(by, bytes); full == nil || takenOver {
 		b.addLive(bytes)
 		b.tree.mu.Unlock()
 		return takenOver, nil
@@ -195,7 +196,7 @@ func (b *Budget) chargeOrRefuse(bytes, requested int, by reuser) (takenOver int,
 	if pendingIsTheCause && (full.canAwaitPending() || full.Stats().Pending == 0) {
 		refusal.Wait = func(ctx context.Context) error { return b.awaitRoom(ctx, full, bytes) }
 	}
-	return 0, refusal
+	return false, refusal
 }
 
 // fitsWithoutPending reports whether full, b or an ancestor, is short of room only by what is pending.

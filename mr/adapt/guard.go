@@ -60,14 +60,20 @@ func (g *guarded[P]) Allocate(l mr.Layout, s *mr.Stream) (P, error) {
 		return 0, err
 	}
 	p := base + P(offset)
+	if err := ticket.ClaimWith(p, keepWhileFilling); err != nil {
+		return 0, err
+	}
 	note := guardNote{captured: s.Capturing()}
 	if err = errors.Join(g.writeGuards(p, l, s), g.fill(p, l.Size, newByte, s)); err == nil {
 		note.written, err = s.ReuseFence()
 	}
+	if err == nil {
+		p, err = g.add(g, ticket, p, l, s, note)
+	}
 	if err != nil {
 		return 0, rollBack(err, g.upstream, base, outer, s)
 	}
-	return g.add(g, ticket, p, l, s, note)
+	return p, nil
 }
 
 func (g *guarded[P]) writeGuards(p P, l mr.Layout, s *mr.Stream) error {
@@ -143,7 +149,7 @@ func (g *guarded[P]) Stats() mr.Stats {
 func (g *guarded[P]) ResetStats(which mr.Reset) { g.table.ResetStats(which) }
 
 func (g *guarded[P]) Properties() mr.Properties {
-	properties := mr.PropertiesOf(g.upstream)
+	properties := g.properties
 	properties.FreeWaits = max(properties.FreeWaits, mr.WaitsForStream)
 	return properties
 }

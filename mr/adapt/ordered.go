@@ -21,9 +21,9 @@ type Ordered[P mr.Pointer] struct {
 	below     mr.Properties
 	hidesWait mr.FreeWait // the wait in the upstream's free that it spares its callers
 	tracksAll bool        // live has every block, and not only those given to UseOn
-	uncounted bool        // see SkipLiveCheck
 
 	closed    atomic.Bool
+	uncounted atomic.Bool // see SkipLiveCheck
 	liveBytes atomic.Int64
 	recorded  atomic.Int64  // the blocks in live and putOff, so that a call with none takes no lock
 	given     atomic.Uint64 // counts the frees that were put off and have reached the upstream
@@ -61,11 +61,10 @@ func MultiStream[P mr.Pointer](r mr.MemoryResource[P]) *Ordered[P] {
 }
 
 // SkipLiveCheck leaves it to the upstream's Close to report live blocks, which spares each call an atomic operation.
-// Call it before the adaptor is used.
-func (o *Ordered[P]) SkipLiveCheck() { o.uncounted = true }
+func (o *Ordered[P]) SkipLiveCheck() { o.uncounted.Store(true) }
 
 func (o *Ordered[P]) countLive(bytes int) {
-	if !o.uncounted {
+	if !o.uncounted.Load() {
 		o.liveBytes.Add(int64(bytes))
 	}
 }

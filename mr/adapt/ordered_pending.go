@@ -191,8 +191,11 @@ func (o *Ordered[P]) Close() error {
 		return err
 	}
 	live := mr.Stats{Live: mr.Gauge{Current: int(o.liveBytes.Load())}}
-	if err := live.CheckClose("stream-ordered adaptor"); err != nil || o.pendingBytes() == 0 {
+	if err := live.CheckClose("stream-ordered adaptor"); err != nil && !o.uncounted.Load() {
 		return err
+	}
+	if o.pendingBytes() == 0 {
+		return nil
 	}
 	return fmt.Errorf("%w: an open graph or an export still holds %s", mr.ErrCapturing, units.Format(o.pendingBytes()))
 }

@@ -21,31 +21,46 @@ type zeroed[P mr.Pointer] struct {
 }
 
 func (z *zeroed[P]) Allocate(l mr.Layout, s *mr.Stream) (P, error) {
+	ticket := mr.TicketFor(z.MemoryResource)
 	p, err := z.MemoryResource.Allocate(l, s)
 	if err != nil || l.Size == 0 {
 		return p, err
 	}
-	if err := z.fill(p, l.Size, 0, s); err != nil {
+	if err := ticket.ClaimWith(p, keepWhileFilling); err != nil {
+		return 0, err
+	}
+	if err = z.fill(p, l.Size, 0, s); err == nil {
+		err = ticket.Claim(z, p, l, s)
+	}
+	if err != nil {
 		return 0, rollBack(err, z.MemoryResource, p, l, s)
 	}
 	return p, nil
 }
 
+func (z *zeroed[P]) Properties() mr.Properties { return z.properties }
+
+// keepWhileFilling is the claim on a block that is being filled. If an owner below took the block back meanwhile, the
+// fill could land on its next user. The block stays, the final claim fails, and the layer frees the block itself.
+func keepWhileFilling(*mr.Stream) error { return nil }
+
 // A filler fills the new blocks of one resource.
 type filler[P mr.Pointer] struct {
-	dev *mr.Device
-	// onHost says that the CPU may use a block as soon as Allocate returns, so that a queued fill would come too late.
-	onHost bool
+	dev        *mr.Device
+	properties mr.Properties // of the resource with the filling on top
 }
 
 func newFiller[P mr.Pointer](r mr.MemoryResource[P]) filler[P] {
-	return filler[P]{mr.DeviceOf(r), P(0).Kind().HostVisible() && !mr.PropertiesOf(r).ReusesInStreamOrder}
+	f := filler[P]{mr.DeviceOf(r), mr.PropertiesOf(r)}
+	// Where the CPU may use a block as soon as Allocate returns, a queued fill would come too late.
+	f.properties.Fills = !P(0).Kind().HostVisible() || f.properties.ReusesInStreamOrder
+	return f
 }
 
 // fill fills memory that has just been allocated on s.
 func (f filler[P]) fill(p P, size int, value byte, s *mr.Stream) error {
 	dev := f.dev
-	if f.onHost || s == nil && p.Kind().HostVisible() {
+	if !f.properties.Fills || s == nil && p.Kind().HostVisible() {
 		dev, s = nil, nil // such a view is filled by the CPU
 	}
 	if dev == nil && s == nil && !p.Kind().HostVisible() {

@@ -19,7 +19,10 @@ func (a *Async) free(base driver.Addr, s *mr.Stream) error {
 	if s == nil {
 		return a.freeIdle(base)
 	}
-	err := s.Enqueue(func(on driver.Stream) error { return a.pool.FreeAsync(base, on) })
+	err := s.Ready() // first, so that a stand-in makes no stream
+	if err == nil {
+		err = s.Enqueue(func(on driver.Stream) error { return a.pool.FreeAsync(base, on) })
+	}
 	if err == nil {
 		if s.Volatile() {
 			a.update(func() { _ = a.unseen.Add(s) }) // if that fails, a trim merely does not wait for it

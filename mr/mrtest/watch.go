@@ -71,5 +71,15 @@ func order(s *mr.Stream) sim.Order {
 	if s.Device() == nil {
 		return sim.Order{}
 	}
-	return sim.Order{Device: s.Device().Driver(), Stream: s.Handle(), Closed: s.Closed}
+	o := sim.Order{Device: s.Device().Driver(), Closed: s.Closed}
+	if !s.Closed() {
+		o.Stream = s.Handle()
+		return o
+	}
+	// Of closed streams, only one that stands for several others can still give a handle, which follows them all.
+	_ = s.Enqueue(func(handle driver.Stream) error {
+		o.Stream, o.Closed = handle, nil
+		return nil
+	})
+	return o
 }
