@@ -186,33 +186,33 @@ func (e *engine) reserveInitial() error {
 // has been exported or that an owner may end. No adaptor above the pool learns of it, so it is for blocks that came
 // straight from the pool.
 func (p *Pool[P]) Grow(ptr P, l mr.Layout, size int, s *mr.Stream) (bool, error) {
-	e, grown := &p.e, mr.Layout{Size: size, Align: l.Align}
-	if err := errors.Join(l.Check(), grown.Check(), e.admit(s)); err != nil {
+	grown := mr.Layout{Size: size, Align: l.Align}
+	if err := errors.Join(l.Check(), grown.Check(), p.admit(s)); err != nil {
 		return false, err
 	}
 	if size < l.Size {
 		return false, fmt.Errorf("%w: a block cannot grow from %d bytes to %d", mr.ErrInvalidLayout, l.Size, size)
 	}
-	r := e.newRequest(grown, s)
-	e.mu.Lock()
-	defer e.mu.Unlock()
-	if err := e.ready(); err != nil {
+	r := p.newRequest(grown, s)
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if err := p.ready(); err != nil {
 		return false, err
 	}
-	id, err := e.find(int(ptr), l)
+	id, err := p.find(int(ptr), l)
 	if err != nil {
 		return false, err
 	}
-	ln, b := e.laneOf(s), *e.table.At(id)
-	end, right := b.Addr+r.size, e.table.At(b.Right)
-	if b.Tag&tagRecorded != 0 || end > b.End() && (!e.isAtHand(right.Owner, ln) || end > right.End()) {
+	ln, b := p.laneOf(s), *p.table.At(id)
+	end, right := b.Addr+r.size, p.table.At(b.Right)
+	if b.Tag&tagRecorded != 0 || end > b.End() && (!p.isAtHand(right.Owner, ln) || end > right.End()) {
 		return false, nil
 	}
-	e.table.Hold(id)
+	p.table.Hold(id)
 	if end > b.End() {
-		e.table.Cut(b.Right, b.End(), end, right.Owner)
-		e.table.Join(id)
+		p.table.Cut(b.Right, b.End(), end, right.Owner)
+		p.table.Join(id)
 	}
-	e.table.Publish(id, size, b.Tag)
+	p.table.Publish(id, size, b.Tag)
 	return true, nil
 }

@@ -21,7 +21,7 @@ type Checkpoint struct {
 
 // Live returns the pool's live blocks in address order.
 func (p *Private[P]) Live() (live []mr.Block[P]) {
-	for _, b := range p.inner.e.records.Blocks() {
+	for _, b := range p.records.Blocks() {
 		live = append(live, mr.Block[P]{Ptr: P(b.Ptr), Layout: b.Layout})
 	}
 	return live
@@ -38,15 +38,14 @@ func (e *engine) liveIn(ch *chunk) (live []blocks.Block) {
 
 // Checkpoint records the live blocks. It fails while a block is exported.
 func (p *Private[P]) Checkpoint() (Checkpoint, error) {
-	e := &p.inner.e
-	e.mu.Lock()
-	defer e.mu.Unlock()
-	c := Checkpoint{pool: e, live: map[*chunk][]blocks.Block{}}
-	if err := e.checkRestorable(c); err != nil {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	c := Checkpoint{pool: &p.engine, live: map[*chunk][]blocks.Block{}}
+	if err := p.checkRestorable(c); err != nil {
 		return Checkpoint{}, err
 	}
-	for _, ch := range e.private.chunks.list {
-		if live := e.liveIn(ch); live != nil {
+	for _, ch := range p.private.chunks.list {
+		if live := p.liveIn(ch); live != nil {
 			c.live[ch] = live
 		}
 	}
@@ -81,27 +80,26 @@ func (e *engine) checkRestorable(c Checkpoint) error {
 // It fails, changing nothing, if a trim has given back memory that the checkpoint needs. If an open graph uses another
 // block in that memory, it fails with [mr.ErrCapturing], and has ended the buffers.
 func (p *Private[P]) Restore(c Checkpoint, s *mr.Stream) (freed, created []mr.Block[P], err error) {
-	e := &p.inner.e
-	if err := errors.Join(e.dev.Accepts(e.kind, s), s.Ready()); err != nil {
+	if err := errors.Join(p.dev.Accepts(p.kind, s), s.Ready()); err != nil {
 		return nil, nil, err
 	}
-	e.mu.Lock()
-	defer e.mu.Unlock()
+	p.mu.Lock()
+	defer p.mu.Unlock()
 	prepare := func() error {
-		if err := e.checkRestorable(c); err != nil {
+		if err := p.checkRestorable(c); err != nil {
 			return err
 		}
-		return e.orderAfterAll(s)
+		return p.orderAfterAll(s)
 	}
 	if err := prepare(); err != nil {
 		return nil, nil, err
 	}
 	freed = p.Live()
-	if e.unlocked(func() { err = e.records.EndAll(s, nil) }); err == nil {
+	if p.unlocked(func() { err = p.records.EndAll(s, nil) }); err == nil {
 		err = prepare()
 	}
 	if err == nil {
-		err = e.restore(c, s)
+		err = p.restore(c, s)
 	}
 	if err != nil {
 		return nil, nil, err

@@ -21,8 +21,11 @@ const (
 
 type chunks struct {
 	*engine
-	source chunkSource
-	list   []*chunk // by address
+	list []*chunk // by address
+
+	// These call the upstream without its pointer type. An owner below the pool ends a chunk by calling end.
+	allocateChunk func(l mr.Layout, s *mr.Stream, end func(*mr.Stream) error) (int, error)
+	freeChunk     func(addr int, l mr.Layout, s *mr.Stream) error
 }
 
 type chunk struct {
@@ -32,45 +35,32 @@ type chunk struct {
 	captured bool // a graph may use its free blocks
 }
 
-// A chunkSource is an upstream without its pointer type.
-type chunkSource interface {
-	// take allocates a chunk. An owner below ends it by calling end.
-	take(l mr.Layout, s *mr.Stream, end func(*mr.Stream) error) (int, error)
-	giveBack(addr int, l mr.Layout, s *mr.Stream) error
-}
-
-type typedSource[P mr.Pointer] struct{ mr.MemoryResource[P] }
-
-func (u typedSource[P]) take(l mr.Layout, s *mr.Stream, end func(*mr.Stream) error) (int, error) {
-	var p P
-	ticket := mr.TicketFor(u.MemoryResource)
-	err := mr.DeviceOf(u.MemoryResource).Housekeep(func() (err error) {
-		p, err = u.Allocate(l, s)
-		return err
-	})
-	if err != nil {
-		return 0, err
-	}
-	return int(p), ticket.ClaimWith(p, end)
-}
-
-func (u typedSource[P]) giveBack(addr int, l mr.Layout, s *mr.Stream) error {
-	return u.Deallocate(P(addr), l, s)
-}
-
 // overChunks gives a pool its backing, and returns that.
-func (p *Pool[P]) overChunks(upstream mr.MemoryResource[P], opts Options) (*chunks, error) {
+func (p *typedEngine[P]) overChunks(upstream mr.MemoryResource[P], opts Options) (*chunks, error) {
 	if upstream == nil {
 		return nil, errors.New("the pool's upstream is nil")
 	}
-	e, below := &p.e, mr.PropertiesOf(upstream)
-	if err := e.init(mr.DeviceOf(upstream), P(0).Kind(), opts); err != nil {
+	below := mr.PropertiesOf(upstream)
+	if err := p.init(mr.DeviceOf(upstream), P(0).Kind(), opts); err != nil {
 		return nil, err
 	}
-	e.transit.freeWaits = below.FreeWaits == mr.WaitsForDevice
-	e.properties.Ending = below.Ending
-	c := &chunks{engine: e, source: typedSource[P]{upstream}}
-	p.upstream, e.backing = upstream, c
+	p.transit.freeWaits = below.FreeWaits == mr.WaitsForDevice
+	p.properties.Ending = below.Ending
+	c := &chunks{engine: &p.engine}
+	c.allocateChunk = func(l mr.Layout, s *mr.Stream, end func(*mr.Stream) error) (int, error) {
+		var ptr P
+		ticket := mr.TicketFor(upstream)
+		err := p.dev.Housekeep(func() (err error) {
+			ptr, err = upstream.Allocate(l, s)
+			return err
+		})
+		if err != nil {
+			return 0, err
+		}
+		return int(ptr), ticket.ClaimWith(ptr, end)
+	}
+	c.freeChunk = func(addr int, l mr.Layout, s *mr.Stream) error { return upstream.Deallocate(P(addr), l, s) }
+	p.upstream, p.backing = upstream, c
 	return c, nil
 }
 
@@ -123,7 +113,7 @@ func (c *chunks) take(size int, r *request) (id blocks.ID, err error) {
 	}
 	var addr int
 	end := func(owners *mr.Stream) error { return c.endChunk(ch, owners) }
-	c.inTransit(size, func() { addr, err = c.source.take(ch.layout, s, end) })
+	c.inTransit(size, func() { addr, err = c.allocateChunk(ch.layout, s, end) })
 	if err != nil {
 		return 0, err
 	}
@@ -220,7 +210,7 @@ func (c *chunks) giveBack(ch *chunk, s *mr.Stream) (err error) {
 			_ = c.collectPending(false) // which finds it clean again, if it was
 		}
 	}()
-	c.inTransit(0, func() { err = c.source.giveBack(ch.addr, ch.layout, s) })
+	c.inTransit(0, func() { err = c.freeChunk(ch.addr, ch.layout, s) })
 	gone = err == nil
 	return err
 }

@@ -7,17 +7,12 @@ import (
 	"time"
 )
 
-// An idler is the goroutine that gives back idle memory.
-type idler struct {
-	cancel context.CancelFunc
-	done   chan struct{}
-}
-
-func (e *engine) startIdler() {
+// startIdleTimer starts the goroutine that gives back idle memory. Calling stop ends it and waits for that.
+func (e *engine) startIdleTimer() (stop func()) {
 	ctx, cancel := context.WithCancel(context.Background())
-	e.idler = &idler{cancel, make(chan struct{})}
+	done := make(chan struct{})
 	go func() {
-		defer close(e.idler.done)
+		defer close(done)
 		for ticks := time.Tick(e.opts.IdleTimeout); ; {
 			select {
 			case <-ticks:
@@ -27,11 +22,10 @@ func (e *engine) startIdler() {
 			}
 		}
 	}()
-}
-
-func (i *idler) stop() {
-	i.cancel()
-	<-i.done
+	return func() {
+		cancel()
+		<-done
+	}
 }
 
 // releaseIdle gives back what was not needed since its last call. It takes the lock.

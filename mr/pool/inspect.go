@@ -12,8 +12,7 @@ import (
 )
 
 // Stats returns the pool's figures. It takes time in proportion to the number of free blocks.
-func (p *Pool[P]) Stats() mr.Stats {
-	e := &p.e
+func (e *engine) Stats() mr.Stats {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	// Frees that have finished are no longer pending. Those whose fences fail still are.
@@ -45,8 +44,7 @@ func (e *engine) snapshot() mr.Stats {
 }
 
 // ResetStats starts some figures afresh.
-func (p *Pool[P]) ResetStats(which mr.Reset) {
-	e := &p.e
+func (e *engine) ResetStats(which mr.Reset) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	e.stats.Reset(which)
@@ -62,15 +60,14 @@ func (p *Pool[P]) ResetStats(which mr.Reset) {
 
 // Lookup returns the live block that holds ptr. That takes constant time for a block's start, and otherwise a walk
 // along its segment.
-func (p *Pool[P]) Lookup(ptr P) (mr.Block[P], bool) {
-	e := &p.e
-	e.mu.Lock()
-	defer e.mu.Unlock()
-	id := e.holding(int(ptr))
+func (p *typedEngine[P]) Lookup(ptr P) (mr.Block[P], bool) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	id := p.holding(int(ptr))
 	if id == 0 {
 		return mr.Block[P]{}, false
 	}
-	return blockOf[P](e.table.At(id)), true
+	return blockOf[P](p.table.At(id)), true
 }
 
 func blockOf[P mr.Pointer](b *blocks.Block) mr.Block[P] {
@@ -99,8 +96,7 @@ func (e *engine) holding(addr int) blocks.ID {
 }
 
 // Segments returns the pool's chunks, or its runs of mapped pages, in address order. A live span's stream is not known.
-func (p *Pool[P]) Segments() []mr.Segment {
-	e := &p.e
+func (e *engine) Segments() []mr.Segment {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	return e.describe()

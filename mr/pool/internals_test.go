@@ -1,14 +1,11 @@
 package pool
 
 // Check returns an error if the pool's bookkeeping is damaged.
-func (p *Pool[P]) Check() error {
-	p.e.mu.Lock()
-	defer p.e.mu.Unlock()
-	return p.e.table.Check()
+func (e *engine) Check() error {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	return e.table.Check()
 }
 
-// Check is as [Pool.Check].
-func (p *Private[P]) Check() error { return p.inner.Check() }
-
 // Lanes returns how many lanes the pool has made.
-func (p *Pool[P]) Lanes() int { return len(p.e.all) }
+func (p *Pool[P]) Lanes() int { return len(p.all) }

@@ -56,14 +56,14 @@ func NewPaged(dev *mr.Device, opts Options) (*Pool[device.Ptr], error) {
 	}
 	p := new(Pool[device.Ptr])
 	opts.MaxSplitSize = 0
-	b := &pages{engine: &p.e, release: release, staleUses: map[driver.Page]int{}}
-	if err = p.e.init(dev, mr.DeviceMemory, opts); err == nil {
+	b := &pages{engine: &p.engine, release: release, staleUses: map[driver.Page]int{}}
+	if err = p.init(dev, mr.DeviceMemory, opts); err == nil {
 		err = b.reserveRange()
 	}
 	if err != nil {
 		return nil, errors.Join(err, release())
 	}
-	p.e.backing = b
+	p.backing = b
 	return p.start()
 }
 

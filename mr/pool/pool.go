@@ -36,22 +36,27 @@ import (
 
 // A Pool is a stream-ordered resource that keeps freed memory for reuse. Once it is warm, allocating and freeing
 // device memory on one stream makes no driver call and no Go allocation.
-type Pool[P mr.Pointer] struct {
-	e        engine
+type Pool[P mr.Pointer] struct{ typedEngine[P] }
+
+// typedEngine adds the pointer type to an engine. [Pool] and [Private] both embed it, so its exported methods and the
+// engine's are the ones that the two have in common.
+type typedEngine[P mr.Pointer] struct {
+	engine
 	upstream mr.MemoryResource[P]
 }
 
-// engine is a pool without its pointer type. Unless they say otherwise, its methods are called with mu held.
+// engine is a pool without its pointer type. Its exported methods take mu. The caller of any other method holds mu,
+// unless the method says otherwise.
 type engine struct {
 	// Fixed when the pool is made.
-	backing    backing
-	dev        *mr.Device
-	kind       mr.Kind
-	opts       Options
-	lazy       bool     // a stream may reuse its own frees at once, as the CPU never touches them
-	private    *privacy // nil in an ordinary pool
-	idler      *idler   // nil without an idle timeout
-	properties mr.Properties
+	backing       backing
+	dev           *mr.Device
+	kind          mr.Kind
+	opts          Options
+	lazy          bool     // a stream may reuse its own frees at once, as the CPU never touches them
+	private       *privacy // nil in an ordinary pool
+	stopIdleTimer func()   // nil without an idle timeout
+	properties    mr.Properties
 
 	mu    sync.Mutex // guards the fields below, and those of the backing
 	table blocks.Table
@@ -120,11 +125,11 @@ func (e *engine) init(dev *mr.Device, kind mr.Kind, opts Options) error {
 
 // start takes the initial memory and starts the idle timer.
 func (p *Pool[P]) start() (*Pool[P], error) {
-	if err := p.e.reserveInitial(); err != nil {
-		return nil, errors.Join(err, p.e.dev.Undo(p.Close))
+	if err := p.reserveInitial(); err != nil {
+		return nil, errors.Join(err, p.dev.Undo(p.Close))
 	}
-	if p.e.opts.IdleTimeout > 0 {
-		p.e.startIdler()
+	if p.opts.IdleTimeout > 0 {
+		p.stopIdleTimer = p.startIdleTimer()
 	}
 	return p, nil
 }
@@ -138,7 +143,7 @@ func (e *engine) ready() error {
 }
 
 // Allocate returns a block for work queued on s from now on. It never waits for queued work.
-func (p *Pool[P]) Allocate(l mr.Layout, s *mr.Stream) (P, error) {
+func (p *typedEngine[P]) Allocate(l mr.Layout, s *mr.Stream) (P, error) {
 	// Separate tests, each with its own jump, compile to half the instructions of one condition.
 	id := mr.StreamID(0)
 	if s != nil {
@@ -153,28 +158,28 @@ func (p *Pool[P]) Allocate(l mr.Layout, s *mr.Stream) (P, error) {
 	if uint(l.Size-1)/maxBlock != 0 || uint(l.Align) > blocks.Unit || l.Align&(l.Align-1) != 0 {
 		goto slow
 	}
-	if !p.e.mu.TryLock() {
-		p.e.lockContended()
+	if !p.mu.TryLock() {
+		p.lockContended()
 	}
-	if ln := p.e.quick[id%quickLanes]; ln != nil && ln.stream == s && p.e.watch.requests == 0 {
+	if ln := p.quick[id%quickLanes]; ln != nil && ln.stream == s && p.watch.requests == 0 {
 		h := ln.heap
-		if !p.e.table.Common().Empty() {
-			h = p.e.table.Closer(h, l.Size)
+		if !p.table.Common().Empty() {
+			h = p.table.Closer(h, l.Size)
 		}
-		if addr := p.e.table.Take(h, l.Size, smallTag(l.Align)); addr != 0 {
-			p.e.mu.Unlock()
+		if addr := p.table.Take(h, l.Size, smallTag(l.Align)); addr != 0 {
+			p.mu.Unlock()
 			return P(addr), nil
 		}
 	}
-	p.e.mu.Unlock()
+	p.mu.Unlock()
 slow:
-	addr, err := p.e.allocate(l, s)
+	addr, err := p.allocate(l, s)
 	return P(addr), err
 }
 
 // Deallocate frees a block behind the work queued on s, without waiting for it. It refuses a pointer that is not the
 // start of a live block, and a layout other than the block's.
-func (p *Pool[P]) Deallocate(ptr P, l mr.Layout, s *mr.Stream) error {
+func (p *typedEngine[P]) Deallocate(ptr P, l mr.Layout, s *mr.Stream) error {
 	id := mr.StreamID(0)
 	if s != nil {
 		if s.Capturing() {
@@ -185,18 +190,18 @@ func (p *Pool[P]) Deallocate(ptr P, l mr.Layout, s *mr.Stream) error {
 	if uint(l.Align) > blocks.Unit { // any other bad layout matches no block
 		goto slow
 	}
-	if !p.e.mu.TryLock() {
-		p.e.lockContended()
+	if !p.mu.TryLock() {
+		p.lockContended()
 	}
-	if ln := p.e.quick[id%quickLanes]; ln != nil && ln.stream == s && ln.unfenced {
-		if p.e.table.Free(ln.heap, int(ptr), l.Size, smallTag(l.Align)) {
-			p.e.mu.Unlock()
+	if ln := p.quick[id%quickLanes]; ln != nil && ln.stream == s && ln.unfenced {
+		if p.table.Free(ln.heap, int(ptr), l.Size, smallTag(l.Align)) {
+			p.mu.Unlock()
 			return nil
 		}
 	}
-	p.e.mu.Unlock()
+	p.mu.Unlock()
 slow:
-	return p.e.deallocate(int(ptr), l, s)
+	return p.deallocate(int(ptr), l, s)
 }
 
 // SetMaxSize changes the cap on reserved bytes; 0 means none. Lowering it stops growth and gives nothing back:
@@ -205,45 +210,43 @@ func (p *Pool[P]) SetMaxSize(size int) error {
 	if size < 0 {
 		return fmt.Errorf("%w: the maximum size %d is negative", mr.ErrInvalidLayout, size)
 	}
-	e := &p.e
-	e.mu.Lock()
-	defer e.mu.Unlock()
-	if err := e.ready(); err != nil {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if err := p.ready(); err != nil {
 		return err
 	}
-	e.maxSize = cmp.Or(size, math.MaxInt)
+	p.maxSize = cmp.Or(size, math.MaxInt)
 	return nil
 }
 
 // MaxSize returns the cap on reserved bytes, or 0 if there is none.
 func (p *Pool[P]) MaxSize() int {
-	e := &p.e
-	e.mu.Lock()
-	defer e.mu.Unlock()
-	if e.maxSize == math.MaxInt {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.maxSize == math.MaxInt {
 		return 0
 	}
-	return e.maxSize
+	return p.maxSize
 }
 
 // Upstream returns the resource that chunks come from, or nil for a paged pool.
-func (p *Pool[P]) Upstream() mr.MemoryResource[P] { return p.upstream }
+func (p *typedEngine[P]) Upstream() mr.MemoryResource[P] { return p.upstream }
 
 // Properties implements [mr.PropertyReporter].
-func (p *Pool[P]) Properties() mr.Properties { return p.e.properties }
+func (e *engine) Properties() mr.Properties { return e.properties }
 
 // GrantPeer lets peer use a paged pool's present and future pages. Use [mr.GrantPeer], which covers chunks too.
 func (p *Pool[P]) GrantPeer(peer *mr.Device) error {
-	p.e.mu.Lock()
-	defer p.e.mu.Unlock()
-	if err := p.e.ready(); err != nil {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if err := p.ready(); err != nil {
 		return err
 	}
-	return p.e.backing.grantPeer(peer)
+	return p.backing.grantPeer(peer)
 }
 
 // Device returns the device of the pool's memory, or nil if it is tied to none.
-func (p *Pool[P]) Device() *mr.Device { return p.e.dev }
+func (p *Pool[P]) Device() *mr.Device { return p.dev }
 
 // lockContended takes the lock for the fast path, whose sections last nanoseconds. Parking a goroutine and waking it
 // costs a hundred times that, so it first lets others run a few times.

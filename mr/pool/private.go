@@ -21,8 +21,11 @@ import (
 //
 // What one capture frees, the next may reuse. So the launches of graphs that share a pool are ordered one after another,
 // and a buffer that lies in another graph's scratch gives [mr.ErrOverwritten] between that graph's launch and its own
-// next write. Blocks allocated outside a capture are never overwritten.
-type Private[P mr.Pointer] struct{ inner Pool[P] }
+// next write. Blocks allocated outside a capture are never overwritten, and Export refuses a block that might be.
+//
+// Trim gives nothing back while a graph that has used the pool is open. Over a [Pool], Close may come before the graphs
+// are closed: that pool takes the memory back afterwards, when it is trimmed, closed or out of memory.
+type Private[P mr.Pointer] struct{ typedEngine[P] }
 
 // PrivateOptions configure a [Private] pool.
 type PrivateOptions struct {
@@ -49,7 +52,7 @@ type Child struct {
 }
 
 // AddChild implements [Parent].
-func (p *Pool[P]) AddChild(child Child) (remove func()) { return addTo(&p.e, &p.e.children, &child) }
+func (p *Pool[P]) AddChild(child Child) (remove func()) { return addTo(&p.engine, &p.children, &child) }
 
 type privacy struct {
 	number         int
@@ -65,18 +68,17 @@ var lastPrivate atomic.Int64
 // NewPrivate makes a private pool that takes chunks from upstream, which is usually the program's ordinary pool.
 func NewPrivate[P mr.Pointer](upstream mr.MemoryResource[P], opts PrivateOptions) (*Private[P], error) {
 	p := new(Private[P])
-	e := &p.inner.e
-	c, err := p.inner.overChunks(upstream, Options{MaxSize: opts.MaxSize})
+	c, err := p.overChunks(upstream, Options{MaxSize: opts.MaxSize})
 	if err != nil {
 		return nil, err
 	}
-	e.private = &privacy{number: int(lastPrivate.Add(1)), chunks: c, noSplit: opts.NoSplit, yield: opts.Yield}
-	e.properties.Ending, e.properties.ServesGraphs = max(e.properties.Ending, mr.EndsOnRequest), true
+	p.private = &privacy{number: int(lastPrivate.Add(1)), chunks: c, noSplit: opts.NoSplit, yield: opts.Yield}
+	p.properties.Ending, p.properties.ServesGraphs = max(p.properties.Ending, mr.EndsOnRequest), true
 	if parent, ok := mr.As[Parent](upstream); ok {
-		e.mu.Lock() // the parent may call at once
-		defer e.mu.Unlock()
-		e.private.leaveParent = parent.AddChild(Child{
-			Trim: func(ctx context.Context) error { return p.Trim(ctx, 0) }, Yield: e.yield,
+		p.mu.Lock() // the parent may call at once
+		defer p.mu.Unlock()
+		p.private.leaveParent = parent.AddChild(Child{
+			Trim: func(ctx context.Context) error { return p.Trim(ctx, 0) }, Yield: p.yield,
 		})
 	}
 	return p, nil
@@ -84,68 +86,24 @@ func NewPrivate[P mr.Pointer](upstream mr.MemoryResource[P], opts PrivateOptions
 
 // SetYield switches the option Yield on or off.
 func (p *Private[P]) SetYield(on bool) {
-	p.inner.e.mu.Lock()
-	defer p.inner.e.mu.Unlock()
-	p.inner.e.private.yield = on
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.private.yield = on
 }
 
 // SetNoSplit switches the option NoSplit on, for good. Chunks that are split already stay so, but no block is split
 // again.
 func (p *Private[P]) SetNoSplit() {
-	p.inner.e.mu.Lock()
-	defer p.inner.e.mu.Unlock()
-	p.inner.e.private.noSplit = true
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.private.noSplit = true
 }
-
-// Allocate returns a block for work queued, or captured, on s from now on.
-func (p *Private[P]) Allocate(l mr.Layout, s *mr.Stream) (P, error) { return p.inner.Allocate(l, s) }
-
-// Deallocate frees a block behind the work queued, or captured, on s.
-func (p *Private[P]) Deallocate(ptr P, l mr.Layout, s *mr.Stream) error {
-	return p.inner.Deallocate(ptr, l, s)
-}
-
-// Trim is as [Pool.Trim], but gives nothing back while a graph that has used the pool is open.
-func (p *Private[P]) Trim(ctx context.Context, keep int) error { return p.inner.Trim(ctx, keep) }
-
-// Close is as [Pool.Close]. Over a [Pool], it may come before the graphs are closed: that pool takes the memory back
-// afterwards, when it is trimmed, closed or out of memory.
-func (p *Private[P]) Close() error { return p.inner.Close() }
-
-// Stats returns the pool's figures.
-func (p *Private[P]) Stats() mr.Stats { return p.inner.Stats() }
-
-// ResetStats starts some figures afresh.
-func (p *Private[P]) ResetStats(which mr.Reset) { p.inner.ResetStats(which) }
-
-// Lookup returns the live block that holds ptr.
-func (p *Private[P]) Lookup(ptr P) (mr.Block[P], bool) { return p.inner.Lookup(ptr) }
-
-// Segments returns the pool's chunks in address order, marked with its number.
-func (p *Private[P]) Segments() []mr.Segment { return p.inner.Segments() }
-
-// Export is as [Pool.Export], but refuses a block that another graph of the pool may overwrite.
-func (p *Private[P]) Export(addr driver.Addr, until mr.Fence) ([]mr.Mapping, error) {
-	return p.inner.Export(addr, until)
-}
-
-// Uses implements [mr.UseReporter].
-func (p *Private[P]) Uses(addr driver.Addr) (mr.Fence, error) { return p.inner.Uses(addr) }
-
-// Claim implements [mr.Owner], for [Private.Restore].
-func (p *Private[P]) Claim(c mr.Claim) error { return p.inner.Claim(c) }
-
-// Properties implements [mr.PropertyReporter].
-func (p *Private[P]) Properties() mr.Properties { return p.inner.Properties() }
-
-// Upstream returns the resource that chunks come from.
-func (p *Private[P]) Upstream() mr.MemoryResource[P] { return p.inner.Upstream() }
 
 // Number tells the pool from the process's other private pools, as in [mr.Segment]. The first is 1.
-func (p *Private[P]) Number() int { return p.inner.e.private.number }
+func (p *Private[P]) Number() int { return p.private.number }
 
 // Graphs returns how many graphs use the pool: those that have allocated or freed in it, and are open or still running.
-func (p *Private[P]) Graphs() int { return len(p.inner.e.private.graphs.Graphs()) }
+func (p *Private[P]) Graphs() int { return len(p.private.graphs.Graphs()) }
 
 // inGraphs reports whether any graph that has used the pool may still run. If none may, all chunks serve anyone again.
 func (e *engine) inGraphs() bool {

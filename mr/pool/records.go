@@ -31,8 +31,7 @@ func (e *engine) record(id blocks.ID, note blockNote) {
 }
 
 // Export implements [mr.Exporter]. If the block is freed before the export ends, it stays pending until then.
-func (p *Pool[P]) Export(addr driver.Addr, until mr.Fence) ([]mr.Mapping, error) {
-	e := &p.e
+func (e *engine) Export(addr driver.Addr, until mr.Fence) ([]mr.Mapping, error) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	if err := e.ready(); err != nil {
@@ -69,14 +68,14 @@ func (p *Pool[P]) Export(addr driver.Addr, until mr.Fence) ([]mr.Mapping, error)
 var errSharedWithGraph = fmt.Errorf("%w: another graph of the private pool may overwrite the block", mr.ErrUnsupported)
 
 // Uses implements [mr.UseReporter].
-func (p *Pool[P]) Uses(addr driver.Addr) (mr.Fence, error) { return p.e.records.Uses(addr) }
+func (e *engine) Uses(addr driver.Addr) (mr.Fence, error) { return e.records.Uses(addr) }
 
 // Claim implements [mr.Owner]. An ordinary pool ends blocks only when an owner below it ends their chunk.
-func (p *Pool[P]) Claim(c mr.Claim) error {
-	if !p.e.properties.Owned() {
+func (e *engine) Claim(c mr.Claim) error {
+	if !e.properties.Owned() {
 		return mr.ErrUnsupported
 	}
-	return p.e.records.Claim(c)
+	return e.records.Claim(c)
 }
 
 // endChunk is called, without the lock, by an owner below that is ending a chunk. It ends the blocks in the chunk, and

@@ -28,7 +28,7 @@ func (p *Pool[P]) OnPressure(callback func(size int) (freed bool)) (remove func(
 	if callback == nil {
 		return func() {}
 	}
-	return addTo(&p.e, &p.e.relief, &callback)
+	return addTo(&p.engine, &p.relief, &callback)
 }
 
 // addTo takes the lock, and adds an item to one of the engine's lists until remove is called. The list is copied, since

@@ -14,8 +14,7 @@ import (
 
 // Trim gives back idle memory until at most keep bytes are reserved, or none is idle. It waits for the work behind
 // earlier frees if it must, until ctx ends. It leaves alone what graphs, exports and capturing streams hold.
-func (p *Pool[P]) Trim(ctx context.Context, keep int) error {
-	e := &p.e
+func (e *engine) Trim(ctx context.Context, keep int) error {
 	if keep < 0 {
 		return fmt.Errorf("%w: cannot keep %d bytes", mr.ErrInvalidLayout, keep)
 	}
@@ -78,10 +77,9 @@ func (e *engine) waitOnHost(ctx context.Context, fences ...mr.Fence) (err error)
 // Live blocks are reported in the error. They stay valid, and the rest of the memory goes back when the last is freed,
 // in a Deallocate that may then wait. Memory that an open graph or an export holds is reported too; after closing such a
 // graph, call Close again.
-func (p *Pool[P]) Close() error {
-	e := &p.e
-	if e.idler != nil {
-		e.idler.stop()
+func (e *engine) Close() error {
+	if e.stopIdleTimer != nil {
+		e.stopIdleTimer()
 	}
 	e.mu.Lock()
 	defer e.mu.Unlock()

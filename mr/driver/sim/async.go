@@ -67,19 +67,8 @@ func (d *device) DefaultPool() (driver.Pool, error) {
 	})
 }
 
-// onPool serves a call that names a pool of this device.
-func (d *device) onPool(c Call, size int, h driver.Pool, serve func(*pool) error) error {
-	return d.serve(c, size, func() error {
-		p, err := d.gpu.pools.get(d.gpu, d.chip, h)
-		if err != nil {
-			return err
-		}
-		return serve(p)
-	})
-}
-
 func (d *device) DestroyPool(h driver.Pool) error {
-	return d.onPool(CallDestroyPool, 0, h, func(p *pool) error {
+	return onObject(d, CallDestroyPool, 0, &d.gpu.pools, h, func(p *pool) error {
 		if p.isDefault {
 			return d.gpu.misuse(nil, "the default pool cannot be destroyed")
 		}
@@ -91,14 +80,14 @@ func (d *device) DestroyPool(h driver.Pool) error {
 }
 
 func (d *device) TrimPool(h driver.Pool, keep int) error {
-	return d.onPool(CallTrimPool, 0, h, func(p *pool) error {
+	return onObject(d, CallTrimPool, 0, &d.gpu.pools, h, func(p *pool) error {
 		p.trim(keep)
 		return nil
 	})
 }
 
 func (d *device) PoolReserved(h driver.Pool) (reserved int, err error) {
-	err = d.onPool(CallPoolReserved, 0, h, func(p *pool) error {
+	err = onObject(d, CallPoolReserved, 0, &d.gpu.pools, h, func(p *pool) error {
 		reserved = p.reserved
 		return nil
 	})
@@ -115,7 +104,7 @@ func (d *device) asyncStream(h driver.Stream) (*stream, error) {
 }
 
 func (d *device) AllocAsync(h driver.Pool, size int, on driver.Stream) (addr driver.Addr, err error) {
-	err = d.onPool(CallAllocAsync, size, h, func(p *pool) error {
+	err = onObject(d, CallAllocAsync, size, &d.gpu.pools, h, func(p *pool) error {
 		g := d.gpu
 		s, err := d.asyncStream(on)
 		if err != nil {

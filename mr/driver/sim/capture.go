@@ -181,11 +181,8 @@ func sameMemory(a, b view) bool {
 }
 
 func (d *device) DestroyGraph(h driver.Graph) error {
-	return d.serve(CallDestroyGraph, 0, func() error {
-		_, err := d.gpu.graphs.get(d.gpu, d.chip, h)
-		if err == nil {
-			d.gpu.graphs.remove(h)
-		}
-		return err
+	return onObject(d, CallDestroyGraph, 0, &d.gpu.graphs, h, func(*graph) error {
+		d.gpu.graphs.remove(h)
+		return nil
 	})
 }

@@ -81,7 +81,7 @@ func (d *device) Close() error {
 			p.freeing = nil
 			p.trim(0)
 		}
-		for o := range g.objects(new(Objects)) {
+		for _, o := range g.objects(new(Objects)) {
 			if o.chip == c && !c.wasLost {
 				return g.misuse(nil, "the context of device %d ends under a live %s", c.info.Ordinal, o.what)
 			}

@@ -26,11 +26,7 @@ func (d *device) NewEvent(flags driver.EventFlags) (driver.Event, error) {
 }
 
 func (d *device) DestroyEvent(h driver.Event) error {
-	return d.serve(CallDestroyEvent, 0, func() error {
-		e, err := d.gpu.events.get(d.gpu, d.chip, h)
-		if err != nil {
-			return err
-		}
+	return onObject(d, CallDestroyEvent, 0, &d.gpu.events, h, func(e *event) error {
 		if !e.foreign {
 			e.export.withdraw()
 		}

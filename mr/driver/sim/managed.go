@@ -14,13 +14,8 @@ type Placement struct {
 	AccessedBy []int // in rising order
 }
 
-// placement is a Placement whose zero value is the first state.
-type placement struct {
-	location   int // counted from the CPU
-	readMostly bool
-	preferred  []int
-	accessedBy []int
-}
+// placement is a Placement whose Location counts from [driver.CPU], so that the zero value is the initial state.
+type placement Placement
 
 // Placement describes the managed memory at addr. It reports false for any other address.
 func (g *GPU) Placement(addr driver.Addr) (Placement, bool) {
@@ -32,7 +27,7 @@ func (g *GPU) Placement(addr driver.Addr) (Placement, bool) {
 	}
 	s, _ := r.placement.At(int(addr))
 	p := s.Value
-	return Placement{p.location + driver.CPU, p.readMostly, slices.Clone(p.preferred), slices.Clone(p.accessedBy)}, true
+	return Placement{p.Location + driver.CPU, p.ReadMostly, slices.Clone(p.Preferred), slices.Clone(p.AccessedBy)}, true
 }
 
 // managed returns the managed allocation that holds a range, and checks the location that a call names.
@@ -65,17 +60,17 @@ func (d *device) Advise(addr driver.Addr, size int, advice driver.Advice, ordina
 func (p placement) advised(advice driver.Advice, ordinal int) placement {
 	switch advice {
 	case driver.ReadMostly, driver.UnsetReadMostly:
-		p.readMostly = advice == driver.ReadMostly
+		p.ReadMostly = advice == driver.ReadMostly
 	case driver.PreferredLocation:
-		p.preferred = []int{ordinal}
+		p.Preferred = []int{ordinal}
 	case driver.UnsetPreferredLocation:
-		p.preferred = nil
+		p.Preferred = nil
 	case driver.AccessedBy, driver.UnsetAccessedBy:
-		others := slices.DeleteFunc(slices.Clone(p.accessedBy), func(o int) bool { return o == ordinal })
+		others := slices.DeleteFunc(slices.Clone(p.AccessedBy), func(o int) bool { return o == ordinal })
 		if advice == driver.AccessedBy {
 			others = append(others, ordinal)
 		}
-		p.accessedBy = slices.Sorted(slices.Values(others))
+		p.AccessedBy = slices.Sorted(slices.Values(others))
 	}
 	return p
 }
@@ -92,7 +87,7 @@ func (d *device) Prefetch(addr driver.Addr, size, ordinal int, on driver.Stream)
 			g.mu.Lock()
 			defer g.mu.Unlock()
 			r.placement.Update(int(addr), int(addr)+size, func(p placement) placement {
-				p.location = ordinal - driver.CPU
+				p.Location = ordinal - driver.CPU
 				return p
 			})
 		})

@@ -89,8 +89,10 @@ func (g *GPU) regionAt(addr driver.Addr) *region {
 	return s.Value
 }
 
-// regionFrom returns the region that starts at addr, which the given source must have made.
-func (g *GPU) regionFrom(from source, addr driver.Addr) (*region, error) {
+// ownRegion returns the region that starts at addr. The given source must have made the region, and on this device
+// unless it is host memory.
+func (d *device) ownRegion(from source, addr driver.Addr) (*region, error) {
+	g := d.gpu
 	r := g.regionAt(addr)
 	switch {
 	case r == nil:
@@ -98,18 +100,11 @@ func (g *GPU) regionFrom(from source, addr driver.Addr) (*region, error) {
 	case r.source != from || r.base != int(addr):
 		return nil, g.misuse(driver.ErrInvalidPointer, "no %s starts at %#x, which is %d bytes into a %s",
 			from, addr, int(addr)-r.base, r.source)
-	}
-	return r, nil
-}
-
-// ownRegion is regionFrom for a region that only its own device may handle, unless it is host memory.
-func (d *device) ownRegion(from source, addr driver.Addr) (*region, error) {
-	r, err := d.gpu.regionFrom(from, addr)
-	if err == nil && r.chip != d.chip && r.memory.host == nil {
-		return nil, d.gpu.misuse(driver.ErrWrongDevice, "%#x is on device %d, not %d",
+	case r.chip != d.chip && r.memory.host == nil:
+		return nil, g.misuse(driver.ErrWrongDevice, "%#x is on device %d, not %d",
 			addr, r.chip.info.Ordinal, d.chip.info.Ordinal)
 	}
-	return r, err
+	return r, nil
 }
 
 func (d *device) addRegion(from source, base, size int, m *memory) *region {
@@ -125,7 +120,7 @@ func (g *GPU) dropRegion(r *region) {
 	g.regions.Delete(r.base, r.base+r.size)
 	g.watched.Delete(r.base, r.base+r.size)
 	if g.config.Races {
-		g.freed.add(grave{r.base, r.base + r.size, callers()})
+		g.freed.add(freedRegion{r.base, r.base + r.size, callers()})
 	}
 }
 

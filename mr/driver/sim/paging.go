@@ -87,12 +87,8 @@ func (d *device) NewPage(size int, shareable bool) (h driver.Page, err error) {
 }
 
 func (d *device) ReleasePage(h driver.Page) error {
-	return d.serve(CallReleasePage, 0, func() error {
-		g := d.gpu
-		p, err := g.pages.get(g, d.chip, h)
-		if err != nil {
-			return err
-		}
+	g := d.gpu
+	return onObject(d, CallReleasePage, 0, &g.pages, h, func(p *page) error {
 		if p.mappings > 0 {
 			return g.misuse(nil, "page %#x is still mapped", h)
 		}

@@ -129,28 +129,25 @@ func (g *GPU) noteAllocation(r *region, s *stream) {
 	}
 }
 
-// A grave remembers a region that has gone, to name the free in a report of a use after it.
-type grave struct {
+// A freedRegion remembers a region that has gone, so that a report of a use after free can name the free.
+type freedRegion struct {
 	lo, hi int
 	site   site
 }
 
-// graveyard keeps the latest graves only, so that memory stays flat.
-type graveyard struct {
-	graves []grave
-}
+// A freeLog lists the latest freed regions, oldest first. It is bounded, so that the simulator's memory stays flat.
+type freeLog []freedRegion
 
-const maxGraves = 1024
-
-func (y *graveyard) add(gr grave) {
-	y.graves = append(y.graves[max(0, len(y.graves)-maxGraves+1):], gr)
+func (log *freeLog) add(r freedRegion) {
+	const maxLength = 1024
+	*log = append((*log)[max(0, len(*log)-maxLength+1):], r)
 }
 
 // explain returns the end of a sentence about an address that is not allocated.
-func (y *graveyard) explain(addr int) string {
-	for _, gr := range slices.Backward(y.graves) {
-		if gr.lo <= addr && addr < gr.hi {
-			return fmt.Sprintf(": freed%v, and then used", gr.site)
+func (log *freeLog) explain(addr int) string {
+	for _, r := range slices.Backward(*log) {
+		if r.lo <= addr && addr < r.hi {
+			return fmt.Sprintf(": freed%v, and then used", r.site)
 		}
 	}
 	return ""

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"iter"
 	"runtime"
 	"slices"
 	"strings"
@@ -95,8 +94,11 @@ func (s site) String() string {
 		return ""
 	}
 	var found runtime.Frame
-	for f := range s.frames() {
-		if pkg, _, _ := strings.Cut(f.Function, "."); pkg == "runtime" || pkg == "sync" || pkg == "testing" {
+	for frames, more := runtime.CallersFrames(s), true; more; {
+		var f runtime.Frame
+		f, more = frames.Next()
+		pkg, _, _ := strings.Cut(f.Function, ".")
+		if f.Function == "" || pkg == "runtime" || pkg == "sync" || pkg == "testing" {
 			continue // they start goroutines and run callbacks, and so explain nothing
 		}
 		if found = f; !inLibrary(f) {
@@ -104,17 +106,6 @@ func (s site) String() string {
 		}
 	}
 	return fmt.Sprintf(" at %s:%d", found.File, found.Line)
-}
-
-func (s site) frames() iter.Seq[runtime.Frame] {
-	return func(yield func(runtime.Frame) bool) {
-		for frames, more := runtime.CallersFrames(s), true; more; {
-			var f runtime.Frame
-			if f, more = frames.Next(); f.Function != "" && !yield(f) {
-				return
-			}
-		}
-	}
 }
 
 const module = "github.com/gpumr/gpumr/"

@@ -91,7 +91,7 @@ type GPU struct {
 	reservations               spans.Map[origin]
 	plain, reserved, importing addressSpace
 	hostBytes                  int
-	freed                      graveyard
+	freed                      freeLog
 	watched                    spans.Map[[]*watchedBlock]
 
 	streams table[driver.Stream, *stream]

@@ -58,6 +58,17 @@ func (t *table[H, T]) get(g *GPU, c *chip, h H) (none T, err error) {
 	return object, nil
 }
 
+// onObject serves a call that names a live object of the device, by its handle in t.
+func onObject[H ~uintptr, T owned](d *device, c Call, size int, t *table[H, T], h H, serve func(T) error) error {
+	return d.serve(c, size, func() error {
+		object, err := t.get(d.gpu, d.chip, h)
+		if err != nil {
+			return err
+		}
+		return serve(object)
+	})
+}
+
 func (t *table[H, T]) all() iter.Seq[T] {
 	return func(yield func(T) bool) {
 		var none T

@@ -1,10 +1,6 @@
 package sim
 
-import (
-	"fmt"
-	"iter"
-	"slices"
-)
+import "fmt"
 
 // Used returns the bytes of a device's memory that are taken: plain allocations, pages and async pools.
 func (g *GPU) Used(ordinal int) int { return g.figure(ordinal, func(c *chip) int { return c.used }) }
@@ -42,7 +38,7 @@ func (g *GPU) Live() Objects {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	live := Objects{HostBytes: g.hostBytes}
-	for o := range g.objects(&live) {
+	for _, o := range g.objects(&live) {
 		*o.count++
 	}
 	return live
@@ -53,7 +49,7 @@ func (g *GPU) Leaks() error {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	var leaks findings
-	for o := range g.objects(new(Objects)) {
+	for _, o := range g.objects(new(Objects)) {
 		if o.chip.wasLost {
 			continue
 		}
@@ -82,8 +78,8 @@ type object struct {
 	count *int
 }
 
-// objects yields all that is alive, each with its counter in n.
-func (g *GPU) objects(n *Objects) iter.Seq[object] {
+// objects returns all that is alive, each with its counter in n.
+func (g *GPU) objects(n *Objects) []object {
 	var all []object
 	for s := range g.regions.All() {
 		r, count := s.Value, &n.Allocations
@@ -123,5 +119,5 @@ func (g *GPU) objects(n *Objects) iter.Seq[object] {
 			all = append(all, object{origin{chip: c}, "context", 0, &n.Contexts})
 		}
 	}
-	return slices.Values(all)
+	return all
 }

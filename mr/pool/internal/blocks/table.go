@@ -97,11 +97,6 @@ func (t *Table) At(id ID) *Block { return t.slab().at(id) }
 // the free blocks between them.
 func (t *Table) Full() bool { return t.Count.Current > maxRecords/4 }
 
-// Footprint returns the bytes of Go memory that describe blocks.
-func (t *Table) Footprint() int {
-	return cap(t.records)*recordSize + cap(t.buckets)*int(unsafe.Sizeof(ID(0)))
-}
-
 // slab is the start of the records, in a form that stays in a register and needs no bounds check.
 // IDs come only from the table itself, so they are always in range.
 type slab struct{ start unsafe.Pointer }
