@@ -1,14 +1,14 @@
 package pool
 
-// A request that the fast path cannot serve climbs a ladder, from the cheapest step to the dearest:
+// A request that the fast path cannot serve tries these steps in order, from the cheapest to the most costly:
 //
-//  1. a free block of its own lane, or a clean one;
+//  1. a free block of its own stream cache, or an idle one;
 //  2. the same after collecting finished frees, or a run of such blocks;
 //  3. more memory from the backing, which is better than making one stream wait for another;
-//  4. step 2 again, now sparing no lane;
-//  5. blocks of other lanes, behind a wait on the stream;
-//  6. more memory, paid for with idle memory: chunks are given back, pages are moved;
-//  7. all this again after the pressure callbacks, in refusal.go.
+//  4. step 2 again, now ignoring the stream caches' allowances;
+//  5. blocks of other stream caches, behind a wait on the stream;
+//  6. more memory, paid for with free memory: chunks are given back, pages are moved;
+//  7. steps 2 to 6 again after the pressure callbacks, in refusal.go.
 
 import (
 	"errors"
@@ -23,14 +23,14 @@ import (
 const maxBlock = 1 << 60
 
 type request struct {
-	want        int // as asked
-	size, align int // multiples of the unit
-	tag         blocks.Tag
-	stream      *mr.Stream
-	desperate   bool  // growing has failed, so every lane is collected and MaxSplitSize no longer counts
-	trouble     error // from a fence; it may explain a refusal
+	want         int // the size that the caller asked for
+	size, align  int // multiples of the unit
+	tag          blocks.Tag
+	stream       *mr.Stream
+	growthFailed bool  // so every cache is collected, and MaxSplitSize no longer counts
+	fenceErr     error // from reading or taking a fence; it may explain a refusal
 
-	behindTransit bool // waiting for calls to the upstream may still help
+	upstreamMayHelp bool // waiting for calls to the upstream may still help
 }
 
 // errFull is a backing's refusal to grow past the pool's cap or into its headroom.
@@ -47,12 +47,12 @@ func (e *engine) newRequest(l mr.Layout, s *mr.Stream) request {
 	}
 }
 
-// allocate is the slow path. It takes the lock.
+// allocate is the slow path of Allocate. It takes the lock.
 func (e *engine) allocate(l mr.Layout, s *mr.Stream) (int, error) {
 	if err := l.Check(); err != nil || l.Size == 0 {
 		return 0, err
 	}
-	if err := e.admit(s); err != nil {
+	if err := e.checkStream(s); err != nil {
 		return 0, err
 	}
 	r := e.newRequest(l, s)
@@ -69,16 +69,16 @@ func (e *engine) allocate(l mr.Layout, s *mr.Stream) (int, error) {
 	if err != nil {
 		return 0, err
 	}
-	if e.watch.requests > 0 {
-		e.look(&r)
+	if e.packing.requests > 0 {
+		e.packBeforeRequest(&r)
 	}
-	e.laneOf(s).missed = true
-	id := e.fit(&r)
+	e.cacheOf(s).missed = true
+	id := e.takeFit(&r)
 	if id == 0 {
-		if id, err = e.insist(&r); err != nil {
+		if id, err = e.findWithRetries(&r); err != nil {
 			return 0, err
 		}
-		e.adoptClean(e.laneOf(s))
+		e.adoptIdleBlocks(e.cacheOf(s))
 	}
 	e.table.Publish(id, r.want, r.tag)
 	if e.properties.Owned() {
@@ -88,8 +88,8 @@ func (e *engine) allocate(l mr.Layout, s *mr.Stream) (int, error) {
 	return e.table.At(id).Addr, nil
 }
 
-// admit returns an error unless the pool may allocate on s. It needs no lock.
-func (e *engine) admit(s *mr.Stream) error {
+// checkStream returns an error unless the pool may allocate on s. It needs no lock.
+func (e *engine) checkStream(s *mr.Stream) error {
 	if err := e.dev.Accepts(e.kind, s); err != nil {
 		return err
 	}
@@ -99,20 +99,20 @@ func (e *engine) admit(s *mr.Stream) error {
 	return s.Ready()
 }
 
-// climb takes steps 2 to 6, and returns a held block for r.
-func (e *engine) climb(r *request) (blocks.ID, error) {
+// findOrGrow takes steps 2 to 6 once, and returns a held block for r.
+func (e *engine) findOrGrow(r *request) (blocks.ID, error) {
 	if max(r.size, r.align) > maxBlock {
 		return 0, errFull
 	}
 	overSoftLimit := e.opts.SoftLimit > 0 && e.stats.Reserved.Current+r.size > e.opts.SoftLimit
-	if id := e.gatherFromSome(r); id != 0 {
+	if id := e.collectUntilFit(r); id != 0 {
 		return id, nil
 	}
-	if id := e.gather(r, overSoftLimit); id != 0 {
+	if id := e.collectAndFit(r, overSoftLimit); id != 0 {
 		return id, nil
 	}
-	if overSoftLimit && !e.transit.freeWaits {
-		r.trouble = e.collect(nil, true)
+	if overSoftLimit && !e.calls.freeWaits {
+		r.fenceErr = e.collect(nil, true)
 		if err := e.backing.shrink(max(e.opts.SoftLimit-r.size, 0)); err != nil {
 			return 0, err
 		}
@@ -120,24 +120,24 @@ func (e *engine) climb(r *request) (blocks.ID, error) {
 	e.noteGrowth(r)
 	id, err := e.backing.grow(*r)
 	if !errors.Is(err, mr.ErrOutOfMemory) {
-		return e.shape(id, r), err
+		return e.cutFromNew(id, r), err
 	}
 
-	r.desperate = true
-	if e.rivalry > 0 && e.lazy {
-		e.startWatch()
+	r.growthFailed = true
+	if e.contention > 0 && e.reusesAtOnce {
+		e.startTightPacking()
 	}
-	if id := e.gather(r, true); id != 0 {
+	if id := e.collectAndFit(r, true); id != 0 {
 		return id, nil
 	}
-	if id, failure := e.takeBehindWait(r); id != 0 || failure != nil {
+	if id, failure := e.takeFromOtherStreams(r); id != 0 || failure != nil {
 		return id, failure
 	}
 	if r.size > max(e.maxSize, e.stats.Reserved.Current)-e.table.Bytes.Current || e.cached() == 0 {
 		return 0, err
 	}
-	id, err = e.backing.rearrange(*r)
-	return e.shape(id, r), err
+	id, err = e.backing.reclaimAndGrow(*r)
+	return e.cutFromNew(id, r), err
 }
 
 // cached returns the bytes in free blocks.
@@ -145,7 +145,7 @@ func (e *engine) cached() int {
 	return e.stats.Reserved.Current - e.table.Bytes.Current - e.stats.Pending
 }
 
-// room returns how far the pool may grow.
+// room returns how many bytes the pool may still take, within its cap and its headroom.
 func (e *engine) room() (int, error) {
 	room := e.maxSize - e.stats.Reserved.Current
 	if e.opts.Headroom > 0 {
@@ -155,10 +155,10 @@ func (e *engine) room() (int, error) {
 		}
 		room = min(room, free-e.opts.Headroom)
 	}
-	return max(room-e.transit.incoming, 0), nil
+	return max(room-e.calls.incoming, 0), nil
 }
 
-// reserveInitial takes the lock.
+// reserveInitial grows a new pool to Options.InitialSize. It takes the lock.
 func (e *engine) reserveInitial() error {
 	size := min(units.RoundUp(e.opts.InitialSize, blocks.Unit), e.maxSize&^(blocks.Unit-1))
 	if page := e.backing.pageSize(); page > 0 {
@@ -169,14 +169,14 @@ func (e *engine) reserveInitial() error {
 	}
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	r := request{size: size, align: blocks.Unit} // it wants nothing, so it gets no more than its size
+	r := request{size: size, align: blocks.Unit} // with want 0, the backing adds no spare room
 	id, err := e.backing.grow(r)
 	if errors.Is(err, mr.ErrOutOfMemory) {
 		r.want = size
 		return e.refusal(&r, err)
 	}
 	if err == nil {
-		e.table.Put(id, e.clean.heap.Young())
+		e.table.Put(id, e.idle.heap.Young())
 	}
 	return err
 }
@@ -187,7 +187,7 @@ func (e *engine) reserveInitial() error {
 // straight from the pool.
 func (p *Pool[P]) Grow(ptr P, l mr.Layout, size int, s *mr.Stream) (bool, error) {
 	grown := mr.Layout{Size: size, Align: l.Align}
-	if err := errors.Join(l.Check(), grown.Check(), p.admit(s)); err != nil {
+	if err := errors.Join(l.Check(), grown.Check(), p.checkStream(s)); err != nil {
 		return false, err
 	}
 	if size < l.Size {
@@ -203,9 +203,9 @@ func (p *Pool[P]) Grow(ptr P, l mr.Layout, size int, s *mr.Stream) (bool, error)
 	if err != nil {
 		return false, err
 	}
-	ln, b := p.laneOf(s), *p.table.At(id)
+	cache, b := p.cacheOf(s), *p.table.At(id)
 	end, right := b.Addr+r.size, p.table.At(b.Right)
-	if b.Tag&tagRecorded != 0 || end > b.End() && (!p.isAtHand(right.Owner, ln) || end > right.End()) {
+	if b.Tag&tagRecorded != 0 || end > b.End() && (!p.usableWithoutWait(right.Owner, cache) || end > right.End()) {
 		return false, nil
 	}
 	p.table.Hold(id)

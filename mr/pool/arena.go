@@ -25,8 +25,8 @@ type Arena[P mr.Pointer] struct {
 	open     bool
 	hasChunk bool
 	used     int                        // bytes from the front
-	uses     mr.Uses                    // of the chunk, since the last reset
-	before   mr.Uses                    // unfinished work on the chunk from before that
+	uses     mr.Uses                    // the uses of the chunk since the last reset
+	before   mr.Uses                    // unfinished work on the chunk from before the last reset
 	ordered  []*mr.Stream               // the streams that follow that work
 	held     mr.FenceQueue[mr.Block[P]] // freed blocks that a graph or an export still uses
 	skipped  []mr.Block[P]              // the blocks ahead of used that outlasted the last reset, in address order
@@ -177,14 +177,14 @@ func (a *Arena[P]) Reset(s *mr.Stream) error {
 	return a.reset(s)
 }
 
-// reset takes the lock.
+// reset is Reset without the check of s, which may be an owner's stream of another device. It takes the lock.
 func (a *Arena[P]) reset(s *mr.Stream) error {
 	err := a.blocks.EndAll(s, nil) // a claimed block whose free fails is skipped like any other that is still live
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	failure := a.uses.Add(s)
 	if failure == nil {
-		failure = a.endRound()
+		failure = a.fenceUses()
 	}
 	if failure != nil {
 		return errors.Join(err, failure)
@@ -200,7 +200,7 @@ func (a *Arena[P]) reset(s *mr.Stream) error {
 		err = errors.Join(err, failure)
 		return failure == nil
 	})
-	_ = a.endRound() // the blocks have added only fences, so none has to be taken
+	_ = a.fenceUses() // the blocks have added only fences, so none has to be taken
 	a.used, a.skipped = 0, a.blocks.Blocks()
 	_ = a.held.SweepAll(func(mr.Block[P]) {}) // a block whose fence cannot be read stays
 	for b := range a.held.All() {
@@ -214,8 +214,8 @@ func (a *Arena[P]) reset(s *mr.Stream) error {
 	return err
 }
 
-// endRound moves the uses since the last reset among those that later blocks must follow.
-func (a *Arena[P]) endRound() error {
+// fenceUses fences the uses since the last reset, and moves them to a.before, which later blocks must follow.
+func (a *Arena[P]) fenceUses() error {
 	f, err := a.uses.Fence(nil)
 	if err == nil {
 		a.before.AddFence(f)
@@ -225,13 +225,13 @@ func (a *Arena[P]) endRound() error {
 	return err
 }
 
-// endChunk is called by an owner below.
-func (a *Arena[P]) endChunk(owners *mr.Stream) error {
+// endChunk resets and closes the arena, when an owner below ends its chunk. It takes the lock.
+func (a *Arena[P]) endChunk(ownerStream *mr.Stream) error {
 	a.mu.Lock()
 	a.open = false
-	err := a.uses.Add(owners) // now, since the free of the last buffer gives the chunk back
+	err := a.uses.Add(ownerStream) // now, since the free of the last buffer gives the chunk back
 	a.mu.Unlock()
-	return errors.Join(err, a.reset(owners), a.giveBackChunk())
+	return errors.Join(err, a.reset(ownerStream), a.giveBackChunk())
 }
 
 // Close frees the chunk behind the work on it, which may wait. It is repeatable. If blocks are live it reports them,
@@ -251,7 +251,7 @@ func (a *Arena[P]) giveBackChunk() error {
 	if !a.hasChunk || a.blocks.Stats().Blocks.Current > 0 {
 		return nil
 	}
-	if err := a.endRound(); err != nil {
+	if err := a.fenceUses(); err != nil {
 		return err
 	}
 	for _, f := range a.held.All() {

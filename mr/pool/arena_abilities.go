@@ -49,7 +49,7 @@ func (a *Arena[P]) Segments() []mr.Segment {
 	return []mr.Segment{chunk}
 }
 
-// Stats returns the arena's figures. Allocated counts all that has been handed out since the last reset, or outlasted it.
+// Stats returns the arena's figures. Allocated counts what was handed out since the last reset, or outlasted it.
 func (a *Arena[P]) Stats() mr.Stats {
 	a.mu.Lock()
 	defer a.mu.Unlock()

@@ -56,7 +56,7 @@ func (e *engine) checkRestorable(c Checkpoint) error {
 	switch {
 	case e.closed:
 		return e.ready()
-	case !e.lazy:
+	case !e.reusesAtOnce:
 		return fmt.Errorf("%w: only pools of device memory have checkpoints", mr.ErrUnsupported)
 	case e.exports > 0:
 		return errors.New("a block of the private pool is exported")
@@ -89,7 +89,7 @@ func (p *Private[P]) Restore(c Checkpoint, s *mr.Stream) (freed, created []mr.Bl
 		if err := p.checkRestorable(c); err != nil {
 			return err
 		}
-		return p.orderAfterAll(s)
+		return p.orderAfterAllFrees(s)
 	}
 	if err := prepare(); err != nil {
 		return nil, nil, err
@@ -107,21 +107,22 @@ func (p *Private[P]) Restore(c Checkpoint, s *mr.Stream) (freed, created []mr.Bl
 	return freed, p.Live(), nil
 }
 
-// orderAfterAll makes every block that is free, or pending but not held, safe for s's lane to own.
-func (e *engine) orderAfterAll(s *mr.Stream) error {
-	own := e.laneOf(s)
+// orderAfterAllFrees makes s wait for the work on every free or pending block, so that s's cache may own them all. It
+// leaves out the blocks whose fences a graph or an export holds.
+func (e *engine) orderAfterAllFrees(s *mr.Stream) error {
+	own := e.cacheOf(s)
 	if err := e.collect(own, true); err != nil {
 		return err
 	}
-	for _, ln := range e.all {
-		if ln == own || !e.holdsAny(ln) {
+	for _, cache := range e.caches {
+		if cache == own || !e.hasBusyBlocks(cache) {
 			continue
 		}
-		if !e.canWaitFor(ln.heap.Young(), s) {
+		if !e.canWaitFor(cache.heap.Young(), s) {
 			return fmt.Errorf("the pool is still in use on stream %d, which the given stream cannot wait for",
-				ln.stream.ID())
+				cache.stream.ID())
 		}
-		if _, err := e.waitFor(ln.heap.Young(), s); err != nil {
+		if _, err := e.waitFor(cache.heap.Young(), s); err != nil {
 			return err
 		}
 	}
@@ -142,7 +143,8 @@ type placement struct {
 	heldBy mr.Fence // a graph that still uses it, though it has been freed
 }
 
-// restore needs every claimed block to have been freed, and s to follow all that is not held by a graph.
+// restore rebuilds every chunk with the checkpoint's blocks. The caller has ended the claimed blocks, and has called
+// orderAfterAllFrees for s.
 func (e *engine) restore(c Checkpoint, s *mr.Stream) error {
 	if e.records.HasClaims() {
 		return errors.New("a layer above the private pool still holds one of its buffers")
@@ -159,7 +161,8 @@ func (e *engine) restore(c Checkpoint, s *mr.Stream) error {
 		}
 		b := *e.table.At(pending.id)
 		ch := e.private.chunks.chunkAt(b.Addr)
-		switch i := slices.IndexFunc(plans[ch], func(p placement) bool { return p.Addr < b.End() && b.Addr < p.End() }); {
+		i := slices.IndexFunc(plans[ch], func(p placement) bool { return p.Addr < b.End() && b.Addr < p.End() })
+		switch {
 		case i < 0:
 			plans[ch] = append(plans[ch], placement{b, f})
 		case plans[ch][i].Addr == b.Addr && plans[ch][i].Size == b.Size:
@@ -177,9 +180,9 @@ func (e *engine) restore(c Checkpoint, s *mr.Stream) error {
 	return nil
 }
 
-// rebuild tiles a chunk afresh with the given blocks, and gives the rest to s's lane.
+// rebuild tiles a chunk afresh with the planned blocks, which are in address order. s's cache gets the rest.
 func (e *engine) rebuild(ch *chunk, plan []placement, s *mr.Stream) {
-	rest := e.laneOf(s).heap.Young()
+	rest := e.cacheOf(s).heap.Young()
 	e.table.RemoveSegment(ch.segment)
 	var id blocks.ID
 	ch.segment, id = e.table.AddSegment(ch.addr, ch.layout.Size)

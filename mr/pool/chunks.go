@@ -35,8 +35,8 @@ type chunk struct {
 	captured bool // a graph may use its free blocks
 }
 
-// overChunks gives a pool its backing, and returns that.
-func (p *typedEngine[P]) overChunks(upstream mr.MemoryResource[P], opts Options) (*chunks, error) {
+// initChunks initializes the engine with a backing of chunks from upstream, and returns that backing.
+func (p *typedEngine[P]) initChunks(upstream mr.MemoryResource[P], opts Options) (*chunks, error) {
 	if upstream == nil {
 		return nil, errors.New("the pool's upstream is nil")
 	}
@@ -44,7 +44,7 @@ func (p *typedEngine[P]) overChunks(upstream mr.MemoryResource[P], opts Options)
 	if err := p.init(mr.DeviceOf(upstream), P(0).Kind(), opts); err != nil {
 		return nil, err
 	}
-	p.transit.freeWaits = below.FreeWaits == mr.WaitsForDevice
+	p.calls.freeWaits = below.FreeWaits == mr.WaitsForDevice
 	p.properties.Ending = below.Ending
 	c := &chunks{engine: &p.engine}
 	c.allocateChunk = func(l mr.Layout, s *mr.Stream, end func(*mr.Stream) error) (int, error) {
@@ -64,9 +64,9 @@ func (p *typedEngine[P]) overChunks(upstream mr.MemoryResource[P], opts Options)
 	return c, nil
 }
 
-// preferred returns the size of chunk for r if memory is plentiful. Requests tend to repeat, so it holds a whole
-// number of them.
-func (c *chunks) preferred(r *request) int {
+// preferredSize returns the size of chunk for r if memory is plentiful. Requests tend to repeat, so the chunk holds a
+// whole number of them.
+func (c *chunks) preferredSize(r *request) int {
 	if r.want == 0 || c.keepsWhole(r) {
 		return r.size
 	}
@@ -84,7 +84,7 @@ func (c *chunks) preferred(r *request) int {
 }
 
 func (c *chunks) grow(r request) (blocks.ID, error) {
-	for size := c.preferred(&r); ; size = r.size {
+	for size := c.preferredSize(&r); ; size = r.size {
 		room, err := c.room()
 		if err != nil {
 			return 0, err
@@ -92,28 +92,28 @@ func (c *chunks) grow(r request) (blocks.ID, error) {
 		if size = min(size, room&^(blocks.Unit-1)); size < r.size {
 			return 0, errFull
 		}
-		id, err := c.take(size, &r)
+		id, err := c.addChunk(size, &r)
 		if size == r.size || !errors.Is(err, mr.ErrOutOfMemory) {
 			return id, err
 		}
 	}
 }
 
-func (c *chunks) take(size int, r *request) (id blocks.ID, err error) {
+func (c *chunks) addChunk(size int, r *request) (id blocks.ID, err error) {
 	ch := &chunk{layout: mr.Layout{Size: size}}
 	if r.align > mr.DefaultAlign {
 		ch.layout.Align = r.align
 	}
-	// The upstream may order the chunk behind work on the stream, which the lane's next fence then covers.
-	// A volatile stream has no such fence, a graph may run on any stream, and the rest of a chunk that the CPU can
-	// touch is clean at once. So these ask for memory that anyone can use.
+	// The upstream may order the chunk behind work on the stream, which the cache's next fence then covers. A volatile
+	// stream has no such fence, a graph may run on any stream, and the rest of a chunk that the CPU can touch is idle
+	// at once. So in those cases the pool asks for memory that any stream can use.
 	s := r.stream
-	if s.Volatile() || c.private != nil || !c.lazy {
+	if s.Volatile() || c.private != nil || !c.reusesAtOnce {
 		s = nil
 	}
 	var addr int
-	end := func(owners *mr.Stream) error { return c.endChunk(ch, owners) }
-	c.inTransit(size, func() { addr, err = c.allocateChunk(ch.layout, s, end) })
+	end := func(ownerStream *mr.Stream) error { return c.endChunk(ch, ownerStream) }
+	c.callUpstream(size, func() { addr, err = c.allocateChunk(ch.layout, s, end) })
 	if err != nil {
 		return 0, err
 	}
@@ -123,7 +123,7 @@ func (c *chunks) take(size int, r *request) (id blocks.ID, err error) {
 	return c.insert(ch), nil
 }
 
-// insert lists a chunk, and returns its one block, which is held.
+// insert adds a chunk to the list and the block table, and returns its one block, which is held.
 func (c *chunks) insert(ch *chunk) (id blocks.ID) {
 	ch.segment, id = c.table.AddSegment(ch.addr, ch.layout.Size)
 	c.list = slices.Insert(c.list, c.indexAfter(ch.addr), ch)
@@ -139,8 +139,8 @@ func (c *chunks) indexAfter(addr int) int {
 // chunkAt returns the chunk of a block.
 func (c *chunks) chunkAt(addr int) *chunk { return c.list[c.indexAfter(addr)-1] }
 
-func (c *chunks) rearrange(r request) (blocks.ID, error) {
-	if !c.transit.freeWaits && c.anyIdle() {
+func (c *chunks) reclaimAndGrow(r request) (blocks.ID, error) {
+	if !c.calls.freeWaits && c.anyIdle() {
 		c.stats.Retries++
 		if err := c.shrink(0); err != nil {
 			return 0, err
@@ -151,21 +151,21 @@ func (c *chunks) rearrange(r request) (blocks.ID, error) {
 
 // Chunks are plain allocations, which cannot move, and which the upstream exports and grants to peers.
 
-func (*chunks) takesBusy(*mr.Stream) bool               { return false }
+func (*chunks) canMoveBusy(*mr.Stream) bool             { return false }
 func (*chunks) mappings(int, int) ([]mr.Mapping, error) { return nil, nil }
 func (*chunks) pageSize() int                           { return 0 }
 func (*chunks) grantPeer(*mr.Device) error              { return nil }
 func (*chunks) compact(*mr.Stream)                      {}
 
-func (c *chunks) shrinkWaits() bool { return c.transit.freeWaits && c.anyIdle() }
+func (c *chunks) shrinkWaits() bool { return c.calls.freeWaits && c.anyIdle() }
 
-// isIdle reports whether a chunk is one clean block.
+// isIdle reports whether a chunk is one idle block.
 func (c *chunks) isIdle(ch *chunk) bool {
 	b := c.table.At(c.table.First(ch.segment))
-	return b.Owner == c.clean.heap.Young() && b.Right == 0
+	return b.Owner == c.idle.heap.Young() && b.Right == 0
 }
 
-func (c *chunks) anyIdle() bool { return !c.inGraphs() && slices.ContainsFunc(c.list, c.isIdle) }
+func (c *chunks) anyIdle() bool { return !c.usedByGraphs() && slices.ContainsFunc(c.list, c.isIdle) }
 
 func (c *chunks) shrink(keep int) (err error) {
 	var idle []*chunk
@@ -177,10 +177,10 @@ func (c *chunks) shrink(keep int) (err error) {
 	// Small chunks are the least useful.
 	slices.SortStableFunc(idle, func(a, b *chunk) int { return cmp.Compare(a.layout.Size, b.layout.Size) })
 	for _, ch := range idle {
-		if c.stats.Reserved.Current <= keep || c.inGraphs() {
+		if c.stats.Reserved.Current <= keep || c.usedByGraphs() {
 			break
 		}
-		if c.has(ch) && c.isIdle(ch) { // still, though the lock was released
+		if c.has(ch) && c.isIdle(ch) { // checked again, since giveBack releases the lock
 			err = errors.Join(err, c.giveBack(ch, nil))
 		}
 	}
@@ -207,10 +207,10 @@ func (c *chunks) giveBack(ch *chunk, s *mr.Stream) (err error) {
 		} else {
 			f, _ := s.ReuseFence()
 			c.holdUntil(f, c.insert(ch), s)
-			_ = c.collectPending(false) // which finds it clean again, if it was
+			_ = c.collectPending(false) // which makes the chunk idle again, if no work uses it
 		}
 	}()
-	c.inTransit(0, func() { err = c.freeChunk(ch.addr, ch.layout, s) })
+	c.callUpstream(0, func() { err = c.freeChunk(ch.addr, ch.layout, s) })
 	gone = err == nil
 	return err
 }

@@ -1,11 +1,12 @@
 package pool
 
-// When a stream misses, it seals the other lanes: it takes a fence, and the blocks freed so far become the heap's old
-// generation. They turn clean when the fence is done. The fence is kept until then, and later frees do not merge
-// with the old blocks, so a stream that is never idle still gives up its memory.
+// When a stream misses, the pool ages the other stream caches: it takes a fence on each stream, and the blocks freed
+// there so far become the old generation of that cache's heap. Those blocks turn idle when the fence is done. The fence
+// is kept until then, and later frees do not merge with the old blocks, so a stream that always has work queued still
+// gives up its memory.
 //
-// A stream that only frees what others allocate is sealed ahead of need, at its frees. A fence taken at the miss is
-// seldom done in time, and growing at such misses would never end.
+// The cache of a stream that only frees what others allocate is aged ahead of need, at its frees. A fence taken at the
+// miss is seldom done in time, and growing at such misses would never end.
 
 import (
 	"cmp"
@@ -16,36 +17,36 @@ import (
 )
 
 const (
-	// manyLanes is the number above which visiting every lane is too dear to do often.
-	manyLanes = 32
-	// smallLane is what a lane may keep while the pool can grow. Less is not worth an event.
-	smallLane = 1 << 20
-	// loopBudget is what all lanes together may keep beyond that, to spare loops from passing blocks back and forth.
+	// manyCaches is the number above which visiting every stream cache costs too much to do often.
+	manyCaches = 32
+	// baseAllowance is what a stream cache may keep while the pool can grow. Less is not worth an event.
+	baseAllowance = 1 << 20
+	// loopBudget is what all caches together may keep beyond that, to spare loops from passing blocks back and forth.
 	loopBudget = 128 << 20
-	// With many lanes that would leave each too little. Each that comes back for more may then keep busyLane, up to
-	// a share of the device.
-	busyLane, busyShare = 8 << 20, 8
+	// With many caches, loopBudget would leave each too little. Each cache whose stream keeps missing may then keep
+	// busyAllowance, until the allowances add up to 1/busyShare of the device.
+	busyAllowance, busyShare = 8 << 20, 8
 )
 
 // fenceOf returns a fence that covers the free blocks of an owner.
 func (e *engine) fenceOf(o blocks.Owner) (mr.Fence, error) {
-	switch ln := e.laneOwning(o); {
-	case o == ln.heap.Old():
-		return ln.seal, nil
-	case ln.stream.Volatile():
-		return ln.latest, nil
+	switch cache := e.cacheOwning(o); {
+	case o == cache.heap.Old():
+		return cache.oldFence, nil
+	case cache.stream.Volatile():
+		return cache.lastFree, nil
 	default:
-		return ln.stream.ReuseFence()
+		return cache.stream.ReuseFence()
 	}
 }
 
-// collect cleans the blocks whose work is done, except in one lane's heap, and seals lanes for the next time.
-// Unless it is thorough, it leaves lanes what they may keep. A lane that fails does not hold up the others.
-func (e *engine) collect(except *lane, thorough bool) error {
+// collect makes idle the blocks whose work is done, and ages the stream caches for the next time, except for one.
+// Unless it is thorough, it leaves each cache its allowance. A cache that fails does not hold up the others.
+func (e *engine) collect(except *streamCache, thorough bool) error {
 	err := e.collectPending(thorough)
-	for _, ln := range e.all {
-		if e.holdsAny(ln) && ln != except {
-			if failure := e.collectLane(ln, thorough); err == nil {
+	for _, cache := range e.caches {
+		if e.hasBusyBlocks(cache) && cache != except {
+			if failure := e.collectCache(cache, thorough); err == nil {
 				err = failure
 			}
 		}
@@ -53,124 +54,125 @@ func (e *engine) collect(except *lane, thorough bool) error {
 	return err
 }
 
-func (e *engine) collectLane(ln *lane, thorough bool) error {
-	if ln.stream.Capturing() { // its fence would be the graph's
+// collectCache makes a cache's old generation idle if it can, and then ages the cache unless it may keep its blocks.
+func (e *engine) collectCache(cache *streamCache, thorough bool) error {
+	if cache.stream.Capturing() { // its fence would be the graph's
 		return nil
 	}
-	if err := e.unseal(ln); err != nil || ln.sealed || ln.heap.Empty() {
+	if err := e.collectOldGeneration(cache); err != nil || cache.hasOld || cache.heap.Empty() {
 		return err
 	}
-	onlyFrees := !ln.missed
-	if !thorough && !ln.stream.Closed() && e.mayKeep(ln) {
+	neverMissed := !cache.missed
+	if !thorough && !cache.stream.Closed() && e.mayKeep(cache) {
 		return nil
 	}
-	if onlyFrees && ln.unfenced {
-		ln.receives = true
-		e.leaveFastPath(ln) // which also lets the pool see its next allocation
+	if neverMissed && cache.unfenced {
+		cache.onlyFrees = true
+		e.leaveFastPath(cache) // which also lets the pool see its next allocation
 	}
-	f, err := e.fenceOf(ln.heap.Young())
+	f, err := e.fenceOf(cache.heap.Young())
 	if err != nil {
 		if errors.Is(err, mr.ErrCapturing) { // by someone else: out of reach for now
 			return nil
 		}
 		return err
 	}
-	ln.heap.Age()
-	ln.seal, ln.sealed = f, true
-	if !thorough && !ln.stream.Closed() && len(e.all) > manyLanes {
-		e.spareLargest(ln)
+	cache.heap.Age()
+	cache.oldFence, cache.hasOld = f, true
+	if !thorough && !cache.stream.Closed() && len(e.caches) > manyCaches {
+		e.keepLargestBlock(cache)
 	}
-	return e.unseal(ln)
+	return e.collectOldGeneration(cache)
 }
 
-// receive notes a free on a lane that only receives, and seals it now and then.
-func (e *engine) receive(ln *lane, size int) {
-	if ln.missed {
-		ln.receives = false
-	} else if ln.received += size; ln.received >= smallLane/2 {
-		ln.received = 0
-		_ = e.collectLane(ln, true) // the free has succeeded; the next miss tries again
+// fenceAheadOfNeed counts a free on a stream that only frees, and collects its cache after each half baseAllowance.
+func (e *engine) fenceAheadOfNeed(cache *streamCache, size int) {
+	if cache.missed {
+		cache.onlyFrees = false
+	} else if cache.freedBytes += size; cache.freedBytes >= baseAllowance/2 {
+		cache.freedBytes = 0
+		_ = e.collectCache(cache, true) // the free has succeeded; the next miss tries again
 	}
 }
 
-// unseal cleans a lane's old generation if its fence is done.
-func (e *engine) unseal(ln *lane) error {
-	if !ln.sealed {
+// collectOldGeneration makes a cache's old generation idle if its fence is done.
+func (e *engine) collectOldGeneration(cache *streamCache) error {
+	if !cache.hasOld {
 		return nil
 	}
-	done, err := ln.seal.Done()
+	done, err := cache.oldFence.Done()
 	if done {
-		e.table.Pass(ln.heap.Old(), e.clean.heap.Young())
-		ln.seal, ln.sealed, ln.awaited = mr.Fence{}, false, false
+		e.table.MoveAll(cache.heap.Old(), e.idle.heap.Young())
+		cache.oldFence, cache.hasOld, cache.oldFenceQueued = mr.Fence{}, false, false
 	}
 	return err
 }
 
-// mayKeep decides whether the pool should grow rather than seal a lane. A lane that loses the same amount twice, and
-// needs memory in between, is in a loop: letting it keep that amount ends the driver calls.
-func (e *engine) mayKeep(ln *lane) bool {
-	size := e.table.Size(ln.heap)
-	if size <= max(smallLane, ln.allowance) {
+// mayKeep decides whether the pool should grow rather than age a cache. A stream that loses the same amount twice, and
+// needs memory in between, is in a loop: letting its cache keep that amount ends the driver calls.
+func (e *engine) mayKeep(cache *streamCache) bool {
+	size := e.table.Size(cache.heap)
+	if size <= max(baseAllowance, cache.allowance) {
 		return true
 	}
-	if ln.missed && size == ln.lastLoss && e.allow(ln, size, loopBudget) {
+	if cache.missed && size == cache.lastAgedSize && e.raiseAllowance(cache, size, loopBudget) {
 		return true
 	}
-	if ln.missed && ln.lastLoss > 0 && size <= busyLane && len(e.all) > manyLanes &&
-		e.allow(ln, size, e.dev.Info().Memory/busyShare) {
+	if cache.missed && cache.lastAgedSize > 0 && size <= busyAllowance && len(e.caches) > manyCaches &&
+		e.raiseAllowance(cache, size, e.dev.Info().Memory/busyShare) {
 		return true
 	}
-	ln.lastLoss, ln.missed = size, false
+	cache.lastAgedSize, cache.missed = size, false
 	return false
 }
 
-// spareLargest leaves a lane that has just been sealed the largest block within its allowance. If it lost that too,
-// it would collect a new set of ever larger blocks, and soon be sealed again.
-func (e *engine) spareLargest(ln *lane) {
+// keepLargestBlock lets a cache that has just been aged keep the largest block within its allowance. If the cache lost
+// that too, it would gather a new set of ever larger blocks, and soon be aged again.
+func (e *engine) keepLargestBlock(cache *streamCache) {
 	var largest blocks.ID
-	for id := range e.table.From(ln.heap, 0) {
-		if size := e.table.At(id).Size; size <= ln.allowance && size > e.table.At(largest).Size {
+	for id := range e.table.From(cache.heap, 0) {
+		if size := e.table.At(id).Size; size <= cache.allowance && size > e.table.At(largest).Size {
 			largest = id
 		}
 	}
 	if largest != 0 {
 		e.table.Hold(largest)
-		e.table.Put(largest, ln.heap.Young())
+		e.table.Put(largest, cache.heap.Young())
 	}
 }
 
-// allow raises a lane's allowance to size, if all of them then stay within a budget.
-func (e *engine) allow(ln *lane, size, budget int) bool {
-	kept := e.kept + size - ln.allowance
-	if kept <= budget {
-		ln.allowance, e.kept = size, kept
+// raiseAllowance sets a cache's allowance to size and reports true, if the total then stays within budget.
+func (e *engine) raiseAllowance(cache *streamCache, size, budget int) bool {
+	total := e.totalAllowance + size - cache.allowance
+	if total <= budget {
+		cache.allowance, e.totalAllowance = size, total
 	}
-	return kept <= budget
+	return total <= budget
 }
 
-// A pendingBlock is a held block that turns clean when its fence is done.
-// The zero ID stands for a fence that is in the queue only to be waited for, such as a lane's seal.
+// A pendingBlock is a held block that turns idle when its fence is done. The zero ID stands for a fence that is in the
+// queue only to be waited for, such as a stream cache's oldFence.
 type pendingBlock struct {
 	id       blocks.ID
 	stream   mr.StreamID // that it was freed on
-	restores int         // the pool's count when it was freed
+	restores int         // engine.restores at the time of the free
 }
 
 func (e *engine) isCurrent(b pendingBlock) bool { return b.id != 0 && b.restores == e.restores }
 
-// holdUntil makes a held block that was freed on s pending.
+// holdUntil puts a held block that was freed on s in the pending queue, until f is done.
 func (e *engine) holdUntil(f mr.Fence, id blocks.ID, s *mr.Stream) {
 	e.table.At(id).Tag = 0
 	e.stats.Pending += e.table.At(id).Size
 	e.pending.Add(f, pendingBlock{id, s.ID(), e.restores})
 }
 
-// collectPending cleans the pending blocks whose work is done: of every stream if it is thorough, and else of a few.
+// collectPending makes idle the pending blocks whose work is done. Unless thorough, it polls only a few streams.
 func (e *engine) collectPending(thorough bool) error {
 	done := func(b pendingBlock) {
 		if e.isCurrent(b) {
 			e.stats.Pending -= e.table.At(b.id).Size
-			e.table.Put(b.id, e.clean.heap.Young())
+			e.table.Put(b.id, e.idle.heap.Young())
 		}
 	}
 	if thorough {
@@ -179,17 +181,17 @@ func (e *engine) collectPending(thorough bool) error {
 	return e.pending.Sweep(done)
 }
 
-// queueSeals puts the lanes' seals among the pending fences, so that the queue has all that stands between the pool and
-// more clean memory. A seal that cannot be read is left out, since it would end every wait at once.
-func (e *engine) queueSeals() (err error) {
-	for _, ln := range e.all {
-		if !ln.sealed || !e.holdsAny(ln) || ln.stream.Capturing() {
+// queueOldFences adds each cache's oldFence to the pending queue, so that a wait on the queue covers all the work that
+// keeps free memory from being idle. A fence that cannot be read is left out, since it would end every wait at once.
+func (e *engine) queueOldFences() (err error) {
+	for _, cache := range e.caches {
+		if !cache.hasOld || !e.hasBusyBlocks(cache) || cache.stream.Capturing() {
 			continue
 		}
-		done, failure := ln.seal.Done()
-		if err = cmp.Or(err, failure); failure == nil && (done || !ln.awaited) {
-			ln.awaited = true
-			e.pending.Add(ln.seal, pendingBlock{})
+		done, failure := cache.oldFence.Done()
+		if err = cmp.Or(err, failure); failure == nil && (done || !cache.oldFenceQueued) {
+			cache.oldFenceQueued = true
+			e.pending.Add(cache.oldFence, pendingBlock{})
 		}
 	}
 	return err

@@ -1,7 +1,8 @@
 package pool
 
-// A free leaves the fast path if it is bad, or if the block needs a fence now: the CPU can touch it, its stream may
-// vanish or is being captured, or it has been exported. Every free of a private pool leaves it.
+// A free takes the slow path if its arguments are bad, or if the block needs a fence now: the CPU can touch the block,
+// its stream is volatile or is being captured, or it has a record. So does every free in a private pool, and every free
+// whose stream cache is not in the fast path's table.
 
 import (
 	"context"
@@ -10,7 +11,7 @@ import (
 	"github.com/gpumr/gpumr/mr/pool/internal/blocks"
 )
 
-// deallocate is the slow path. It takes the lock.
+// deallocate is the slow path of Deallocate. It takes the lock.
 func (e *engine) deallocate(addr int, l mr.Layout, s *mr.Stream) error {
 	if err := l.Check(); err != nil || addr == 0 && l.Size == 0 {
 		return err
@@ -27,11 +28,11 @@ func (e *engine) deallocate(addr int, l mr.Layout, s *mr.Stream) error {
 	if err := e.free(id, s); err != nil {
 		return err
 	}
-	e.drainIfClosed()
+	e.finishClose()
 	return nil
 }
 
-// find returns the live block that a caller names.
+// find returns the live block that starts at addr, or an error if there is none or l is not its layout.
 func (e *engine) find(addr int, l mr.Layout) (blocks.ID, error) {
 	id := e.table.Find(addr)
 	return id, blockOf[address](e.table.At(id)).CheckFree(address(addr), l)
@@ -47,7 +48,8 @@ func (e *engine) free(id blocks.ID, s *mr.Stream) error {
 		return e.freeBehind(id, s, mr.Uses{}, false)
 	}
 	return e.records.Free(address(b.Addr), layoutOf(b), func(note blockNote, uses mr.Uses) error {
-		if uses.AddFence(note.heldBy); !e.lazy { // the CPU would fill it for one graph while another may write to it
+		uses.AddFence(note.heldBy)
+		if !e.reusesAtOnce { // the CPU would fill it for one graph while another may write to it
 			uses.AddFence(note.graph)
 		}
 		return e.freeBehind(id, s, uses, graph != mr.Fence{} && note.graph == graph)
@@ -61,11 +63,11 @@ func (e *engine) freeBehind(id blocks.ID, s *mr.Stream, uses mr.Uses, scratch bo
 	if err != nil {
 		return err
 	}
-	// A closed stream that has no lane would never come back for the block.
-	cached := others == mr.Fence{} && (e.lazy || s == nil) && (scratch || !s.Capturing()) &&
+	// A closed stream that has no cache would never come back for the block.
+	cached := others == mr.Fence{} && (e.reusesAtOnce || s == nil) && (scratch || !s.Capturing()) &&
 		(!s.Closed() || e.byStream[s] != nil)
 	var f mr.Fence
-	if !cached || !e.laneOf(s).unfenced {
+	if !cached || !e.cacheOf(s).unfenced {
 		if f, err = uses.Fence(s); err != nil {
 			return err
 		}
@@ -76,18 +78,18 @@ func (e *engine) freeBehind(id blocks.ID, s *mr.Stream, uses mr.Uses, scratch bo
 		e.holdUntil(f, id, s)
 		return nil
 	}
-	ln, size := e.laneOf(s), e.table.At(id).Size
-	ln.noteFence(f)
-	e.table.Put(id, ln.heap.Young())
-	if ln.receives {
-		e.receive(ln, size)
+	cache, size := e.cacheOf(s), e.table.At(id).Size
+	cache.noteFence(f)
+	e.table.Put(id, cache.heap.Young())
+	if cache.onlyFrees {
+		e.fenceAheadOfNeed(cache, size)
 	}
 	return nil
 }
 
-// drainIfClosed finishes the work of Close once the last block is freed.
-// The caller's job is done, so a failure is left for the next Close to retry and report.
-func (e *engine) drainIfClosed() {
+// finishClose gives back a closed pool's memory if no block is live any more. The caller's own job is done, so a
+// failure is left for the next Close to retry and report.
+func (e *engine) finishClose() {
 	if e.closed && e.table.Count.Current == 0 {
 		_ = e.trim(context.Background(), 0)
 	}

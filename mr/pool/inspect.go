@@ -1,6 +1,6 @@
 package pool
 
-// What a pool tells of itself. The fast path keeps only running sums; the rest is worked out here, when asked for.
+// Statistics, look-up and segments. The fast path keeps only running sums; the rest is worked out here, on request.
 
 import (
 	"slices"
@@ -63,7 +63,7 @@ func (e *engine) ResetStats(which mr.Reset) {
 func (p *typedEngine[P]) Lookup(ptr P) (mr.Block[P], bool) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	id := p.holding(int(ptr))
+	id := p.blockContaining(int(ptr))
 	if id == 0 {
 		return mr.Block[P]{}, false
 	}
@@ -74,8 +74,8 @@ func blockOf[P mr.Pointer](b *blocks.Block) mr.Block[P] {
 	return mr.Block[P]{Ptr: P(b.Addr), Layout: layoutOf(b)}
 }
 
-// holding returns the live block that addr points into, or 0.
-func (e *engine) holding(addr int) blocks.ID {
+// blockContaining returns the live block that addr points into, or 0.
+func (e *engine) blockContaining(addr int) blocks.ID {
 	if id := e.table.Find(addr); id != 0 {
 		return id
 	}
@@ -95,11 +95,12 @@ func (e *engine) holding(addr int) blocks.ID {
 	return 0
 }
 
-// Segments returns the pool's chunks, or its runs of mapped pages, in address order. A live span's stream is not known.
+// Segments returns the pool's chunks, or its runs of mapped pages, in address order. Those of a [Private] pool are
+// marked with its number. A live span's stream is not known.
 func (e *engine) Segments() []mr.Segment {
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	return e.describe()
+	return e.describeSegments()
 }
 
 func emptySegment(dev *mr.Device, kind mr.Kind) mr.Segment {
@@ -109,7 +110,7 @@ func emptySegment(dev *mr.Device, kind mr.Kind) mr.Segment {
 	return mr.Segment{Kind: kind, Device: dev.Info().Ordinal}
 }
 
-func (e *engine) describe() []mr.Segment {
+func (e *engine) describeSegments() []mr.Segment {
 	empty := emptySegment(e.dev, e.kind)
 	empty.Paged = e.backing.pageSize() > 0
 	if e.private != nil {
@@ -138,7 +139,7 @@ func (e *engine) describe() []mr.Segment {
 			case blocks.Held:
 				span.State, span.Stream = mr.SpanPending, freedOn[id]
 			default:
-				span.Stream = e.laneOwning(b.Owner).stream.ID()
+				span.Stream = e.cacheOwning(b.Owner).stream.ID()
 			}
 			last.Spans, last.Size = append(last.Spans, span), last.Size+b.Size
 			last.Addr = last.Spans[0].Addr

@@ -7,5 +7,5 @@ func (e *engine) Check() error {
 	return e.table.Check()
 }
 
-// Lanes returns how many lanes the pool has made.
-func (p *Pool[P]) Lanes() int { return len(p.all) }
+// StreamCaches returns how many stream caches the pool has made.
+func (p *Pool[P]) StreamCaches() int { return len(p.caches) }

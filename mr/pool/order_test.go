@@ -110,7 +110,7 @@ func TestOneUnfinishedFreeHoldsUpNoOthers(t *testing.T) {
 	release := r.freeBusy(r.takeMany(3, mib, r.b)[0], r.b)
 	wait := r.refused(mib, r.c).Wait
 	release()
-	assert.NoError(t, wait(t.Context()), "the remedy ends with the first stream to finish")
+	assert.NoError(t, wait(t.Context()), "the wait ends with the first stream to finish")
 }
 
 func TestAReusedHandleIsNotTakenForTheClosedStream(t *testing.T) {
@@ -292,7 +292,7 @@ func TestAStreamForEachRequestLeavesNothingBehind(t *testing.T) {
 		r.free(r.take(1000, s), s)
 		require.NoError(t, s.Close())
 	}
-	assert.Less(t, r.pool.Lanes(), 16)
+	assert.Less(t, r.pool.StreamCaches(), 16)
 	assert.Less(t, r.gpu.Live().Events, 16)
 	assert.Equal(t, 2*mib, r.reserved())
 }
@@ -324,7 +324,7 @@ func TestWarmPoolCallsNeitherTheDriverNorGosAllocator(t *testing.T) {
 	})
 }
 
-func TestAStreamThatAllocatesAgainStopsBeingSealedAtItsFrees(t *testing.T) {
+func TestAStreamThatAllocatesAgainStopsBeingFencedAtItsFrees(t *testing.T) {
 	r := capped(t, paged, 0)
 	for size := 4 * mib; size <= 32*mib; size *= 2 {
 		r.free(r.take(size, r.a), r.b)

@@ -5,8 +5,9 @@ package pool
 // idle one can be given back or, in remap.go, moved.
 //
 // A page leaves an address in two steps. Its block first turns stale, with a fence on the work that may still use the
-// address. Then tidy unmaps it. A page with no new address is loose, and tidy releases it once it is mapped nowhere.
-// Trimming, moving and undoing a failed mapping all go this way, so a driver call that fails is simply tried again.
+// address. Then unmapAndRelease unmaps the block. A page that gets no new address is unwanted, and unmapAndRelease
+// releases it once it is mapped nowhere. Trimming, moving and undoing a failed mapping all go this way, so a driver
+// call that fails is simply tried again.
 
 import (
 	"errors"
@@ -38,10 +39,10 @@ type pages struct {
 	users      []int        // the ordinals of the devices that are granted access
 
 	mapped     []driver.Page            // by address, from the base up to the highest ever used
-	stale      mr.FenceQueue[blocks.ID] // to unmap once their work is done
-	unmappable []blocks.ID              // those whose work is
+	stale      mr.FenceQueue[blocks.ID] // blocks to unmap once their work is done
+	unmappable []blocks.ID              // stale blocks whose work is done
 	staleUses  map[driver.Page]int      // how many stale addresses a page has
-	loose      []driver.Page            // to release; counted as pending
+	unwanted   []driver.Page            // pages to release; counted as pending
 }
 
 // NewPaged makes a pool of device memory that maps pages into one range of addresses as it needs them. When it can
@@ -67,7 +68,8 @@ func NewPaged(dev *mr.Device, opts Options) (*Pool[device.Ptr], error) {
 	return p.start()
 }
 
-// reserveRange settles for a smaller range if it must.
+// reserveRange reserves the pool's addresses. It halves the range while the driver refuses, down to the pool's cap or
+// the device's size.
 func (p *pages) reserveRange() error {
 	info := p.dev.Info()
 	pager, ok := p.dev.Driver().(driver.Pager)
@@ -101,7 +103,7 @@ func (p *pages) reserveRange() error {
 
 func (p *pages) grow(r request) (blocks.ID, error) { return p.fill(&r, false) }
 
-func (p *pages) rearrange(r request) (blocks.ID, error) { return p.fill(&r, true) }
+func (p *pages) reclaimAndGrow(r request) (blocks.ID, error) { return p.fill(&r, true) }
 
 var errNoAddresses = fmt.Errorf("%w: the pool's address space has no hole that large", mr.ErrOutOfMemory)
 
@@ -111,10 +113,10 @@ func (p *pages) fill(r *request, move bool) (blocks.ID, error) {
 	if err != nil {
 		return 0, err
 	}
-	ln := p.laneOf(r.stream)
-	q := r.search(func(o blocks.Owner) bool { return o == blocks.Gap || p.isAtHand(o, ln) })
+	cache := p.cacheOf(r.stream)
+	q := r.search(func(o blocks.Owner) bool { return o == blocks.Gap || p.usableWithoutWait(o, cache) })
 	q.Page = p.size
-	site := p.table.Improve(blocks.Site{}, p.table.Gaps(), &q)
+	site := p.table.BestSite(blocks.Site{}, p.table.Gaps(), &q)
 	if site.First == 0 {
 		return 0, errNoAddresses
 	}
@@ -125,32 +127,33 @@ func (p *pages) fill(r *request, move bool) (blocks.ID, error) {
 
 	pieces := p.table.Claim(nil, site, &q)
 	var donors []blocks.ID
-	idle := 0
+	movable := 0
 	if move {
-		donors, idle = p.donors(r.stream)
+		donors, movable = p.movableBlocks(r.stream)
 	}
 	var supply []driver.Page
-	if err = errFull; need <= room+idle {
-		supply, err = p.create(min(need, room))
+	if err = errFull; need <= room+movable {
+		supply, err = p.createPages(min(need, room))
 	}
-	if len(supply)+idle >= need && (err == nil || errors.Is(err, mr.ErrOutOfMemory)) {
-		if len(supply) < need && len(supply)+idle-need <= closeCall {
-			p.startWatch()
+	if len(supply)+movable >= need && (err == nil || errors.Is(err, mr.ErrOutOfMemory)) {
+		if len(supply) < need && len(supply)+movable-need <= fewSparePages {
+			p.startTightPacking()
 		}
 		supply, err = p.evict(supply, need, donors, r.stream)
 	}
-	return p.complete(pieces, supply, err)
+	return p.mapOrUndo(pieces, supply, err)
 }
 
-// complete maps a supply of pages into a claimed site, unless getting them ended in an error. A failure undoes all.
-func (p *pages) complete(pieces []blocks.Piece, supply []driver.Page, err error) (blocks.ID, error) {
+// mapOrUndo maps a supply of pages into a claimed site, and returns the site as one held block. If err is set or the
+// mapping fails, it gives the pieces back to their owners and releases the pages.
+func (p *pages) mapOrUndo(pieces []blocks.Piece, supply []driver.Page, err error) (blocks.ID, error) {
 	if err == nil {
 		pieces, err = p.mapInto(pieces, supply)
 	}
 	if err != nil {
 		p.table.Unclaim(pieces)
-		p.loosen(supply)
-		_ = p.tidy() // what it cannot undo now, it tries again next time
+		p.releaseLater(supply)
+		_ = p.unmapAndRelease() // what it cannot undo now, it tries again next time
 		return 0, err
 	}
 	return p.table.Fuse(pieces), nil
@@ -161,7 +164,7 @@ func (p *pages) roomFor(r *request, move bool) (int, error) {
 	if err := p.ready(); err != nil {
 		return 0, err
 	}
-	if err := p.tidy(); errors.Is(err, mr.ErrDeviceLost) { // else it only makes more room; Trim reports its failures
+	if err := p.unmapAndRelease(); errors.Is(err, mr.ErrDeviceLost) { // Trim reports other failures
 		return 0, err
 	}
 	room, err := p.room()
@@ -176,8 +179,8 @@ func (p *pages) roomFor(r *request, move bool) (int, error) {
 	return room / p.size, nil
 }
 
-// create returns count new pages, or as many as it could get and why not more.
-func (p *pages) create(count int) (supply []driver.Page, err error) {
+// createPages returns count new pages, or as many as it could get and the error that stopped it.
+func (p *pages) createPages(count int) (supply []driver.Page, err error) {
 	for range count {
 		page, err := p.pager.NewPage(p.size, p.opts.Shareable)
 		if errors.Is(err, mr.ErrOutOfMemory) {
@@ -276,7 +279,7 @@ func (p *pages) grantPeer(peer *mr.Device) error {
 		return nil
 	}
 	users := append(slices.Clip(p.users), peer.Info().Ordinal)
-	for _, run := range p.describe() {
+	for _, run := range p.describeSegments() {
 		if err := p.pager.Grant(run.Addr, run.Size, users...); err != nil {
 			return err
 		}

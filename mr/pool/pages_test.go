@@ -131,7 +131,7 @@ func TestPagedPoolNeedsVirtualMemory(t *testing.T) {
 	assert.ErrorIs(t, err, mr.ErrNoDevice)
 }
 
-func TestIdleIslandsAreJoined(t *testing.T) {
+func TestFreeIslandsAreJoined(t *testing.T) {
 	for _, config := range []sim.Config{{}, likeHIP} {
 		r := newRig(t, paged, config, pool.Options{MaxSize: 48 * mib})
 		pages := r.takeMany(24, 2*mib, r.a)
@@ -162,7 +162,7 @@ func TestPeersReachPresentAndFuturePages(t *testing.T) {
 	})
 }
 
-func TestABlockOnLoanStaysInPlace(t *testing.T) {
+func TestAnExportedBlockStaysInPlace(t *testing.T) {
 	eachBacking(t, func(t *testing.T, build maker[device.Ptr]) {
 		r := newRig(t, build, sim.Config{}, pool.Options{Shareable: true, MaxSize: 8 * mib})
 		x := r.take(5*mib, r.a)

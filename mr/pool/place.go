@@ -11,12 +11,12 @@ import (
 	"github.com/gpumr/gpumr/mr/pool/internal/blocks"
 )
 
-// shape cuts r's block from new memory, if there is any, and leaves the rest to r's lane.
-func (e *engine) shape(id blocks.ID, r *request) blocks.ID {
+// cutFromNew cuts r's block from the held block that the backing returned, if any, and gives the rest to r's cache.
+func (e *engine) cutFromNew(id blocks.ID, r *request) blocks.ID {
 	if id == 0 {
 		return 0
 	}
-	return e.cut(id, r, e.laneOf(r.stream).heap.Young())
+	return e.cut(id, r, e.cacheOf(r.stream).heap.Young())
 }
 
 func (e *engine) cut(id blocks.ID, r *request, rest blocks.Owner) blocks.ID {
@@ -28,11 +28,11 @@ func (e *engine) cut(id blocks.ID, r *request, rest blocks.Owner) blocks.ID {
 	return e.table.Cut(id, from, from+r.size, rest)
 }
 
-// fit holds the smaller of the first fits in r's own heap and in the clean one.
-func (e *engine) fit(r *request) blocks.ID {
-	id := e.firstFit(e.laneOf(r.stream).heap, r)
-	if clean := e.firstFit(e.clean.heap, r); id == 0 || clean != 0 && e.table.At(clean).Size < e.table.At(id).Size {
-		id = clean
+// takeFit holds the smaller of the first fits in r's own heap and in the idle heap.
+func (e *engine) takeFit(r *request) blocks.ID {
+	id := e.firstFit(e.cacheOf(r.stream).heap, r)
+	if idle := e.firstFit(e.idle.heap, r); id == 0 || idle != 0 && e.table.At(idle).Size < e.table.At(id).Size {
+		id = idle
 	}
 	if id == 0 {
 		return 0
@@ -41,7 +41,7 @@ func (e *engine) fit(r *request) blocks.ID {
 }
 
 func (e *engine) firstFit(h *blocks.Heap, r *request) blocks.ID {
-	// Few blocks that are barely large enough are aligned too. After some tries, skip to those that must do.
+	// Few blocks that are barely large enough are aligned too. After some tries, skip to sizes that always fit.
 	const tries = 16
 	misaligned := 0
 	for _, least := range [...]int{r.size, r.size + r.align - blocks.Unit} {
@@ -51,7 +51,7 @@ func (e *engine) firstFit(h *blocks.Heap, r *request) blocks.ID {
 				if misaligned++; misaligned == tries {
 					break
 				}
-			} else if e.suits(b, r) {
+			} else if e.mayUseBlock(b, r) {
 				return id
 			}
 		}
@@ -65,31 +65,33 @@ func (e *engine) firstFit(h *blocks.Heap, r *request) blocks.ID {
 // keepsWhole reports whether r takes all of whatever block it gets.
 func (e *engine) keepsWhole(r *request) bool {
 	return e.private != nil && e.private.noSplit ||
-		e.opts.MaxSplitSize > 0 && r.size >= e.opts.MaxSplitSize && !r.desperate
+		e.opts.MaxSplitSize > 0 && r.size >= e.opts.MaxSplitSize && !r.growthFailed
 }
 
-// suits reports whether the options let r have a block that is large enough.
-func (e *engine) suits(b *blocks.Block, r *request) bool {
+// mayUseBlock reports whether the options and the pool's graphs let r have a block that is large enough.
+func (e *engine) mayUseBlock(b *blocks.Block, r *request) bool {
 	const defaultWaste = 20 << 20
 	switch limit := e.opts.MaxSplitSize; {
-	case e.graphsForbid(b.Addr, r.stream):
+	case e.launchMayOverwrite(b.Addr, r.stream):
 		return false
-	case limit == 0 || r.desperate || b.Size < limit:
+	case limit == 0 || r.growthFailed || b.Size < limit:
 		return true
 	default:
 		return r.size >= limit && b.Size-r.size < cmp.Or(e.opts.MaxUnsplitWaste, defaultWaste)
 	}
 }
 
-// gatherFromSome spares a pool with many lanes from visiting them all at each miss: it goes round until r fits.
-func (e *engine) gatherFromSome(r *request) blocks.ID {
-	if len(e.all) <= manyLanes {
+// collectUntilFit collects the stream caches in turn, from where it last stopped, until a block fits r. That spares a
+// pool with many caches from visiting them all at each miss. With few caches it does nothing.
+func (e *engine) collectUntilFit(r *request) blocks.ID {
+	if len(e.caches) <= manyCaches {
 		return 0
 	}
-	for range e.all {
-		e.cursor = (e.cursor + 1) % len(e.all)
-		if ln := e.all[e.cursor]; e.holdsAny(ln) && e.collectLane(ln, false) == nil && !e.clean.heap.Empty() {
-			if id := e.fit(r); id != 0 {
+	for range e.caches {
+		e.cursor = (e.cursor + 1) % len(e.caches)
+		cache := e.caches[e.cursor]
+		if e.hasBusyBlocks(cache) && e.collectCache(cache, false) == nil && !e.idle.heap.Empty() {
+			if id := e.takeFit(r); id != 0 {
 				return id
 			}
 		}
@@ -97,27 +99,29 @@ func (e *engine) gatherFromSome(r *request) blocks.ID {
 	return 0
 }
 
-// gather collects finished frees, and holds a place for r that needs no wait.
-func (e *engine) gather(r *request, thorough bool) blocks.ID {
-	ln := e.laneOf(r.stream)
-	// Its blocks are r's already. They need be clean only to merge with others', or for the backing to take them.
-	spared := ln
-	if e.rivalry > 0 || thorough && !e.backing.takesBusy(r.stream) {
+// collectAndFit collects finished frees, and holds a block or a run of blocks that r can use without a wait.
+func (e *engine) collectAndFit(r *request, thorough bool) blocks.ID {
+	cache := e.cacheOf(r.stream)
+	// r can already use the blocks of its own cache. They need to be idle only to merge with other streams' blocks, or
+	// for the backing to take them.
+	spared := cache
+	if e.contention > 0 || thorough && !e.backing.canMoveBusy(r.stream) {
 		spared = nil
 	}
-	r.trouble = e.collect(spared, thorough)
-	if thorough && spared != nil && !ln.stream.Capturing() { // a finished seal that stayed would pass for a remedy
-		r.trouble = cmp.Or(r.trouble, e.unseal(ln))
+	r.fenceErr = e.collect(spared, thorough)
+	if thorough && spared != nil && !cache.stream.Capturing() {
+		// A finished old fence that stayed would end the refusal's wait function at once, with nothing gained.
+		r.fenceErr = cmp.Or(r.fenceErr, e.collectOldGeneration(cache))
 	}
-	if id := e.fit(r); id != 0 {
+	if id := e.takeFit(r); id != 0 {
 		return id
 	}
-	if ln.heap == e.clean.heap || !ln.sealed && e.clean.heap.Empty() {
+	if cache.heap == e.idle.heap || !cache.hasOld && e.idle.heap.Empty() {
 		return 0 // with one owner there are no runs
 	}
-	q := r.search(func(o blocks.Owner) bool { return e.isAtHand(o, ln) })
-	site := e.table.Improve(blocks.Site{}, ln.heap, &q)
-	if site.First == 0 || e.graphsForbid(site.Addr, r.stream) || e.opts.MaxSplitSize > 0 && !r.desperate {
+	q := r.search(func(o blocks.Owner) bool { return e.usableWithoutWait(o, cache) })
+	site := e.table.BestSite(blocks.Site{}, cache.heap, &q)
+	if site.First == 0 || e.launchMayOverwrite(site.Addr, r.stream) || e.opts.MaxSplitSize > 0 && !r.growthFailed {
 		return 0
 	}
 	var buffer [8]blocks.Piece
@@ -128,9 +132,9 @@ func (r *request) search(usable func(blocks.Owner) bool) blocks.Search {
 	return blocks.Search{Size: r.size, Align: r.align, Usable: usable}
 }
 
-// isAtHand reports whether a lane can use an owner's blocks without waiting.
-func (e *engine) isAtHand(o blocks.Owner, ln *lane) bool {
-	return o == e.clean.heap.Young() || o == ln.heap.Young() || o == ln.heap.Old()
+// usableWithoutWait reports whether a cache's stream can use an owner's blocks at once.
+func (e *engine) usableWithoutWait(o blocks.Owner, cache *streamCache) bool {
+	return o == e.idle.heap.Young() || o == cache.heap.Young() || o == cache.heap.Old()
 }
 
 // canWaitFor reports whether s could be made to wait for the work on an owner's blocks.
@@ -138,21 +142,21 @@ func (e *engine) canWaitFor(o blocks.Owner, s *mr.Stream) bool {
 	if s == nil || s.Capturing() || !o.Free() {
 		return false
 	}
-	ln := e.laneOwning(o) // after a thorough collection, a lane that is not sealed has refused to give a fence
-	return ln == e.clean || ln.stream == s || ln.sealed && !ln.stream.Capturing() && !ln.seal.Held()
+	cache := e.cacheOwning(o) // after a thorough collection, a cache with no old generation could not get a fence
+	return cache == e.idle || cache.stream == s || cache.hasOld && !cache.stream.Capturing() && !cache.oldFence.Held()
 }
 
-// takeBehindWait holds a place for r among the blocks of any lanes, and makes r's stream wait for their work.
-// Whoever gets the memory next comes after that stream, and so after that work too.
-func (e *engine) takeBehindWait(r *request) (blocks.ID, error) {
+// takeFromOtherStreams holds a run of blocks for r from any stream caches, and makes r's stream wait for the work on
+// them. Whoever gets the memory next comes after that stream, and so after that work too.
+func (e *engine) takeFromOtherStreams(r *request) (blocks.ID, error) {
 	q := r.search(func(o blocks.Owner) bool { return e.canWaitFor(o, r.stream) })
 	var site blocks.Site
-	for _, ln := range e.all {
-		if ln.sealed {
-			site = e.table.Improve(site, ln.heap, &q)
+	for _, cache := range e.caches {
+		if cache.hasOld {
+			site = e.table.BestSite(site, cache.heap, &q)
 		}
 	}
-	if site.First == 0 || e.graphsForbid(site.Addr, r.stream) {
+	if site.First == 0 || e.launchMayOverwrite(site.Addr, r.stream) {
 		return 0, nil
 	}
 	pieces := e.table.Claim(nil, site, &q)
@@ -173,11 +177,11 @@ func (e *engine) takeBehindWait(r *request) (blocks.ID, error) {
 // waitFor orders s after the work on an owner's blocks, and returns the fence on that work.
 func (e *engine) waitFor(o blocks.Owner, s *mr.Stream) (mr.Fence, error) {
 	f, err := e.fenceOf(o)
-	if err != nil || e.isAtHand(o, e.laneOf(s)) {
+	if err != nil || e.usableWithoutWait(o, e.cacheOf(s)) {
 		return f, err
 	}
 	if f.Held() {
-		return f, errOvertaken
+		return f, errCaptureBegan
 	}
 	if err := s.WaitFor(f); err != nil {
 		return f, err

@@ -8,19 +8,22 @@
 // which chooses a resource by size.
 package pool
 
-// One engine drives every Pool. Its parts, a file each:
+// One engine drives every Pool, Private and Fixed. Its parts, a file each:
 //
-//	pool.go       the fast path: one lock and one call into the block table
-//	lanes.go      whose a freed block is
-//	collect.go    when others may have it
-//	allocate.go   the ladder that a request climbs when the fast path misses
-//	place.go      finding room among the cached blocks
-//	refusal.go    the top of that ladder: pressure callbacks, the error, and its remedy
-//	free.go       frees that need a fence, and records.go, blocks with an export or a claim
-//	trim.go       giving memory back, and idle.go, doing so unasked
-//	chunks.go     the backing that takes memory from an upstream, and transit.go, the calls to it
-//	pages.go      the backing that maps it, and remap.go, which moves it
-//	watch.go      packing better when memory is short
+//	pool.go           the fast path: one lock and one call into the block table; tag.go keeps it that short
+//	stream_cache.go   the free blocks that only one stream may reuse
+//	collect.go        making free blocks idle once their work is done, so that any stream may reuse them
+//	allocate.go       the steps that a request takes when the fast path misses
+//	place.go          finding room among the free blocks
+//	refusal.go        retries, pressure callbacks, and the out-of-memory error with its wait function
+//	free.go           frees that need a fence
+//	records.go        blocks with an export or a claim
+//	trim.go           giving memory back; idle_timer.go does so unasked
+//	chunks.go         the backing that takes memory from an upstream; upstream_calls.go tracks the calls to it
+//	pages.go          the backing that maps pages; remap.go moves and releases them
+//	tight_packing.go  packing better when memory is short
+//	inspect.go        statistics, look-up and segments
+//	private.go        what a Private pool adds for graphs; checkpoint.go saves and restores its live blocks
 
 import (
 	"cmp"
@@ -53,39 +56,39 @@ type engine struct {
 	dev           *mr.Device
 	kind          mr.Kind
 	opts          Options
-	lazy          bool     // a stream may reuse its own frees at once, as the CPU never touches them
-	private       *privacy // nil in an ordinary pool
-	stopIdleTimer func()   // nil without an idle timeout
+	reusesAtOnce  bool          // a stream may reuse its frees at once, as the CPU never touches them
+	private       *privateState // nil in an ordinary pool
+	stopIdleTimer func()        // nil without an idle timeout
 	properties    mr.Properties
 
 	mu    sync.Mutex // guards the fields below, and those of the backing
 	table blocks.Table
-	lanes
-	maxSize  int
-	closed   bool
-	pending  mr.FenceQueue[pendingBlock]
-	records  mr.BlockTable[address, blockNote]
-	exports  int                    // that have not ended
-	restores int                    // of a private pool; each makes the pending blocks from before it void
-	relief   []*func(size int) bool // the pressure callbacks; replaced, never changed
-	children []*Child               // the private pools over this one; likewise
-	transit  transit
-	watch    watch
-	idleMark int      // the count of allocations when the idle timer last fired
-	stats    mr.Stats // what the table does not count
+	streamCaches
+	maxSize           int
+	closed            bool
+	pending           mr.FenceQueue[pendingBlock]
+	records           mr.BlockTable[address, blockNote]
+	exports           int                    // how many exports have not ended
+	restores          int                    // how many Restore calls; each voids the earlier pending blocks
+	onPressure        []*func(size int) bool // replaced, never changed in place
+	children          []*Child               // the private pools over this one; also replaced
+	calls             upstreamCalls
+	packing           tightPacking
+	allocationsAtTick int      // the count of allocations when the idle timer last fired
+	stats             mr.Stats // what the table does not count
 }
 
 // A backing is where an engine's memory comes from. Its methods may release the lock for a while.
 type backing interface {
 	// grow takes more memory, and returns a held block with a place for r.
 	grow(r request) (blocks.ID, error)
-	// rearrange is grow for a pool that is full: it pays with idle memory.
-	rearrange(r request) (blocks.ID, error)
-	// takesBusy reports whether rearrange can pay with memory that work on s may still use.
-	takesBusy(s *mr.Stream) bool
-	// shrink gives back clean memory until at most keep bytes are reserved.
+	// reclaimAndGrow is grow for a pool that is full. It pays with free memory: it gives back chunks, or moves pages.
+	reclaimAndGrow(r request) (blocks.ID, error)
+	// canMoveBusy reports whether reclaimAndGrow can pay, for a request on s, with memory that work may still use.
+	canMoveBusy(s *mr.Stream) bool
+	// shrink gives back idle memory until at most keep bytes are reserved.
 	shrink(keep int) error
-	// releasable returns how much of a run shrink could give back once it is clean.
+	// releasable returns how much of a run shrink could give back once the run is idle.
 	releasable(run blocks.Run) int
 	// segments returns the segments in address order.
 	segments() []blocks.Segment
@@ -104,7 +107,7 @@ type backing interface {
 // New makes a pool that takes chunks from upstream. Close it when it is no longer needed.
 func New[P mr.Pointer](upstream mr.MemoryResource[P], opts Options) (*Pool[P], error) {
 	p := new(Pool[P])
-	if _, err := p.overChunks(upstream, opts); err != nil {
+	if _, err := p.initChunks(upstream, opts); err != nil {
 		return nil, err
 	}
 	return p.start()
@@ -115,11 +118,11 @@ func (e *engine) init(dev *mr.Device, kind mr.Kind, opts Options) error {
 		return err
 	}
 	e.dev, e.kind, e.opts = dev, kind, opts
-	e.lazy = !kind.HostVisible() || opts.Scratch
-	e.properties.ReusesInStreamOrder = e.lazy
+	e.reusesAtOnce = !kind.HostVisible() || opts.Scratch
+	e.properties.ReusesInStreamOrder = e.reusesAtOnce
 	e.maxSize = cmp.Or(opts.MaxSize, math.MaxInt)
 	e.table.Init()
-	e.initLanes()
+	e.initCaches()
 	return nil
 }
 
@@ -142,7 +145,8 @@ func (e *engine) ready() error {
 	return nil
 }
 
-// Allocate returns a block for work queued on s from now on. It never waits for queued work.
+// Allocate returns a block for work queued on s from now on. It never waits for queued work. Only a [Private] pool
+// accepts a stream that is being captured.
 func (p *typedEngine[P]) Allocate(l mr.Layout, s *mr.Stream) (P, error) {
 	// Separate tests, each with its own jump, compile to half the instructions of one condition.
 	id := mr.StreamID(0)
@@ -161,10 +165,10 @@ func (p *typedEngine[P]) Allocate(l mr.Layout, s *mr.Stream) (P, error) {
 	if !p.mu.TryLock() {
 		p.lockContended()
 	}
-	if ln := p.quick[id%quickLanes]; ln != nil && ln.stream == s && p.watch.requests == 0 {
-		h := ln.heap
+	if cache := p.fastCaches[id%fastCacheSlots]; cache != nil && cache.stream == s && p.packing.requests == 0 {
+		h := cache.heap
 		if !p.table.Common().Empty() {
-			h = p.table.Closer(h, l.Size)
+			h = p.table.BetterFit(h, l.Size)
 		}
 		if addr := p.table.Take(h, l.Size, smallTag(l.Align)); addr != 0 {
 			p.mu.Unlock()
@@ -177,8 +181,8 @@ slow:
 	return P(addr), err
 }
 
-// Deallocate frees a block behind the work queued on s, without waiting for it. It refuses a pointer that is not the
-// start of a live block, and a layout other than the block's.
+// Deallocate frees a block behind the work queued, or captured, on s, without waiting for it. It refuses a pointer that
+// is not the start of a live block, and a layout other than the block's.
 func (p *typedEngine[P]) Deallocate(ptr P, l mr.Layout, s *mr.Stream) error {
 	id := mr.StreamID(0)
 	if s != nil {
@@ -193,8 +197,8 @@ func (p *typedEngine[P]) Deallocate(ptr P, l mr.Layout, s *mr.Stream) error {
 	if !p.mu.TryLock() {
 		p.lockContended()
 	}
-	if ln := p.quick[id%quickLanes]; ln != nil && ln.stream == s && ln.unfenced {
-		if p.table.Free(ln.heap, int(ptr), l.Size, smallTag(l.Align)) {
+	if cache := p.fastCaches[id%fastCacheSlots]; cache != nil && cache.stream == s && cache.unfenced {
+		if p.table.Free(cache.heap, int(ptr), l.Size, smallTag(l.Align)) {
 			p.mu.Unlock()
 			return nil
 		}

@@ -1,9 +1,9 @@
 package pool
 
-// A private pool is the same engine over chunks, with three differences. It serves capturing streams, whose lanes work
+// A private pool is the same engine over chunks, with three differences. It serves capturing streams, whose caches work
 // as usual since a graph keeps the order of a stream. It keeps the graphs that have used it in an mr.GraphGroup, and
-// gives nothing back until all are done. And while they last, it keeps the chunks that they have touched from work outside
-// a capture, which a launch would overwrite.
+// gives nothing back until all are done. And until then, it allocates nothing outside a capture from a chunk that a
+// capture has allocated from, since a launch could overwrite such a block.
 
 import (
 	"context"
@@ -19,9 +19,10 @@ import (
 // A Private is a pool for graphs: it may allocate on a stream in [mr.Stream.Capture], and its addresses stay valid for
 // as long as any graph that has used it.
 //
-// What one capture frees, the next may reuse. So the launches of graphs that share a pool are ordered one after another,
-// and a buffer that lies in another graph's scratch gives [mr.ErrOverwritten] between that graph's launch and its own
-// next write. Blocks allocated outside a capture are never overwritten, and Export refuses a block that might be.
+// What one capture frees, the next may reuse. So the launches of graphs that share a pool are ordered one after
+// another, and a buffer that lies in another graph's scratch gives [mr.ErrOverwritten] between that graph's launch and
+// its own next write. Blocks allocated outside a capture are never overwritten. Export refuses a block that another
+// graph may overwrite.
 //
 // Trim gives nothing back while a graph that has used the pool is open. Over a [Pool], Close may come before the graphs
 // are closed: that pool takes the memory back afterwards, when it is trimmed, closed or out of memory.
@@ -54,7 +55,8 @@ type Child struct {
 // AddChild implements [Parent].
 func (p *Pool[P]) AddChild(child Child) (remove func()) { return addTo(&p.engine, &p.children, &child) }
 
-type privacy struct {
+// privateState is what the engine of a Private pool has beyond that of a Pool.
+type privateState struct {
 	number         int
 	chunks         *chunks
 	noSplit, yield bool
@@ -68,11 +70,11 @@ var lastPrivate atomic.Int64
 // NewPrivate makes a private pool that takes chunks from upstream, which is usually the program's ordinary pool.
 func NewPrivate[P mr.Pointer](upstream mr.MemoryResource[P], opts PrivateOptions) (*Private[P], error) {
 	p := new(Private[P])
-	c, err := p.overChunks(upstream, Options{MaxSize: opts.MaxSize})
+	c, err := p.initChunks(upstream, Options{MaxSize: opts.MaxSize})
 	if err != nil {
 		return nil, err
 	}
-	p.private = &privacy{number: int(lastPrivate.Add(1)), chunks: c, noSplit: opts.NoSplit, yield: opts.Yield}
+	p.private = &privateState{number: int(lastPrivate.Add(1)), chunks: c, noSplit: opts.NoSplit, yield: opts.Yield}
 	p.properties.Ending, p.properties.ServesGraphs = max(p.properties.Ending, mr.EndsOnRequest), true
 	if parent, ok := mr.As[Parent](upstream); ok {
 		p.mu.Lock() // the parent may call at once
@@ -105,8 +107,9 @@ func (p *Private[P]) Number() int { return p.private.number }
 // Graphs returns how many graphs use the pool: those that have allocated or freed in it, and are open or still running.
 func (p *Private[P]) Graphs() int { return len(p.private.graphs.Graphs()) }
 
-// inGraphs reports whether any graph that has used the pool may still run. If none may, all chunks serve anyone again.
-func (e *engine) inGraphs() bool {
+// usedByGraphs reports whether any graph that has used the pool may still run. If none may, it clears the chunks'
+// captured flags, so that they serve any request again.
+func (e *engine) usedByGraphs() bool {
 	if e.private == nil {
 		return false
 	}
@@ -124,25 +127,25 @@ func (e *engine) inGraphs() bool {
 
 // noteGraphs brings a private pool's graphs up to date before a call on s, and returns the fence of s's graph, if any.
 func (e *engine) noteGraphs(s *mr.Stream) (mr.Fence, error) {
-	if e.inGraphs(); e.private == nil || !s.Capturing() {
+	if e.usedByGraphs(); e.private == nil || !s.Capturing() {
 		return mr.Fence{}, nil
 	}
-	e.holdOutsideFrees(e.laneOf(s))
+	e.holdFreesBeforeCapture(e.cacheOf(s))
 	e.private.graphs.Join(s, 0, 0)
 	return s.ReuseFence()
 }
 
-// holdOutsideFrees keeps a capturing lane's blocks from the capture if work from before it may still use them.
-// The graph may be launched on another stream, which does not follow that work.
-func (e *engine) holdOutsideFrees(ln *lane) {
-	f := ln.outside
-	ln.outside = mr.Fence{}
+// holdFreesBeforeCapture makes the blocks in a capturing stream's cache pending, if work from before the capture may
+// still use them. The graph may be launched on another stream, which does not follow that work.
+func (e *engine) holdFreesBeforeCapture(cache *streamCache) {
+	f := cache.lastUncapturedFree
+	cache.lastUncapturedFree = mr.Fence{}
 	if done, _ := f.Done(); done { // one that cannot be read may still run
 		return
 	}
-	for id := range e.table.From(ln.heap, 0) {
+	for id := range e.table.From(cache.heap, 0) {
 		e.table.Hold(id)
-		e.holdUntil(f, id, ln.stream)
+		e.holdUntil(f, id, cache.stream)
 	}
 }
 
@@ -156,13 +159,13 @@ func (e *engine) noteCaptured(id blocks.ID, s *mr.Stream) {
 
 // noteFreed makes later launches follow the work on a block that is being freed behind f, if they may write to it.
 func (e *engine) noteFreed(id blocks.ID, s *mr.Stream, f mr.Fence) {
-	if e.graphsForbid(e.table.At(id).Addr, s) {
+	if e.launchMayOverwrite(e.table.At(id).Addr, s) {
 		e.private.graphs.Follow(f)
 	}
 }
 
-// graphsForbid reports whether a launch might overwrite a block at addr that is allocated on s.
-func (e *engine) graphsForbid(addr int, s *mr.Stream) bool {
+// launchMayOverwrite reports whether a graph's launch might overwrite a block at addr that is allocated on s.
+func (e *engine) launchMayOverwrite(addr int, s *mr.Stream) bool {
 	return e.private != nil && !s.Capturing() && e.private.chunks.chunkAt(addr).captured
 }
 
@@ -178,8 +181,8 @@ func (e *engine) awaitGraphs(ctx context.Context) error {
 	return e.waitOnHost(ctx, graphs...)
 }
 
-// outlivesClose reports whether a pool upstream will finish closing this one.
-func (e *engine) outlivesClose() bool { return e.private != nil && e.private.leaveParent != nil }
+// hasParent reports whether the pool is private and still registered with a Parent, which will finish closing it.
+func (e *engine) hasParent() bool { return e.private != nil && e.private.leaveParent != nil }
 
 func (e *engine) trimChildren(ctx context.Context) (err error) {
 	for _, child := range e.children {
@@ -193,7 +196,7 @@ func (e *engine) trimChildren(ctx context.Context) (err error) {
 func (e *engine) yield() bool {
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	if !e.closed && !e.private.yield || e.inGraphs() {
+	if !e.closed && !e.private.yield || e.usedByGraphs() {
 		return false
 	}
 	before := e.stats.Reserved.Current
@@ -204,7 +207,7 @@ func (e *engine) yield() bool {
 
 // leaveParent lets the parent forget a private pool that is closed and empty.
 func (e *engine) leaveParent() {
-	if !e.outlivesClose() || !e.closed || e.stats.Reserved.Current > 0 {
+	if !e.hasParent() || !e.closed || e.stats.Reserved.Current > 0 {
 		return
 	}
 	leave := e.private.leaveParent

@@ -18,7 +18,7 @@ import (
 	"github.com/gpumr/gpumr/mr/pool"
 )
 
-// A remedy that returns at once and changes nothing would make AllocateContext spin for ever.
+// A wait function that returns at once and changes nothing would make AllocateContext spin for ever.
 func TestFinishedWorkIsNothingToWaitFor(t *testing.T) {
 	eachBacking(t, func(t *testing.T, build maker[device.Ptr]) {
 		r := capped(t, build, 4*mib)

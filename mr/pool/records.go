@@ -1,7 +1,8 @@
 package pool
 
-// The block table knows only a block's place. A block that has more to it, an export or a claim, also has a record, and
-// a flag in its tag that sends its free to the slow path. In a pool that an owner can end, every block has one.
+// The engine's blocks.Table holds only a block's place and layout. A block with an export or a claim also has a record
+// in engine.records, and a flag in its tag that sends its free to the slow path. In a pool whose blocks an owner can
+// end, every live block has a record.
 
 import (
 	"errors"
@@ -37,7 +38,7 @@ func (e *engine) Export(addr driver.Addr, until mr.Fence) ([]mr.Mapping, error) 
 	if err := e.ready(); err != nil {
 		return nil, err
 	}
-	id := e.holding(int(addr))
+	id := e.blockContaining(int(addr))
 	if id == 0 {
 		return nil, fmt.Errorf("%w: %#x is in no live block of the pool", mr.ErrInvalidPointer, uintptr(addr))
 	}
@@ -58,7 +59,7 @@ func (e *engine) Export(addr driver.Addr, until mr.Fence) ([]mr.Mapping, error) 
 		e.mu.Lock()
 		defer e.mu.Unlock()
 		e.exports--
-		e.drainIfClosed()
+		e.finishClose()
 		return nil
 	})
 	_, err = e.records.Export(addr, until)
@@ -70,7 +71,7 @@ var errSharedWithGraph = fmt.Errorf("%w: another graph of the private pool may o
 // Uses implements [mr.UseReporter].
 func (e *engine) Uses(addr driver.Addr) (mr.Fence, error) { return e.records.Uses(addr) }
 
-// Claim implements [mr.Owner]. An ordinary pool ends blocks only when an owner below it ends their chunk.
+// Claim implements [mr.Owner]. A pool ends blocks when an owner below it ends their chunk, and at [Private.Restore].
 func (e *engine) Claim(c mr.Claim) error {
 	if !e.properties.Owned() {
 		return mr.ErrUnsupported
@@ -80,7 +81,7 @@ func (e *engine) Claim(c mr.Claim) error {
 
 // endChunk is called, without the lock, by an owner below that is ending a chunk. It ends the blocks in the chunk, and
 // gives the chunk back behind the work on them. If some block stays live or pending, so does the chunk.
-func (c *chunks) endChunk(ch *chunk, owners *mr.Stream) (err error) {
+func (c *chunks) endChunk(ch *chunk, ownerStream *mr.Stream) (err error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if !c.has(ch) {
@@ -89,10 +90,10 @@ func (c *chunks) endChunk(ch *chunk, owners *mr.Stream) (err error) {
 	live := c.liveIn(ch)
 	c.unlocked(func() {
 		for _, b := range live {
-			err = errors.Join(err, c.endBlock(address(b.Addr), owners))
+			err = errors.Join(err, c.endBlock(address(b.Addr), ownerStream))
 		}
 	})
-	if err = errors.Join(err, c.collectPending(true)); err != nil || !c.has(ch) || c.inGraphs() {
+	if err = errors.Join(err, c.collectPending(true)); err != nil || !c.has(ch) || c.usedByGraphs() {
 		return err
 	}
 	var uses mr.Uses
@@ -107,20 +108,20 @@ func (c *chunks) endChunk(ch *chunk, owners *mr.Stream) (err error) {
 		}
 		uses.AddFence(f)
 	}
-	on, err := uses.EndStream(c.dev, c.kind, nil, owners)
+	on, err := uses.EndStream(c.dev, c.kind, nil, ownerStream)
 	if err != nil {
 		return err
 	}
 	return c.giveBack(ch, on)
 }
 
-// endBlock is called without the lock.
-func (e *engine) endBlock(p address, owners *mr.Stream) error {
-	if handled, err := e.records.End(p, owners); handled {
+// endBlock has a block's claimant free the block, or frees an unclaimed block itself. It is called without the lock.
+func (e *engine) endBlock(p address, ownerStream *mr.Stream) error {
+	if handled, err := e.records.End(p, ownerStream); handled {
 		return err
 	}
 	block, note, _ := e.records.Lookup(p)
-	on, err := new(mr.Uses).EndStream(e.dev, e.kind, note.stream, owners)
+	on, err := new(mr.Uses).EndStream(e.dev, e.kind, note.stream, ownerStream)
 	if err != nil {
 		return err
 	}

@@ -1,7 +1,7 @@
 package pool
 
-// The top of the ladder. A request that found nothing tries again if another goroutine was just then growing the pool,
-// or if a private pool or a pressure callback gives something up. Failing that, its error says what would help.
+// A request that found no memory tries again if another goroutine was just then calling the upstream, or if a private
+// pool or a pressure callback gives something up. Failing that, the request's error says what would help.
 
 import (
 	"cmp"
@@ -18,8 +18,9 @@ import (
 // maxTries ends a request whose callbacks keep claiming to have helped.
 const maxTries = 16
 
-// errOvertaken says that a stream began a capture just as its blocks were being taken. Another try leaves it alone.
-var errOvertaken = fmt.Errorf("%w: a stream with freed blocks began a capture", errFull)
+// errCaptureBegan says that a stream began a capture just as its blocks were being taken. The next try skips that
+// stream's cache.
+var errCaptureBegan = fmt.Errorf("%w: a stream with freed blocks began a capture", errFull)
 
 // OnPressure adds a callback for when the pool is about to refuse a request of size bytes. It reports whether it freed
 // anything, in which case the pool tries again, up to 16 times. Callbacks run in the order they were added, on the
@@ -28,7 +29,7 @@ func (p *Pool[P]) OnPressure(callback func(size int) (freed bool)) (remove func(
 	if callback == nil {
 		return func() {}
 	}
-	return addTo(&p.engine, &p.relief, &callback)
+	return addTo(&p.engine, &p.onPressure, &callback)
 }
 
 // addTo takes the lock, and adds an item to one of the engine's lists until remove is called. The list is copied, since
@@ -44,14 +45,16 @@ func addTo[T any](e *engine, list *[]*T, item *T) (remove func()) {
 	}
 }
 
-// insist climbs the ladder for as long as there is a reason to.
-func (e *engine) insist(r *request) (blocks.ID, error) {
+// findWithRetries calls findOrGrow, up to maxTries times, until it returns a held block. It tries again only if a
+// capture got in the way, an upstream call has returned, or a child or a pressure callback has freed memory.
+func (e *engine) findWithRetries(r *request) (blocks.ID, error) {
 	for try := 1; ; try++ {
-		id, err := e.climb(r)
+		id, err := e.findOrGrow(r)
 		if !errors.Is(err, mr.ErrOutOfMemory) {
 			return id, err
 		}
-		if try == maxTries || !errors.Is(err, errOvertaken) && !e.awaitTransit(r, err) && !e.relieve(r.want) {
+		if try == maxTries ||
+			!errors.Is(err, errCaptureBegan) && !e.awaitRoomFromUpstream(r, err) && !e.askForMemory(r.want) {
 			return 0, e.refusal(r, err)
 		}
 		if err := e.ready(); err != nil {
@@ -60,9 +63,10 @@ func (e *engine) insist(r *request) (blocks.ID, error) {
 	}
 }
 
-// relieve asks private pools and then callbacks for memory, until one gives some.
-func (e *engine) relieve(size int) (freed bool) {
-	children, callbacks := e.children, e.relief
+// askForMemory calls the private pools over this one and then the pressure callbacks, with the lock released, until one
+// of them frees memory.
+func (e *engine) askForMemory(size int) (freed bool) {
+	children, callbacks := e.children, e.onPressure
 	e.unlocked(func() {
 		freed = slices.ContainsFunc(children, func(child *Child) bool { return child.Yield() }) ||
 			slices.ContainsFunc(callbacks, func(callback *func(int) bool) bool { return (*callback)(size) })
@@ -73,7 +77,7 @@ func (e *engine) relieve(size int) (freed bool) {
 // refusal returns the error for a request that failed for the given cause.
 func (e *engine) refusal(r *request, cause error) error {
 	e.stats.Failures++
-	refusal := &mr.OutOfMemoryError{Layer: "pool", Err: r.trouble}
+	refusal := &mr.OutOfMemoryError{Layer: "pool", Err: r.fenceErr}
 	room := 0 // what growth could add
 	if below, ok := errors.AsType[*mr.OutOfMemoryError](cause); ok {
 		*refusal = *below
@@ -92,28 +96,29 @@ func (e *engine) refusal(r *request, cause error) error {
 	now := e.snapshot()
 	refusal.Requested, refusal.Live, refusal.Pending = r.want, now.Live.Current, now.Pending
 	refusal.Cached, refusal.LargestFree = now.Cached, now.LargestFree
-	if !r.desperate || r.size-room > now.Cached+now.Pending+e.transit.incoming {
+	if !r.growthFailed || r.size-room > now.Cached+now.Pending+e.calls.incoming {
 		return refusal
 	}
-	if remedy := e.remedy(r, now); remedy != nil {
-		refusal.Wait = remedy
+	if wait := e.waitFunc(r, now); wait != nil {
+		refusal.Wait = wait
 	}
-	refusal.Err = cmp.Or(refusal.Err, r.trouble)
+	refusal.Err = cmp.Or(refusal.Err, r.fenceErr)
 	refusal.PagingHelps = e.backing.pageSize() == 0 && e.kind == mr.DeviceMemory && e.private == nil &&
 		refusal.Wait == nil && r.size-room <= now.Cached && now.Fragmented > 0
 	return refusal
 }
 
-// remedy returns what a caller who can block should do before trying again, or nil.
-func (e *engine) remedy(r *request, now mr.Stats) func(context.Context) error {
+// waitFunc returns the Wait function of r's error, or nil if waiting would not help. A caller who can block runs that
+// function, without the lock, before trying again.
+func (e *engine) waitFunc(r *request, now mr.Stats) func(context.Context) error {
 	var wait func(context.Context) error
 	switch {
-	case r.behindTransit && e.transit.calls > 0:
-		wait = e.transit.waiter()
+	case r.upstreamMayHelp && e.calls.count > 0:
+		wait = e.calls.waiter()
 	case now.Cached > now.Fragmented && e.backing.shrinkWaits():
 		wait = e.giveBackIdle
 	default:
-		r.trouble = cmp.Or(r.trouble, e.queueSeals())
+		r.fenceErr = cmp.Or(r.fenceErr, e.queueOldFences())
 		if wait = e.pending.Waiter(); wait == nil {
 			return nil
 		}

@@ -4,7 +4,7 @@ package pool
 // block are ever taken, so nothing that is live, exported or held for a graph moves.
 //
 // Where a page may have two addresses, it can move while earlier work still uses the old one: the new owner's stream
-// waits for that work, and the old address stays mapped until it is done. Elsewhere only clean pages move.
+// waits for that work, and the old address stays mapped until the work is done. Elsewhere only idle pages move.
 
 import (
 	"cmp"
@@ -27,15 +27,15 @@ func (p *pages) releasable(run blocks.Run) int {
 	return to - from
 }
 
-// takesBusy excludes a volatile stream, which has no fence to cover what is left over of a moved page.
-func (p *pages) takesBusy(s *mr.Stream) bool { return p.alias && s != nil && !s.Volatile() }
+// canMoveBusy excludes a volatile stream, which has no fence to cover what is left over of a moved page.
+func (p *pages) canMoveBusy(s *mr.Stream) bool { return p.alias && s != nil && !s.Volatile() }
 
-// donors returns the free blocks whose pages could move to s, and how many pages that is. Clean blocks come first and
-// other streams' last. Among each, large holes come first, which makes the fewest gaps.
-func (p *pages) donors(s *mr.Stream) (donors []blocks.ID, count int) {
-	add := func(ln *lane) {
+// movableBlocks returns the free blocks whose pages could move to s, and how many pages that is. Idle blocks come first
+// and other streams' last. Within each cache, large blocks come first, which makes the fewest gaps.
+func (p *pages) movableBlocks(s *mr.Stream) (donors []blocks.ID, count int) {
+	add := func(cache *streamCache) {
 		before := len(donors)
-		for id := range p.table.From(ln.heap, p.size) {
+		for id := range p.table.From(cache.heap, p.size) {
 			b := p.table.At(id)
 			if from, to := p.wholePages(b.Addr, b.End()); to > from {
 				donors, count = append(donors, id), count+(to-from)/p.size
@@ -43,21 +43,22 @@ func (p *pages) donors(s *mr.Stream) (donors []blocks.ID, count int) {
 		}
 		slices.Reverse(donors[before:])
 	}
-	add(p.clean)
-	if !p.takesBusy(s) {
+	add(p.idle)
+	if !p.canMoveBusy(s) {
 		return donors, count
 	}
-	own := p.laneOf(s)
+	own := p.cacheOf(s)
 	add(own)
-	for _, ln := range p.all {
-		if ln != own && ln != p.clean && p.canWaitFor(ln.heap.Young(), s) {
-			add(ln)
+	for _, cache := range p.caches {
+		if cache != own && cache != p.idle && p.canWaitFor(cache.heap.Young(), s) {
+			add(cache)
 		}
 	}
 	return donors, count
 }
 
-// evict adds pages from donors to supply until it has need of them, and orders s after the work on those pages.
+// evict adds pages of the donor blocks to supply until its length is need, and orders s after the work on those pages.
+// The donors must have enough pages.
 func (p *pages) evict(supply []driver.Page, need int, donors []blocks.ID, s *mr.Stream) ([]driver.Page, error) {
 	if len(supply) == need {
 		return supply, nil
@@ -77,7 +78,7 @@ func (p *pages) evict(supply []driver.Page, need int, donors []blocks.ID, s *mr.
 		supply = append(supply, taken...)
 		p.stats.Moved += len(taken) * p.size
 	}
-	if err := p.tidy(); err != nil && !p.alias {
+	if err := p.unmapAndRelease(); err != nil && !p.alias {
 		return supply, err
 	}
 	return supply, nil
@@ -107,23 +108,24 @@ func (p *pages) makeStale(id blocks.ID, f mr.Fence) []driver.Page {
 	return under
 }
 
-func (p *pages) loosen(unwanted []driver.Page) {
-	p.loose = append(p.loose, unwanted...)
+// releaseLater lists pages for unmapAndRelease to release.
+func (p *pages) releaseLater(unwanted []driver.Page) {
+	p.unwanted = append(p.unwanted, unwanted...)
 	p.stats.Pending += len(unwanted) * p.size
 	if f := p.stale.Fence(); len(unwanted) > 0 && f != (mr.Fence{}) { // the pages go only once they are unmapped
 		p.pending.Add(f, pendingBlock{})
 	}
 }
 
-// tidy unmaps the stale blocks whose work is done, and releases the loose pages that are then mapped nowhere.
-func (p *pages) tidy() (err error) {
+// unmapAndRelease unmaps the stale blocks whose work is done, and releases the unwanted pages that are mapped nowhere.
+func (p *pages) unmapAndRelease() (err error) {
 	err = p.stale.SweepAll(func(id blocks.ID) { p.unmappable = append(p.unmappable, id) })
 	p.unmappable = slices.DeleteFunc(p.unmappable, func(id blocks.ID) bool {
 		failure := p.unmap(id)
 		err = cmp.Or(err, failure)
 		return failure == nil
 	})
-	p.loose = slices.DeleteFunc(p.loose, func(page driver.Page) bool {
+	p.unwanted = slices.DeleteFunc(p.unwanted, func(page driver.Page) bool {
 		if p.staleUses[page] > 0 {
 			return false
 		}
@@ -157,21 +159,21 @@ func (p *pages) unmap(id blocks.ID) error {
 }
 
 func (p *pages) shrink(keep int) error {
-	donors, _ := p.donors(nil)
+	donors, _ := p.movableBlocks(nil)
 	for _, id := range donors {
-		excess := p.stats.Reserved.Current - len(p.loose)*p.size - keep
+		excess := p.stats.Reserved.Current - len(p.unwanted)*p.size - keep
 		if excess <= 0 {
 			break
 		}
-		p.loosen(p.takePages(id, units.RoundUp(excess, p.size)/p.size, mr.Fence{}))
+		p.releaseLater(p.takePages(id, units.RoundUp(excess, p.size)/p.size, mr.Fence{}))
 	}
-	if err := p.tidy(); err != nil || !p.closed || p.stats.Reserved.Current > 0 || p.span == 0 {
+	if err := p.unmapAndRelease(); err != nil || !p.closed || p.stats.Reserved.Current > 0 || p.span == 0 {
 		return err
 	}
 	return p.giveBackRange()
 }
 
-// giveBackRange is the last act of a closed pool.
+// giveBackRange frees the addresses and the device's context of a pool that is closed and has no pages left.
 func (p *pages) giveBackRange() (err error) {
 	if err := p.pager.Unreserve(driver.Addr(p.base), p.span); err != nil {
 		return err

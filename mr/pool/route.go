@@ -26,7 +26,8 @@ func Route[P mr.Pointer](rest mr.MemoryResource[P], bins ...Bin[P]) (mr.MemoryRe
 	below := 0
 	for _, bin := range r.bins {
 		if bin.MaxSize <= below {
-			return nil, fmt.Errorf("%w: the bin size %d is not positive, or is repeated", mr.ErrInvalidLayout, bin.MaxSize)
+			return nil, fmt.Errorf("%w: the bin size %d is not positive, or is repeated",
+				mr.ErrInvalidLayout, bin.MaxSize)
 		}
 		below = bin.MaxSize
 		if err := r.add(bin.Resource); err != nil {
@@ -80,7 +81,8 @@ func (r *router[P]) Deallocate(p P, l mr.Layout, s *mr.Stream) error {
 
 func (r *router[P]) Upstreams() []mr.Link { return r.links }
 
-// find returns the first target that has a live block at p, which is its own if a bin takes its chunks from a later one.
+// find returns the first target that has a live block at p. If a bin takes its chunks from a later target, that is the
+// bin.
 func (r *router[P]) find(p P) (target int, block mr.Block[P], found bool) {
 	for i, candidate := range r.targets {
 		if block, found := mr.Lookup(candidate, p); found {

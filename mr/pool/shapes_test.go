@@ -91,7 +91,9 @@ func TestArenaAllocatesWithNoDriverCallAndNoGoAllocation(t *testing.T) {
 	dev, gpu := mrtest.Device(t)
 	s, arena := mrtest.Stream(t, dev), closedAtEnd(pool.NewArena(device.New(dev), units.MiB))(t)
 	calls, l := gpu.Calls(), mr.Layout{Size: 8}
-	assert.Zero(t, testing.AllocsPerRun(100, func() { must.Do(arena.Deallocate(must.Get(arena.Allocate(l, s)), l, s)) }))
+	assert.Zero(t, testing.AllocsPerRun(100, func() {
+		must.Do(arena.Deallocate(must.Get(arena.Allocate(l, s)), l, s))
+	}))
 	assert.Equal(t, calls, gpu.Calls())
 }
 

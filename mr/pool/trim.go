@@ -1,6 +1,6 @@
 package pool
 
-// Memory goes back only once it is clean. Trim and Close wait for that.
+// Memory goes back only once it is idle: no work uses it any more. Trim and Close wait for that.
 
 import (
 	"cmp"
@@ -12,7 +12,7 @@ import (
 	"github.com/gpumr/gpumr/mr"
 )
 
-// Trim gives back idle memory until at most keep bytes are reserved, or none is idle. It waits for the work behind
+// Trim gives back free memory until at most keep bytes are reserved, or none is free. It waits for the work behind
 // earlier frees if it must, until ctx ends. It leaves alone what graphs, exports and capturing streams hold.
 func (e *engine) Trim(ctx context.Context, keep int) error {
 	if keep < 0 {
@@ -38,10 +38,10 @@ func (e *engine) trim(ctx context.Context, keep int) error {
 			err = errors.Join(err, e.collect(nil, true))
 		}
 		err = errors.Join(err, e.shrinkContext(ctx, keep))
-		if err != nil || round == waits || e.stats.Reserved.Current <= keep || e.inGraphs() {
+		if err != nil || round == waits || e.stats.Reserved.Current <= keep || e.usedByGraphs() {
 			return err
 		}
-		if err := e.queueSeals(); err != nil || e.pending.Waiter() == nil {
+		if err := e.queueOldFences(); err != nil || e.pending.Waiter() == nil {
 			return err
 		}
 		if err := e.waitOnHost(ctx, e.pending.Fence()); err != nil {
@@ -50,7 +50,8 @@ func (e *engine) trim(ctx context.Context, keep int) error {
 	}
 }
 
-// shrinkContext shrinks. Where the driver's free waits for the device and cannot be cancelled, it does the waiting.
+// shrinkContext is backing.shrink with a context. Where the driver's free waits for the device and cannot be cancelled,
+// shrinkContext first waits for the device itself.
 func (e *engine) shrinkContext(ctx context.Context, keep int) (err error) {
 	if ctx.Done() != nil && e.stats.Reserved.Current > keep && e.backing.shrinkWaits() {
 		e.unlocked(func() { _ = e.dev.AwaitIdle(ctx) }) // any failure but the context's will be the free's too
@@ -75,8 +76,8 @@ func (e *engine) waitOnHost(ctx context.Context, fences ...mr.Fence) (err error)
 // close the upstream. It is repeatable.
 //
 // Live blocks are reported in the error. They stay valid, and the rest of the memory goes back when the last is freed,
-// in a Deallocate that may then wait. Memory that an open graph or an export holds is reported too; after closing such a
-// graph, call Close again.
+// in a Deallocate that may then wait. Memory that an open graph or an export holds is reported too; after closing such
+// a graph, call Close again.
 func (e *engine) Close() error {
 	if e.stopIdleTimer != nil {
 		e.stopIdleTimer()
@@ -84,9 +85,9 @@ func (e *engine) Close() error {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	e.closed = true
-	clear(e.quick[:])
-	for e.transit.calls > 0 {
-		if !e.awaitReturn() {
+	clear(e.fastCaches[:])
+	for e.calls.count > 0 {
+		if !e.awaitUpstreamCall() {
 			break
 		}
 	}
@@ -94,7 +95,7 @@ func (e *engine) Close() error {
 	switch {
 	case e.table.Count.Current > 0:
 		return errors.Join(err, e.snapshot().CheckClose("pool"))
-	case err == nil && e.stats.Reserved.Current > 0 && !e.outlivesClose():
+	case err == nil && e.stats.Reserved.Current > 0 && !e.hasParent():
 		return fmt.Errorf("the pool was closed while a graph or another process holds %s of it",
 			units.Format(e.stats.Reserved.Current))
 	}

@@ -34,7 +34,7 @@ func (p *pool) trim(keep int) {
 	if p.reserved > keep {
 		excess := p.reserved - max(keep, p.needed())
 		p.reserved -= excess
-		p.chip.used -= excess
+		p.physical.used -= excess
 	}
 }
 
@@ -55,15 +55,15 @@ func (d *device) addPool(p *pool) (driver.Pool, error) {
 }
 
 func (d *device) NewPool(keep int) (driver.Pool, error) {
-	return ask(d, CallNewPool, 0, func() (driver.Pool, error) { return d.addPool(&pool{keep: keep}) })
+	return serveValue(d, CallNewPool, 0, func() (driver.Pool, error) { return d.addPool(&pool{keep: keep}) })
 }
 
 func (d *device) DefaultPool() (driver.Pool, error) {
-	return ask(d, CallDefaultPool, 0, func() (_ driver.Pool, err error) {
-		if d.chip.defaultPool == 0 {
-			d.chip.defaultPool, err = d.addPool(&pool{isDefault: true})
+	return serveValue(d, CallDefaultPool, 0, func() (_ driver.Pool, err error) {
+		if d.physical.defaultPool == 0 {
+			d.physical.defaultPool, err = d.addPool(&pool{isDefault: true})
 		}
-		return d.chip.defaultPool, err
+		return d.physical.defaultPool, err
 	})
 }
 
@@ -98,7 +98,7 @@ func (d *device) PoolReserved(h driver.Pool) (reserved int, err error) {
 func (d *device) asyncStream(h driver.Stream) (*stream, error) {
 	s, err := d.stream(h)
 	if err == nil && s.capture != nil {
-		return nil, d.gpu.spoil(s.capture, "%v is capturing", s)
+		return nil, d.gpu.invalidate(s.capture, "%v is capturing", s)
 	}
 	return s, err
 }
@@ -131,7 +131,7 @@ func (d *device) AllocAsync(h driver.Pool, size int, on driver.Stream) (addr dri
 
 // makeRoom finds size bytes for s: idle ones, those that s is freeing, new ones, and last those of other streams.
 func (d *device) makeRoom(p *pool, size int, s *stream) error {
-	free := d.chip.info.Memory - d.chip.used
+	free := d.physical.free()
 	if short := p.live + size - p.reserved; short > free {
 		return d.charge(short)
 	}
@@ -164,7 +164,7 @@ func (d *device) FreeAsync(addr driver.Addr, on driver.Stream) error {
 		if err != nil {
 			return err
 		}
-		if u, ok := g.outlasting(r, s); ok {
+		if u, ok := g.unorderedUse(r, s); ok {
 			return g.misuse(nil, "the free of %#x on %v is not ordered after the %v", addr, s, u)
 		}
 		g.dropRegion(r)

@@ -115,8 +115,8 @@ func (g *GPU) begin(c Call) {
 	g.counts[AnyCall]++
 }
 
-// askGPU serves a call on the back end, under the lock.
-func askGPU[T any](g *GPU, c Call, serve func() (T, error)) (none T, err error) {
+// serveGPU serves a call on the back end, under the lock.
+func serveGPU[T any](g *GPU, c Call, serve func() (T, error)) (none T, err error) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	g.begin(c)
@@ -129,8 +129,8 @@ func askGPU[T any](g *GPU, c Call, serve func() (T, error)) (none T, err error) 
 	return serve()
 }
 
-// ask serves a call on a device, under the lock. The size is what [Fault.MinSize] looks at.
-func ask[T any](d *device, c Call, size int, serve func() (T, error)) (result T, err error) {
+// serveValue is device.serve for a call with a result.
+func serveValue[T any](d *device, c Call, size int, serve func() (T, error)) (result T, err error) {
 	err = d.serve(c, size, func() (err error) {
 		result, err = serve()
 		return err
@@ -138,16 +138,16 @@ func ask[T any](d *device, c Call, size int, serve func() (T, error)) (result T,
 	return result, err
 }
 
-// serve is ask for a call with no result.
+// serve serves a call on a device, under the lock. The size is what [Fault.MinSize] looks at.
 func (d *device) serve(c Call, size int, serve func() error) error {
 	g := d.gpu
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	g.begin(c)
-	if d.closed || d.chip.references == 0 {
-		return g.misuse(driver.ErrClosed, "device %d is closed", d.chip.info.Ordinal)
+	if d.closed || d.physical.references == 0 {
+		return g.misuse(driver.ErrClosed, "device %d is closed", d.physical.info.Ordinal)
 	}
-	fault := g.injected(d.chip, size)
+	fault := g.injected(d.physical, size)
 	if fault == nil {
 		return serve()
 	}

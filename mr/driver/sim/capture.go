@@ -9,11 +9,11 @@ import (
 
 // A capture gathers work in the order of the calls, which is an order that a graph may run it in.
 type capture struct {
-	origin *stream
-	works  []work
-	ticks  []tick               // of each piece of work, counted as in progress
-	after  map[*stream]progress // for each stream in it, what its next work comes after
-	spoilt error
+	origin  *stream
+	works   []work
+	ticks   []tick               // for each piece of work, its stream and its number in that stream's progress
+	after   map[*stream]progress // for each stream in it, what its next work comes after
+	invalid error
 }
 
 // A progress counts the captured work of each stream.
@@ -32,7 +32,7 @@ type graph struct {
 
 func (c *capture) point(s *stream) *capturePoint { return &capturePoint{c, maps.Clone(c.after[s])} }
 
-func (c *capture) admit(s *stream) {
+func (c *capture) addStream(s *stream) {
 	s.capture, c.after[s] = c, progress{}
 }
 
@@ -43,16 +43,16 @@ func (c *capture) end() {
 	c.after = nil
 }
 
-// spoil reports a call that invalidates a capture, and marks the capture as invalid.
-func (g *GPU) spoil(c *capture, format string, args ...any) error {
-	c.spoilt = g.misuse(driver.ErrCapturing, format, args...)
-	return c.spoilt
+// invalidate reports a call that a capture forbids as misuse, and marks the capture as invalid.
+func (g *GPU) invalidate(c *capture, format string, args ...any) error {
+	c.invalid = g.misuse(driver.ErrCapturing, format, args...)
+	return c.invalid
 }
 
 func (g *GPU) record(s *stream, works ...work) error {
 	c := s.capture
-	if c.spoilt != nil {
-		return g.refuse(driver.ErrCapturing, "the capture is spoilt: %v", c.spoilt)
+	if c.invalid != nil {
+		return g.refuse(driver.ErrCapturing, "the capture is spoilt: %v", c.invalid)
 	}
 	c.after[s][s]++
 	for _, w := range works {
@@ -89,10 +89,10 @@ func (g *GPU) joinCapture(s *stream, p *capturePoint) error {
 	case c.after == nil:
 		return g.misuse(driver.ErrCapturing, "the event was recorded in a capture that has ended")
 	case s.capture == nil:
-		c.admit(s)
+		c.addStream(s)
 	case s.capture != c:
-		c.spoilt = g.spoil(s.capture, "%v is in another capture than the event", s)
-		return c.spoilt
+		c.invalid = g.invalidate(s.capture, "%v is in another capture than the event", s)
+		return c.invalid
 	}
 	for other, n := range p.after {
 		c.after[s][other] = max(c.after[s][other], n)
@@ -108,7 +108,7 @@ func (d *device) BeginCapture(on driver.Stream) error {
 		case s.capture != nil:
 			return d.gpu.misuse(driver.ErrCapturing, "%v is already capturing", s)
 		}
-		(&capture{origin: s, after: map[*stream]progress{}}).admit(s)
+		(&capture{origin: s, after: map[*stream]progress{}}).addStream(s)
 		return nil
 	})
 }
@@ -127,8 +127,8 @@ func (d *device) EndCapture(on driver.Stream) (h driver.Graph, err error) {
 		switch {
 		case c == nil || c.origin != s:
 			return g.misuse(nil, "%v began no capture", s)
-		case c.spoilt != nil:
-			return g.refuse(nil, "the capture is spoilt: %v", c.spoilt)
+		case c.invalid != nil:
+			return g.refuse(nil, "the capture is spoilt: %v", c.invalid)
 		}
 		for other, after := range c.after {
 			if c.after[s][other] < after[other] {
@@ -152,7 +152,7 @@ func (d *device) Capturing(on driver.Stream) (capturing bool, err error) {
 func (d *device) Launch(h driver.Graph, on driver.Stream) error {
 	return d.onStream(CallLaunch, 0, on, func(s *stream) error {
 		g := d.gpu
-		gr, err := g.graphs.get(g, d.chip, h)
+		gr, err := g.graphs.get(g, d.physical, h)
 		if err != nil {
 			return err
 		}

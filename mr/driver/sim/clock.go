@@ -1,42 +1,46 @@
 package sim
 
-// Order comes in two strengths. Firm order is what the program asked for: its streams, its waits and its queries. It is
-// the same on every run, and alone orders the uses of one block. The rest is what the library happened to see or do,
-// such as a pool finding a free complete. That depends on timing, and orders only the reuse of memory.
+// Order comes in two strengths. Explicit order is what the program asked for: its streams, its waits and its queries.
+// It is the same on every run, and only it orders the uses of one block. Incidental order is what the library happened
+// to see or do, such as a pool finding a free complete. That depends on timing, and orders only the reuse of memory.
 
 import "slices"
 
-// A tick is a stream's work up to and including its nth piece, of which so many are firmly ordered.
+// A tick stands for the first n pieces of a stream's work. Its field explicit counts those in explicit order.
 type tick struct {
-	stream  *stream
-	n, firm int
+	stream      *stream
+	n, explicit int
 }
 
-// A sighting is how much of a stream's work the host knows to be complete.
-type sighting struct {
+// A hostProgress counts the pieces of a stream's work that the host has seen complete, and those that the program has
+// explicitly waited for.
+type hostProgress struct {
 	seen, awaited int
-	epoch         int // when seen last grew
+	epoch         int // GPU.epoch when seen was last updated
 }
 
-// firmlySeen counts all that was seen before a wait for a whole device, which mr owes to streams that it has forgotten.
-func (s *stream) firmlySeen() int {
-	if s.epoch < *s.chip.epoch {
+// explicitlySeen returns how many pieces of s's work the program has waited for. A wait for a whole device covers all
+// that was seen before it, since mr no longer waits for a closed stream whose work it has seen complete.
+func (s *stream) explicitlySeen() int {
+	if s.epoch < *s.physical.epoch {
 		return s.seen
 	}
 	return s.awaited
 }
 
-// spent reports whether the host knows all that the tick says.
-func (t tick) spent() bool { return t.n <= t.stream.seen && t.firm <= t.stream.firmlySeen() }
+// knownToHost reports whether the host already knows all that the tick says, so that clocks can drop the tick.
+func (t tick) knownToHost() bool {
+	return t.n <= t.stream.seen && t.explicit <= t.stream.explicitlySeen()
+}
 
 // before reports whether the work is complete before anything that is queued on s from now on. Nil is the host.
 func (t tick) before(s *stream) bool {
 	return t.n <= t.stream.seen || t.stream == s || s != nil && t.n <= s.after.of(t.stream).n
 }
 
-// firmlyBefore is before, by firm order alone.
-func (t tick) firmlyBefore(s *stream) bool {
-	return t.n <= t.stream.firmlySeen() || t.stream == s || s != nil && t.n <= s.after.of(t.stream).firm
+// explicitlyBefore is like before, but counts only explicit order.
+func (t tick) explicitlyBefore(s *stream) bool {
+	return t.n <= t.stream.explicitlySeen() || t.stream == s || s != nil && t.n <= s.after.of(t.stream).explicit
 }
 
 // A clock is a vector clock, with at most one tick for each stream. It never changes once made.
@@ -55,44 +59,46 @@ func (c clock) of(s *stream) tick {
 }
 
 func (c clock) join(other clock) clock {
-	if other.spent() {
+	if other.knownToHost() {
 		return c
 	}
-	joined := slices.DeleteFunc(append(make(clock, 0, len(c)+len(other)), c...), tick.spent)
+	joined := slices.DeleteFunc(append(make(clock, 0, len(c)+len(other)), c...), tick.knownToHost)
 	for _, t := range other {
 		switch i := slices.IndexFunc(joined, func(j tick) bool { return j.stream == t.stream }); {
 		case i >= 0:
-			joined[i].n, joined[i].firm = max(joined[i].n, t.n), max(joined[i].firm, t.firm)
-		case !t.spent():
+			joined[i].n, joined[i].explicit = max(joined[i].n, t.n), max(joined[i].explicit, t.explicit)
+		case !t.knownToHost():
 			joined = append(joined, t)
 		}
 	}
 	return joined
 }
 
-// loose returns the same work, with none of it firmly ordered.
-func (c clock) loose() clock {
+// incidental returns a clock of the same work, with none of it in explicit order.
+func (c clock) incidental() clock {
 	c = slices.Clone(c)
 	for i := range c {
-		c[i].firm = 0
+		c[i].explicit = 0
 	}
 	return c
 }
 
-func (c clock) spent() bool { return !slices.ContainsFunc(c, func(t tick) bool { return !t.spent() }) }
+func (c clock) knownToHost() bool {
+	return !slices.ContainsFunc(c, func(t tick) bool { return !t.knownToHost() })
+}
 
 // before reports whether all the work is complete before anything that is queued on s from now on.
 func (c clock) before(s *stream) bool {
 	return !slices.ContainsFunc(c, func(t tick) bool { return !t.before(s) })
 }
 
-// observe notes that the host has seen the work complete, and whether the program asked.
-func (c clock) observe(asked bool) {
+// observe notes that the host has seen the work complete. If explicit is set, the program asked.
+func (c clock) observe(explicit bool) {
 	for _, t := range c {
 		s := t.stream
-		s.sighting = sighting{max(s.seen, t.n), s.firmlySeen(), *s.chip.epoch}
-		if asked {
-			s.awaited = max(s.awaited, t.firm)
+		s.hostProgress = hostProgress{max(s.seen, t.n), s.explicitlySeen(), *s.physical.epoch}
+		if explicit {
+			s.awaited = max(s.awaited, t.explicit)
 		}
 	}
 }

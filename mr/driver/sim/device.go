@@ -6,13 +6,12 @@ import (
 	"github.com/gpumr/gpumr/mr/driver"
 )
 
-// A device is one open reference to a simulated device, whose shared state is a chip. Package driver documents its
-// methods.
+// A device is one open reference to a physicalDevice. Package driver documents its methods.
 type device struct {
-	gpu     *GPU
-	chip    *chip
-	adopted bool
-	closed  bool
+	gpu      *GPU
+	physical *physicalDevice
+	adopted  bool
+	closed   bool
 }
 
 var (
@@ -36,22 +35,22 @@ var (
 	} = (*device)(nil)
 )
 
-func (d *device) Info() driver.Info { return d.chip.info }
+func (d *device) Info() driver.Info { return d.physical.info }
 
 func (d *device) FreeMemory() (int, error) {
-	return ask(d, CallFreeMemory, 0, func() (int, error) { return d.chip.info.Memory - d.chip.used, nil })
+	return serveValue(d, CallFreeMemory, 0, func() (int, error) { return d.physical.free(), nil })
 }
 
 func (d *device) Do(f func() error) error {
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
 	g, id := d.gpu, goroutineID()
-	previous, err := ask(d, CallDo, 0, func() (*chip, error) {
+	previous, err := serveValue(d, CallDo, 0, func() (*physicalDevice, error) {
 		if f == nil {
 			return nil, g.misuse(nil, "the function is nil")
 		}
 		previous := g.current[id]
-		g.current[id] = d.chip
+		g.current[id] = d.physical
 		return previous, nil
 	})
 	if err != nil {
@@ -69,21 +68,21 @@ func (d *device) Do(f func() error) error {
 
 func (d *device) Close() error {
 	return d.serve(CallClose, 0, func() error {
-		g, c := d.gpu, d.chip
+		g, pd := d.gpu, d.physical
 		if d.closed = true; d.adopted {
 			return nil
 		}
-		if c.references--; c.references > 0 {
+		if pd.references--; pd.references > 0 {
 			return nil
 		}
-		c.peers = 0
-		if p := g.pools.lookup(c.defaultPool); p != nil {
+		pd.peers = 0
+		if p := g.pools.lookup(pd.defaultPool); p != nil {
 			p.freeing = nil
 			p.trim(0)
 		}
 		for _, o := range g.objects(new(Objects)) {
-			if o.chip == c && !c.wasLost {
-				return g.misuse(nil, "the context of device %d ends under a live %s", c.info.Ordinal, o.what)
+			if o.physical == pd && !pd.wasLost {
+				return g.misuse(nil, "the context of device %d ends under a live %s", pd.info.Ordinal, o.what)
 			}
 		}
 		return nil
@@ -92,27 +91,27 @@ func (d *device) Close() error {
 
 func (d *device) EnablePeer(peer driver.Device) error {
 	return d.serve(CallEnablePeer, 0, func() error {
-		other, err := d.sibling(peer)
+		other, err := d.physicalOf(peer)
 		if err != nil {
 			return err
 		}
-		if err := d.gpu.linked(d.chip, other); err != nil {
+		if err := d.gpu.linked(d.physical, other); err != nil {
 			return err
 		}
-		d.chip.peers |= other.bit()
+		d.physical.peers |= other.bit()
 		return nil
 	})
 }
 
-// sibling returns the chip of another open device of this simulator.
-func (d *device) sibling(other driver.Device) (*chip, error) {
+// physicalOf returns the physical device behind another open reference of this simulator.
+func (d *device) physicalOf(other driver.Device) (*physicalDevice, error) {
 	if o, ok := other.(*device); ok && o.gpu == d.gpu && !o.closed {
-		return o.chip, nil
+		return o.physical, nil
 	}
 	return nil, d.gpu.misuse(driver.ErrWrongDevice, "the other device is closed, or not of this simulator")
 }
 
-func (g *GPU) linked(a, b *chip) error {
+func (g *GPU) linked(a, b *physicalDevice) error {
 	if a != b && g.config.NoPeers {
 		return g.refuse(driver.ErrUnsupported, "devices %d and %d are not linked", a.info.Ordinal, b.info.Ordinal)
 	}

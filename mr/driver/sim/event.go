@@ -10,14 +10,14 @@ type event struct {
 	origin
 	flags    driver.EventFlags
 	last     *marker       // its last record, if that was outside a capture
-	captured *capturePoint // or else
+	captured *capturePoint // its last record, if that was in a capture
 	export   *export
 	foreign  bool // imported: its records are the exporter's
-	stamped  bool // mr says by itself when the program has waited for it
+	stamped  bool // mr tells its stamp when the program has waited, so a query proves nothing
 }
 
 func (d *device) NewEvent(flags driver.EventFlags) (driver.Event, error) {
-	return ask(d, CallNewEvent, 0, func() (driver.Event, error) {
+	return serveValue(d, CallNewEvent, 0, func() (driver.Event, error) {
 		if flags != 0 && flags != driver.Timed && flags != driver.Interprocess {
 			return 0, d.gpu.misuse(driver.ErrUnsupported, "event flags %#x", flags)
 		}
@@ -38,7 +38,7 @@ func (d *device) DestroyEvent(h driver.Event) error {
 func (d *device) Record(h driver.Event, on driver.Stream) error {
 	return d.onStream(CallRecord, 0, on, func(s *stream) error {
 		g := d.gpu
-		e, err := g.events.get(g, d.chip, h)
+		e, err := g.events.get(g, d.physical, h)
 		switch {
 		case err != nil:
 			return err
@@ -48,7 +48,7 @@ func (d *device) Record(h driver.Event, on driver.Stream) error {
 			e.last, e.captured = nil, s.capture.point(s)
 		default:
 			e.last, e.captured = g.mark(s, e.flags == driver.Timed), nil
-			g.publish(e)
+			g.publishRecord(e)
 		}
 		return nil
 	})
@@ -56,15 +56,15 @@ func (d *device) Record(h driver.Event, on driver.Stream) error {
 
 // queried returns an event that the host may ask about.
 func (d *device) queried(h driver.Event) (*event, error) {
-	e, err := d.gpu.events.get(d.gpu, d.chip, h)
+	e, err := d.gpu.events.get(d.gpu, d.physical, h)
 	if err == nil && e.captured != nil {
-		return nil, d.gpu.spoil(e.captured.capture, "event %#x was recorded in a capture", h)
+		return nil, d.gpu.invalidate(e.captured.capture, "event %#x was recorded in a capture", h)
 	}
 	return e, err
 }
 
 func (d *device) Done(h driver.Event) (bool, error) {
-	return ask(d, CallDone, 0, func() (bool, error) {
+	return serveValue(d, CallDone, 0, func() (bool, error) {
 		e, err := d.queried(h)
 		switch {
 		case err != nil:
@@ -95,7 +95,7 @@ func (d *device) Notify(h driver.Event) <-chan struct{} {
 	defer g.mu.Unlock()
 	g.begin(CallNotify)
 	// A channel closed early would pass for completed work, so only the loss of the device counts.
-	if g.injected(d.chip, 0) != nil && d.chip.lostTo != nil {
+	if g.injected(d.physical, 0) != nil && d.physical.lossFault != nil {
 		return alreadyClosed
 	}
 	switch e, err := d.queried(h); {
@@ -118,7 +118,7 @@ func (d *device) Wait(on driver.Stream, h driver.Event) error {
 			return g.joinCapture(s, e.captured)
 		case e.last == nil && !e.foreign:
 		case s.capture != nil:
-			return g.spoil(s.capture, "%v is capturing, and event %#x was recorded outside", s, h)
+			return g.invalidate(s.capture, "%v is capturing, and event %#x was recorded outside", s, h)
 		case e.foreign:
 			record := e.export.lastRecord()
 			g.push(s, step{run: func() { <-record }})
@@ -130,7 +130,7 @@ func (d *device) Wait(on driver.Stream, h driver.Event) error {
 }
 
 func (d *device) Elapsed(start, end driver.Event) (time.Duration, error) {
-	return ask(d, CallElapsed, 0, func() (time.Duration, error) {
+	return serveValue(d, CallElapsed, 0, func() (time.Duration, error) {
 		var times [2]time.Time
 		for i, h := range []driver.Event{start, end} {
 			e, err := d.queried(h)

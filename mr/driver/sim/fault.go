@@ -40,16 +40,16 @@ func (g *GPU) Inject(f Fault) (clear func()) {
 		g.mu.Lock()
 		defer g.mu.Unlock()
 		g.faults = slices.DeleteFunc(g.faults, func(f *armedFault) bool { return f == armed })
-		for _, c := range g.chips {
-			if c.lostTo == armed {
-				c.lostTo = nil
+		for _, pd := range g.devices {
+			if pd.lossFault == armed {
+				pd.lossFault = nil
 			}
 		}
 	}
 }
 
-// injected returns the fault that the present call meets. The chip is nil for a call on the back end.
-func (g *GPU) injected(c *chip, size int) (err error) {
+// injected returns the fault that the present call meets. The device is nil for a call on the back end.
+func (g *GPU) injected(pd *physicalDevice, size int) (err error) {
 	for _, f := range g.faults {
 		if f.Call != AnyCall && f.Call != g.call || size < f.MinSize {
 			continue
@@ -59,14 +59,14 @@ func (g *GPU) injected(c *chip, size int) (err error) {
 		case f.matched < f.Nth || f.matched > f.Nth && !f.Sticky:
 		case !f.Lost:
 			err = g.refuse(cmp.Or(f.Err, usualFailure(g.call)), "injected fault")
-		case c == nil:
+		case pd == nil:
 			err = g.refuse(driver.ErrDeviceLost, "injected fault")
 		default:
-			g.lose(c, f)
+			g.lose(pd, f)
 		}
 	}
-	if c != nil && c.lostTo != nil {
-		return g.refuse(driver.ErrDeviceLost, "device %d is lost", c.info.Ordinal)
+	if pd != nil && pd.lossFault != nil {
+		return g.refuse(driver.ErrDeviceLost, "device %d is lost", pd.info.Ordinal)
 	}
 	return err
 }
@@ -79,11 +79,11 @@ func usualFailure(c Call) error {
 }
 
 // lose wakes all who wait for the device, so that they ask it and learn of the loss.
-func (g *GPU) lose(c *chip, f *armedFault) {
-	c.lostTo, c.wasLost = f, true
-	c.dropImports()
+func (g *GPU) lose(pd *physicalDevice, f *armedFault) {
+	pd.lossFault, pd.wasLost = f, true
+	pd.dropImports()
 	for m := range g.notices {
-		if m.chip == c {
+		if m.physical == pd {
 			g.notify(m)
 		}
 	}

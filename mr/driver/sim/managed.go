@@ -39,7 +39,7 @@ func (g *GPU) managed(at Range, location int) (*region, error) {
 	if location == driver.CPU {
 		return r, nil
 	}
-	_, err := g.chip(location)
+	_, err := g.deviceAt(location)
 	return r, err
 }
 

@@ -65,9 +65,9 @@ type region struct {
 	memory     *memory
 	queued     int   // pieces of work that use it and have not run
 	uses       []use // the last of each stream, if races are being detected
-	tenure     *tenure
+	lifetime   *lifetime
 
-	readOnly  bool                 // a registered range
+	readOnly  bool                 // of a registered range
 	granted   deviceSet            // a mapping
 	page      *page                // a mapping
 	pool      *pool                // an async allocation
@@ -77,8 +77,8 @@ type region struct {
 
 // A memory is physical bytes. Mappings of one page share one.
 type memory struct {
-	host    []byte        // if the CPU can touch it,
-	device  *sparse.Bytes // or else
+	host    []byte        // the bytes, if the CPU can touch them
+	device  *sparse.Bytes // the bytes, if it cannot
 	history history
 }
 
@@ -100,9 +100,9 @@ func (d *device) ownRegion(from source, addr driver.Addr) (*region, error) {
 	case r.source != from || r.base != int(addr):
 		return nil, g.misuse(driver.ErrInvalidPointer, "no %s starts at %#x, which is %d bytes into a %s",
 			from, addr, int(addr)-r.base, r.source)
-	case r.chip != d.chip && r.memory.host == nil:
+	case r.physical != d.physical && r.memory.host == nil:
 		return nil, g.misuse(driver.ErrWrongDevice, "%#x is on device %d, not %d",
-			addr, r.chip.info.Ordinal, d.chip.info.Ordinal)
+			addr, r.physical.info.Ordinal, d.physical.info.Ordinal)
 	}
 	return r, nil
 }
@@ -110,7 +110,7 @@ func (d *device) ownRegion(from source, addr driver.Addr) (*region, error) {
 func (d *device) addRegion(from source, base, size int, m *memory) *region {
 	r := &region{origin: d.origin(), source: from, base: base, size: size, memory: m}
 	if from != fromMap { // a pool maps pages by itself
-		r.tenure = d.gpu.newTenure(r.site)
+		r.lifetime = d.gpu.newLifetime(r.site)
 	}
 	d.gpu.regions.Put(base, base+size, r)
 	return r
@@ -124,9 +124,9 @@ func (g *GPU) dropRegion(r *region) {
 	}
 }
 
-// retire drops a region, unless work on it may still be running.
-func (g *GPU) retire(r *region) error {
-	if u, ok := g.outlasting(r, nil); ok {
+// dropIfUnused drops a region, or reports misuse if work on it may still be running.
+func (g *GPU) dropIfUnused(r *region) error {
+	if u, ok := g.unorderedUse(r, nil); ok {
 		return g.misuse(nil, "the %s at %#x goes, though the host has not waited for the %v", r.source, r.base, u)
 	}
 	if r.queued > 0 {
@@ -138,13 +138,13 @@ func (g *GPU) retire(r *region) error {
 
 // charge takes size bytes of the device's capacity.
 func (d *device) charge(size int) error {
-	c := d.chip
-	if free := c.info.Memory - c.used; size > free {
+	pd := d.physical
+	if free := pd.free(); size > free {
 		return d.gpu.refuse(driver.ErrOutOfMemory, "out of memory: %d bytes wanted, %d of %d free on device %d",
-			size, free, c.info.Memory, c.info.Ordinal)
+			size, free, pd.info.Memory, pd.info.Ordinal)
 	}
-	c.used += size
-	c.peak = max(c.peak, c.used)
+	pd.used += size
+	pd.peak = max(pd.peak, pd.used)
 	return nil
 }
 
@@ -169,7 +169,7 @@ func (d *device) place(space *addressSpace, from source, size int, m *memory) (*
 }
 
 func (d *device) Alloc(kind driver.Kind, size int, flags driver.AllocFlags) (driver.Addr, error) {
-	return ask(d, CallAlloc, size, func() (driver.Addr, error) {
+	return serveValue(d, CallAlloc, size, func() (driver.Addr, error) {
 		g := d.gpu
 		size, err := g.rounded(size)
 		switch {
@@ -191,7 +191,7 @@ func (d *device) allocDevice(size int) (driver.Addr, error) {
 	}
 	r, err := d.place(&d.gpu.plain, fromDevice, size, deviceMemory())
 	if err != nil {
-		d.chip.used -= size
+		d.physical.used -= size
 		return 0, err
 	}
 	return driver.Addr(r.base), nil
@@ -213,7 +213,7 @@ func (d *device) Free(kind driver.Kind, addr driver.Addr) error {
 	return d.serve(CallFree, 0, func() error {
 		g := d.gpu
 		if g.config.FreeWaits {
-			g.drain(d.chip)
+			g.drain(d.physical)
 		}
 		from, ok := sourceOfKind[kind]
 		if !ok {
@@ -227,10 +227,10 @@ func (d *device) Free(kind driver.Kind, addr driver.Addr) error {
 			return g.misuse(nil, "the allocation at %#x is still open in another process", addr)
 		}
 		if g.config.FreeWaits {
-			r.tenure.end() // the wait was this free's own
-			r.tenure = nil
+			r.lifetime.end() // the wait was this free's own
+			r.lifetime = nil
 		}
-		if err := g.retire(r); err != nil {
+		if err := g.dropIfUnused(r); err != nil {
 			return err
 		}
 		if from != fromDevice {
@@ -238,7 +238,7 @@ func (d *device) Free(kind driver.Kind, addr driver.Addr) error {
 			return hostmem.Unmap(addr, r.size)
 		}
 		r.export.withdraw()
-		r.chip.used -= r.size
+		r.physical.used -= r.size
 		g.plain.give(r.base, r.base+r.size)
 		return nil
 	})
@@ -264,12 +264,12 @@ func (d *device) Unregister(addr driver.Addr) error {
 		if err != nil {
 			return err
 		}
-		return d.gpu.retire(r)
+		return d.gpu.dropIfUnused(r)
 	})
 }
 
 func (d *device) DeviceAddr(host driver.Addr) (driver.Addr, error) {
-	return ask(d, CallDeviceAddr, 0, func() (driver.Addr, error) {
+	return serveValue(d, CallDeviceAddr, 0, func() (driver.Addr, error) {
 		if r := d.gpu.regionAt(host); r == nil || r.source != fromPinned && r.source != fromRegister {
 			return 0, d.gpu.refuse(driver.ErrInvalidPointer, "%#x is not pinned", host)
 		}

@@ -27,7 +27,7 @@ func (d *device) paged(c Call, addr driver.Addr, size int, serve func() error) e
 }
 
 func (d *device) Granularity() (int, error) {
-	return ask(d, CallGranularity, 0, func() (int, error) {
+	return serveValue(d, CallGranularity, 0, func() (int, error) {
 		if d.gpu.config.NoPaging {
 			return 0, d.gpu.refuse(driver.ErrUnsupported, "this device has no virtual memory")
 		}
@@ -94,7 +94,7 @@ func (d *device) ReleasePage(h driver.Page) error {
 		}
 		if !p.foreign {
 			p.export.withdraw()
-			p.chip.used -= p.size
+			p.physical.used -= p.size
 		}
 		g.pages.remove(h)
 		return nil
@@ -104,7 +104,7 @@ func (d *device) ReleasePage(h driver.Page) error {
 func (d *device) Map(addr driver.Addr, size int, h driver.Page) error {
 	return d.paged(CallMap, addr, size, func() error {
 		g, lo, hi := d.gpu, int(addr), int(addr)+size
-		p, err := g.pages.get(g, d.chip, h)
+		p, err := g.pages.get(g, d.physical, h)
 		switch s, reserved := g.reservations.At(lo); {
 		case err != nil:
 			return err
@@ -129,14 +129,14 @@ func (d *device) Grant(addr driver.Addr, size int, ordinals ...int) error {
 		g := d.gpu
 		var devices deviceSet
 		for _, ordinal := range ordinals {
-			c, err := g.chip(ordinal)
+			pd, err := g.deviceAt(ordinal)
 			if err == nil {
-				err = g.linked(c, d.chip)
+				err = g.linked(pd, d.physical)
 			}
 			if err != nil {
 				return err
 			}
-			devices |= c.bit()
+			devices |= pd.bit()
 		}
 		var mappings []*region
 		end := addr + driver.Addr(size)
@@ -166,7 +166,7 @@ func (d *device) Unmap(addr driver.Addr, size int) error {
 		if size != r.size {
 			return d.gpu.misuse(driver.ErrInvalidLayout, "%d bytes of a mapping of %d", size, r.size)
 		}
-		if err := d.gpu.retire(r); err != nil {
+		if err := d.gpu.dropIfUnused(r); err != nil {
 			return err
 		}
 		r.page.mappings--

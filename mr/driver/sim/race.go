@@ -10,9 +10,9 @@ import (
 // A use is one piece of work's access to memory.
 type use struct {
 	tick
-	verb   string
-	site   site
-	tenure *tenure
+	verb     string
+	site     site
+	lifetime *lifetime
 }
 
 const (
@@ -23,27 +23,28 @@ const (
 
 func (u use) String() string { return fmt.Sprintf("%s on %v%v", u.verb, u.stream, u.site) }
 
-// outlasting returns a use of a region that its free on s is not ordered after. Nil is the host.
-func (g *GPU) outlasting(r *region, s *stream) (use, bool) {
+// unorderedUse returns a use of a region that its free on s would not follow. A nil stream is the host.
+func (g *GPU) unorderedUse(r *region, s *stream) (use, bool) {
 	for _, u := range r.uses {
-		if !g.precedesFree(u, s, r.tenure) {
+		if !g.precedesFree(u, s, r.lifetime) {
 			return u, true
 		}
 	}
 	return use{}, false
 }
 
-// after returns u with those of the uses that it does not follow. A read hides no write, which later reads need.
-func (u use) after(uses []use) []use {
+// addTo returns a copy of uses with u added, and without the uses that u follows. A read replaces no write, since later
+// reads must still be checked against the write.
+func (u use) addTo(uses []use) []use {
 	return append(slices.DeleteFunc(slices.Clone(uses), func(old use) bool {
-		return old.spent() || old.precedes(u.stream, u.tenure) && (u.verb != verbRead || old.verb == verbRead)
+		return old.cannotRace() || old.precedes(u.stream, u.lifetime) && (u.verb != verbRead || old.verb == verbRead)
 	}), u)
 }
 
 // A history holds the uses of a memory's bytes that later work may race with: the last write and the reads since.
 type history struct {
-	uses  spans.Map[[]use]
-	grace int // additions until the next sweep
+	uses       spans.Map[[]use]
+	untilSweep int // additions until the next sweep
 }
 
 // conflict returns an earlier use that an access would race with, unless the two are ordered.
@@ -60,22 +61,22 @@ func (h *history) conflict(lo, hi int, writes bool, ordered func(use) bool) (use
 
 func (h *history) add(lo, hi int, u use) {
 	if u.verb == verbRead {
-		h.uses.Update(lo, hi, u.after)
+		h.uses.Update(lo, hi, u.addTo)
 	} else {
 		h.uses.Put(lo, hi, []use{u})
 	}
-	if h.grace--; h.grace < 0 {
+	if h.untilSweep--; h.untilSweep < 0 {
 		h.sweep()
 	}
 }
 
-// sweep forgets the uses that are spent. Its cost is spread over as many additions as it leaves spans.
+// sweep forgets the uses that cannot race. Its cost is spread over as many additions as it leaves spans.
 func (h *history) sweep() {
-	const minGrace = 64
-	h.grace = minGrace
+	const minInterval = 64
+	h.untilSweep = minInterval
 	for _, span := range slices.Collect(h.uses.All()) {
-		if slices.ContainsFunc(span.Value, func(u use) bool { return !u.spent() }) {
-			h.grace++
+		if slices.ContainsFunc(span.Value, func(u use) bool { return !u.cannotRace() }) {
+			h.untilSweep++
 		} else {
 			h.uses.Delete(span.Lo, span.Hi)
 		}
@@ -91,12 +92,12 @@ func (g *GPU) checkRaces(s *stream, w work) {
 		if o.Size == 0 {
 			continue
 		}
-		u := use{tick{stream: s}, verbRead, w.site, g.tenureAt(w.views[i][0].region, int(o.Addr))}
+		u := use{tick{stream: s}, verbRead, w.site, g.lifetimeAt(w.views[i][0].region, int(o.Addr))}
 		if o.writes {
 			u.verb = verbWrite
 		}
-		ordered := func(earlier use) bool { // a resource that clears or checks a block goes by what it has seen
-			return earlier.precedes(s, u.tenure) || earlier.before(s) && g.within(housekeeping, w.site)
+		ordered := func(earlier use) bool { // incidental order is enough for a resource's housekeeping
+			return earlier.precedes(s, u.lifetime) || earlier.before(s) && g.calledFrom(housekeeping, w.site)
 		}
 		if earlier, ok := w.views[i].conflict(o.writes, ordered); ok {
 			g.report("race on %v:\n\t%v\n\tis not ordered after the %v", o.Range, u, earlier)
@@ -107,7 +108,7 @@ func (g *GPU) checkRaces(s *stream, w work) {
 		u.tick = s.tick()
 		for _, p := range w.views[i] {
 			p.memory.history.add(p.offset, p.offset+p.length, u)
-			p.uses = use{u.tick, u.verb, u.site, p.tenure}.after(p.uses)
+			p.uses = use{u.tick, u.verb, u.site, p.lifetime}.addTo(p.uses)
 		}
 	}
 }
@@ -121,11 +122,11 @@ func (v view) conflict(writes bool, ordered func(use) bool) (use, bool) {
 	return use{}, false
 }
 
-// noteAllocation makes an async allocation work on s, which its uses on other streams must follow.
+// noteAllocation records an async allocation as work on s, which the uses on other streams must follow.
 func (g *GPU) noteAllocation(r *region, s *stream) {
 	if g.config.Races {
 		s.ticks++
-		r.memory.history.add(0, r.size, use{s.tick(), verbAllocate, r.site, r.tenure})
+		r.memory.history.add(0, r.size, use{s.tick(), verbAllocate, r.site, r.lifetime})
 	}
 }
 

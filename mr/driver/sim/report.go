@@ -99,7 +99,7 @@ func (s site) String() string {
 		f, more = frames.Next()
 		pkg, _, _ := strings.Cut(f.Function, ".")
 		if f.Function == "" || pkg == "runtime" || pkg == "sync" || pkg == "testing" {
-			continue // they start goroutines and run callbacks, and so explain nothing
+			continue // these start goroutines and run callbacks, and so explain nothing
 		}
 		if found = f; !inLibrary(f) {
 			break

@@ -20,13 +20,13 @@ type export struct {
 	importBy  Call
 	bytes     *sparse.Bytes
 	size      int
-	importers map[*chip]bool  // of an allocation
-	record    <-chan struct{} // of an event: closed when its last record is done
+	importers map[*physicalDevice]bool // of an allocation
+	record    <-chan struct{}          // of an event: closed when its last record is done
 }
 
 func (g *GPU) newExport(importBy Call, bytes *sparse.Bytes, size int) *export {
 	e := &export{from: g, importBy: importBy, bytes: bytes, size: size, record: alreadyClosed}
-	e.importers = map[*chip]bool{}
+	e.importers = map[*physicalDevice]bool{}
 	copy(e.token[:], rand.Text())
 	exports.Lock()
 	defer exports.Unlock()
@@ -66,22 +66,22 @@ func (e *export) imported() bool {
 }
 
 // setOpen notes whether a device has the allocation open, and reports whether that is a change.
-func (e *export) setOpen(c *chip, open bool) bool {
+func (e *export) setOpen(pd *physicalDevice, open bool) bool {
 	exports.Lock()
 	defer exports.Unlock()
-	was := e.importers[c]
-	if e.importers[c] = open; !open {
-		delete(e.importers, c)
+	was := e.importers[pd]
+	if e.importers[pd] = open; !open {
+		delete(e.importers, pd)
 	}
 	return was != open
 }
 
 // dropImports lets the exporters free what a lost device has open, since it runs no more work and can close nothing.
-func (c *chip) dropImports() {
+func (pd *physicalDevice) dropImports() {
 	exports.Lock()
 	defer exports.Unlock()
 	for _, e := range exports.byToken {
-		delete(e.importers, c)
+		delete(e.importers, pd)
 	}
 }
 
@@ -91,8 +91,9 @@ func (e *export) lastRecord() <-chan struct{} {
 	return e.record
 }
 
-// publish shows an event's last record to its importers. They may tell the host, so it counts as observed once done.
-func (g *GPU) publish(e *event) {
+// publishRecord shows an event's last record to its importers. They may tell the host, so the record counts as
+// explicitly seen once it is done.
+func (g *GPU) publishRecord(e *event) {
 	if e.export != nil && e.last != nil {
 		record := g.notice(e.last, true)
 		exports.Lock()
@@ -114,7 +115,7 @@ func (d *device) Base(addr driver.Addr) (base driver.Addr, size int, err error) 
 }
 
 func (d *device) ExportMemory(base driver.Addr) (driver.Token, error) {
-	return ask(d, CallExportMemory, 0, func() (driver.Token, error) {
+	return serveValue(d, CallExportMemory, 0, func() (driver.Token, error) {
 		r, err := d.ownRegion(fromDevice, base)
 		if err != nil {
 			return driver.Token{}, err
@@ -127,18 +128,18 @@ func (d *device) ExportMemory(base driver.Addr) (driver.Token, error) {
 }
 
 func (d *device) ImportMemory(t driver.Token) (driver.Addr, error) {
-	return ask(d, CallImportMemory, 0, func() (driver.Addr, error) {
+	return serveValue(d, CallImportMemory, 0, func() (driver.Addr, error) {
 		g := d.gpu
 		e, err := g.findExport(t)
 		if err != nil {
 			return 0, err
 		}
-		if !e.setOpen(d.chip, true) {
+		if !e.setOpen(d.physical, true) {
 			return 0, g.misuse(nil, "the token is already open")
 		}
 		r, err := d.place(&g.importing, fromImport, e.size, &memory{device: e.bytes})
 		if err != nil {
-			e.setOpen(d.chip, false)
+			e.setOpen(d.physical, false)
 			return 0, err
 		}
 		r.export = e
@@ -152,19 +153,19 @@ func (d *device) CloseMemory(base driver.Addr) error {
 		if err != nil {
 			return err
 		}
-		if err := d.gpu.retire(r); err != nil {
+		if err := d.gpu.dropIfUnused(r); err != nil {
 			return err
 		}
-		r.export.setOpen(d.chip, false)
+		r.export.setOpen(d.physical, false)
 		d.gpu.importing.give(r.base, r.base+r.size)
 		return nil
 	})
 }
 
 func (d *device) ExportEvent(h driver.Event) (driver.Token, error) {
-	return ask(d, CallExportEvent, 0, func() (driver.Token, error) {
+	return serveValue(d, CallExportEvent, 0, func() (driver.Token, error) {
 		g := d.gpu
-		e, err := g.events.get(g, d.chip, h)
+		e, err := g.events.get(g, d.physical, h)
 		if err != nil {
 			return driver.Token{}, err
 		}
@@ -173,14 +174,14 @@ func (d *device) ExportEvent(h driver.Event) (driver.Token, error) {
 		}
 		if e.export == nil {
 			e.export = g.newExport(CallImportEvent, nil, 0)
-			g.publish(e)
+			g.publishRecord(e)
 		}
 		return e.export.token, nil
 	})
 }
 
 func (d *device) ImportEvent(t driver.Token) (driver.Event, error) {
-	return ask(d, CallImportEvent, 0, func() (driver.Event, error) {
+	return serveValue(d, CallImportEvent, 0, func() (driver.Event, error) {
 		e, err := d.gpu.findExport(t)
 		if err != nil {
 			return 0, err
@@ -190,9 +191,9 @@ func (d *device) ImportEvent(t driver.Token) (driver.Event, error) {
 }
 
 func (d *device) ExportPage(h driver.Page) (int, error) {
-	return ask(d, CallExportPage, 0, func() (int, error) {
+	return serveValue(d, CallExportPage, 0, func() (int, error) {
 		g := d.gpu
-		p, err := g.pages.get(g, d.chip, h)
+		p, err := g.pages.get(g, d.physical, h)
 		if err != nil {
 			return 0, err
 		}
@@ -211,7 +212,7 @@ func (d *device) ExportPage(h driver.Page) (int, error) {
 }
 
 func (d *device) ImportPage(fd int) (driver.Page, error) {
-	return ask(d, CallImportPage, 0, func() (driver.Page, error) {
+	return serveValue(d, CallImportPage, 0, func() (driver.Page, error) {
 		g := d.gpu
 		t, err := descriptorToToken(fd)
 		if err != nil {

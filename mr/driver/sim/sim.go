@@ -76,16 +76,16 @@ func (c Config) support(absent bool) driver.Support {
 type GPU struct {
 	config  Config
 	invalid error // what is wrong with config
-	chips   []*chip
+	devices []*physicalDevice
 
 	mu       sync.Mutex // guards what follows, and all that it points to
-	call     Call       // the one being served
+	call     Call       // the call being served
 	counts   [numCalls]int
 	faults   []*armedFault
 	findings findings
-	current  map[string]*chip // by goroutine, inside Do
-	roles    map[uintptr]role // by program counter
-	epoch    int              // counts the program's waits for a whole device
+	current  map[string]*physicalDevice // by goroutine, inside Do
+	roles    map[uintptr]role           // by program counter
+	epoch    int                        // counts the program's waits for a whole device
 
 	regions                    spans.Map[*region] // all addresses that work can use
 	reservations               spans.Map[origin]
@@ -101,26 +101,28 @@ type GPU struct {
 	graphs  table[driver.Graph, *graph]
 	holds   map[*marker]struct{}
 	busy    map[*stream]struct{}
-	notices map[*marker]struct{} // those with a channel still open
+	notices map[*marker]struct{} // the markers whose notice channel is still open
 }
 
-// A chip is one device, with the state that all references to it share.
-type chip struct {
+// A physicalDevice is one simulated device, with the state that all open references to it share.
+type physicalDevice struct {
 	info          driver.Info
-	epoch         *int // the GPU's
+	epoch         *int // points to GPU.epoch
 	references    int
 	used, peak    int
 	peers         deviceSet
 	defaultStream *stream
-	orphaned      clock // the work of destroyed streams, if Free waits for it
+	destroyedWork clock // the work of destroyed streams, if Free waits for it
 	defaultPool   driver.Pool
-	lostTo        *armedFault // while it is lost
-	wasLost       bool        // so that its objects could not be freed
+	lossFault     *armedFault // the fault that lost the device; nil unless it is lost now
+	wasLost       bool        // it has been lost at some time, so its objects could not be freed
 }
 
 type deviceSet uint64
 
-func (c *chip) bit() deviceSet { return 1 << c.info.Ordinal }
+func (pd *physicalDevice) bit() deviceSet { return 1 << pd.info.Ordinal }
+
+func (pd *physicalDevice) free() int { return pd.info.Memory - pd.used }
 
 // New returns a private simulator. If the configuration is bad, opening a device says why.
 func New(c Config) *GPU {
@@ -129,7 +131,7 @@ func New(c Config) *GPU {
 	c.Granularity = cmp.Or(c.Granularity, defaultGranularity)
 	g := &GPU{
 		config: c, invalid: c.validate(),
-		current: map[string]*chip{}, busy: map[*stream]struct{}{},
+		current: map[string]*physicalDevice{}, busy: map[*stream]struct{}{},
 		holds: map[*marker]struct{}{}, notices: map[*marker]struct{}{}, roles: map[uintptr]role{},
 	}
 	if g.invalid != nil {
@@ -139,14 +141,14 @@ func New(c Config) *GPU {
 	g.reserved.give(reservedStart, importStart)
 	g.importing.give(importStart, importEnd)
 	for ordinal := range c.Devices {
-		ch := &chip{epoch: &g.epoch, info: driver.Info{
+		pd := &physicalDevice{epoch: &g.epoch, info: driver.Info{
 			Name: "Simulated GPU", Ordinal: ordinal, UUID: [16]byte{'s', 'i', 'm', 15: byte(ordinal)},
 			DriverVersion: "1.0", Memory: c.Capacity, Context: newContextHandle(),
 			FreeWaits: c.FreeWaits, PagesAlias: !c.NoPageAlias,
 			Paging: c.support(c.NoPaging), AsyncPools: c.support(c.NoAsyncPools),
 		}}
-		ch.defaultStream = &stream{origin: origin{chip: ch}}
-		g.chips = append(g.chips, ch)
+		pd.defaultStream = &stream{origin: origin{physical: pd}}
+		g.devices = append(g.devices, pd)
 	}
 	return g
 }
@@ -156,32 +158,32 @@ func (g *GPU) Name() string { return name }
 
 // Count returns the number of devices.
 func (g *GPU) Count() (int, error) {
-	return askGPU(g, CallCount, func() (int, error) { return len(g.chips), nil })
+	return serveGPU(g, CallCount, func() (int, error) { return len(g.devices), nil })
 }
 
 // Open returns a new reference to a device. It has every optional interface of package driver.
 func (g *GPU) Open(ordinal int) (driver.Device, error) {
-	return askGPU(g, CallOpen, func() (driver.Device, error) {
-		c, err := g.chip(ordinal)
+	return serveGPU(g, CallOpen, func() (driver.Device, error) {
+		pd, err := g.deviceAt(ordinal)
 		if err != nil {
 			return nil, err
 		}
-		c.references++
-		return &device{gpu: g, chip: c}, nil
+		pd.references++
+		return &device{gpu: g, physical: pd}, nil
 	})
 }
 
 // Active reports whether a device is open.
 func (g *GPU) Active(ordinal int) (bool, error) {
-	return askGPU(g, CallActive, func() (bool, error) {
-		c, err := g.chip(ordinal)
-		return err == nil && c.references > 0, err
+	return serveGPU(g, CallActive, func() (bool, error) {
+		pd, err := g.deviceAt(ordinal)
+		return err == nil && pd.references > 0, err
 	})
 }
 
 // Pinned reports whether addr lies in pinned or registered memory.
 func (g *GPU) Pinned(addr driver.Addr) bool {
-	pinned, err := askGPU(g, CallPinned, func() (bool, error) {
+	pinned, err := serveGPU(g, CallPinned, func() (bool, error) {
 		r := g.regionAt(addr)
 		return r != nil && (r.source == fromPinned || r.source == fromRegister), nil
 	})
@@ -190,9 +192,9 @@ func (g *GPU) Pinned(addr driver.Addr) bool {
 
 // Current returns the context of the device whose Do the caller is in.
 func (g *GPU) Current() (driver.Context, error) {
-	return askGPU(g, CallCurrent, func() (driver.Context, error) {
-		if c := g.current[goroutineID()]; c != nil {
-			return c.info.Context, nil
+	return serveGPU(g, CallCurrent, func() (driver.Context, error) {
+		if pd := g.current[goroutineID()]; pd != nil {
+			return pd.info.Context, nil
 		}
 		return 0, g.refuse(driver.ErrNoDevice, "this thread has no context")
 	})
@@ -200,21 +202,21 @@ func (g *GPU) Current() (driver.Context, error) {
 
 // Adopt opens the device of a context that someone else keeps open.
 func (g *GPU) Adopt(context driver.Context) (driver.Device, error) {
-	return askGPU(g, CallAdopt, func() (driver.Device, error) {
-		for _, c := range g.chips {
-			if c.info.Context == context && c.references > 0 {
-				return &device{gpu: g, chip: c, adopted: true}, nil
+	return serveGPU(g, CallAdopt, func() (driver.Device, error) {
+		for _, pd := range g.devices {
+			if pd.info.Context == context && pd.references > 0 {
+				return &device{gpu: g, physical: pd, adopted: true}, nil
 			}
 		}
 		return nil, g.refuse(driver.ErrNoDevice, "%#x is no open context", context)
 	})
 }
 
-func (g *GPU) chip(ordinal int) (*chip, error) {
-	if ordinal < 0 || ordinal >= len(g.chips) {
-		return nil, g.refuse(driver.ErrNoDevice, "no device %d among %d", ordinal, len(g.chips))
+func (g *GPU) deviceAt(ordinal int) (*physicalDevice, error) {
+	if ordinal < 0 || ordinal >= len(g.devices) {
+		return nil, g.refuse(driver.ErrNoDevice, "no device %d among %d", ordinal, len(g.devices))
 	}
-	return g.chips[ordinal], nil
+	return g.devices[ordinal], nil
 }
 
 func powerOfTwo(n int) bool { return n > 0 && n&(n-1) == 0 }

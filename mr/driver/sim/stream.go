@@ -13,10 +13,10 @@ type stream struct {
 	origin
 	handle  driver.Stream
 	queue   []step
-	capture *capture // the one that it is in
+	capture *capture // the capture that the stream is in, or nil
 
 	ticks int // pieces of work queued so far
-	sighting
+	hostProgress
 	after clock // what its next work comes after, on other streams
 }
 
@@ -29,14 +29,14 @@ type step struct {
 
 // A marker is a point in a stream's queue, such as an event's record. Once reached, it stays reached.
 type marker struct {
-	chip    *chip
-	clock   clock // the work that is complete by then
-	reached bool
-	when    time.Time // if it is timed
-	timed   bool
-	asked   bool // the program is waiting for its notice
-	waiters []*stream
-	notice  chan struct{} // closed when it is reached, or its device is lost
+	physical *physicalDevice
+	clock    clock // the work that is complete by then
+	reached  bool
+	when     time.Time // if it is timed
+	timed    bool
+	explicit bool // the program is waiting for its notice
+	waiters  []*stream
+	notice   chan struct{} // closed when it is reached, or its device is lost
 }
 
 func (s *stream) String() string {
@@ -94,7 +94,7 @@ func (g *GPU) mark(s *stream, timed bool) *marker {
 	if len(s.queue) == 0 && !timed && !g.config.Races {
 		return alreadyReached
 	}
-	m := &marker{chip: s.chip, clock: g.now(s), timed: timed}
+	m := &marker{physical: s.physical, clock: g.now(s), timed: timed}
 	if len(s.queue) == 0 {
 		g.reach(m)
 	} else {
@@ -108,7 +108,7 @@ func (g *GPU) reach(m *marker) {
 		m.when = time.Now()
 	}
 	if m.notice != nil {
-		g.observe(m, m.asked)
+		g.observe(m, m.explicit)
 		g.notify(m)
 	}
 	waiters := m.waiters
@@ -119,11 +119,11 @@ func (g *GPU) reach(m *marker) {
 }
 
 // await holds later work on s until m is reached.
-func (g *GPU) await(s *stream, m *marker, asked bool) {
-	if asked {
+func (g *GPU) await(s *stream, m *marker, explicit bool) {
+	if explicit {
 		s.after = s.after.join(m.clock)
 	} else {
-		s.after = s.after.join(m.clock.loose())
+		s.after = s.after.join(m.clock.incidental())
 	}
 	if !m.reached {
 		g.push(s, step{await: m})
@@ -137,12 +137,12 @@ var alreadyClosed = func() chan struct{} {
 }()
 
 // notice returns a channel that is closed when the host learns that m is reached.
-func (g *GPU) notice(m *marker, asked bool) <-chan struct{} {
+func (g *GPU) notice(m *marker, explicit bool) <-chan struct{} {
 	if m.reached {
-		g.observe(m, asked)
+		g.observe(m, explicit)
 		return alreadyClosed
 	}
-	m.asked = m.asked || asked
+	m.explicit = m.explicit || explicit
 	if m.notice == nil {
 		m.notice = make(chan struct{})
 		g.notices[m] = struct{}{}
@@ -156,35 +156,35 @@ func (g *GPU) notify(m *marker) {
 	delete(g.notices, m)
 }
 
-// observe notes that the host has seen m reached, and whether the program asked.
-func (g *GPU) observe(m *marker, asked bool) {
-	m.clock.observe(asked)
+// observe notes that the host has seen m reached, explicitly if the program asked. Async pools trim themselves then.
+func (g *GPU) observe(m *marker, explicit bool) {
+	m.clock.observe(explicit)
 	for p := range g.pools.all() {
 		p.trim(p.keep)
 	}
 }
 
 // drain waits, without the lock, for the work queued on a device so far.
-func (g *GPU) drain(c *chip) {
-	streams := map[*stream]struct{}{c.defaultStream: {}}
+func (g *GPU) drain(pd *physicalDevice) {
+	streams := map[*stream]struct{}{pd.defaultStream: {}}
 	maps.Copy(streams, g.busy) // destroyed ones too
 	for s := range g.streams.all() {
 		streams[s] = struct{}{}
 	}
 	var notices []<-chan struct{}
 	for s := range streams {
-		if s.chip == c {
+		if s.physical == pd {
 			notices = append(notices, g.notice(g.mark(s, false), false))
 		}
 	}
-	call, orphaned := g.call, c.orphaned
+	call, destroyedWork := g.call, pd.destroyedWork
 	g.mu.Unlock()
 	for _, notice := range notices {
 		<-notice
 	}
 	g.mu.Lock()
 	g.call = call
-	orphaned.observe(false)
+	destroyedWork.observe(false)
 }
 
 // Hold queues work on a stream that runs until release is called, which may be done more than once.
@@ -224,17 +224,17 @@ func (g *GPU) release(gate *marker) {
 // anyStream returns a stream of any device, for work that comes through no driver call.
 func (g *GPU) anyStream(h driver.Stream) (*stream, error) {
 	g.call = AnyCall
-	if h == 0 && len(g.chips) > 0 {
-		return g.chips[0].defaultStream, nil
+	if h == 0 && len(g.devices) > 0 {
+		return g.devices[0].defaultStream, nil
 	}
 	return g.streams.get(g, nil, h)
 }
 
 func (d *device) stream(h driver.Stream) (*stream, error) {
 	if h == 0 {
-		return d.chip.defaultStream, nil
+		return d.physical.defaultStream, nil
 	}
-	return d.gpu.streams.get(d.gpu, d.chip, h)
+	return d.gpu.streams.get(d.gpu, d.physical, h)
 }
 
 // onStream serves a call that names a stream of this device.
@@ -249,7 +249,7 @@ func (d *device) onStream(c Call, size int, h driver.Stream, serve func(*stream)
 }
 
 func (d *device) NewStream(int) (driver.Stream, error) {
-	return ask(d, CallNewStream, 0, func() (driver.Stream, error) {
+	return serveValue(d, CallNewStream, 0, func() (driver.Stream, error) {
 		s := &stream{origin: d.origin()}
 		s.handle = d.gpu.streams.add(s)
 		return s.handle, nil
@@ -265,7 +265,7 @@ func (d *device) DestroyStream(h driver.Stream) error {
 			c.end()
 		}
 		if d.gpu.config.FreeWaits {
-			d.chip.orphaned = d.chip.orphaned.join(d.gpu.now(s))
+			d.physical.destroyedWork = d.physical.destroyedWork.join(d.gpu.now(s))
 		}
 		s.after = nil // or a line of dead streams would keep each other alive
 		d.gpu.streams.remove(h)
@@ -281,8 +281,8 @@ func (d *device) CheckStream(h driver.Stream) error {
 		case h == 0:
 		case h == legacy || h == perThread:
 			return g.refuse(driver.ErrUnsupported, "stream %d is a special handle", h)
-		case s == nil || s.chip != d.chip:
-			return g.refuse(driver.ErrWrongDevice, "%#x is no stream of device %d", h, d.chip.info.Ordinal)
+		case s == nil || s.physical != d.physical:
+			return g.refuse(driver.ErrWrongDevice, "%#x is no stream of device %d", h, d.physical.info.Ordinal)
 		}
 		return nil
 	})

@@ -140,7 +140,7 @@ func TestReplayChecksItsAddresses(t *testing.T) {
 	r.misused(r.Launch(g, r.a), site+" has been freed or moved")
 }
 
-func TestForbiddenCallsSpoilACapture(t *testing.T) {
+func TestForbiddenCallsInvalidateACapture(t *testing.T) {
 	for text, forbidden := range map[string]func(r *rig) error{
 		"recorded in a capture": func(r *rig) error { return errOf(r.Done(r.mark(r.a))) },
 		"recorded outside":      func(r *rig) error { return r.Wait(r.a, r.mark(r.b)) },

@@ -12,7 +12,7 @@ const firstHandle = 0x100
 
 type owned interface {
 	comparable
-	owner() *chip
+	owner() *physicalDevice
 }
 
 // A table gives handles to objects. The handle last given up is the next one given out.
@@ -45,15 +45,15 @@ func (t *table[H, T]) lookup(h H) (object T) {
 	return object
 }
 
-// get returns the object behind a handle, which must be alive and, unless c is nil, belong to c.
-func (t *table[H, T]) get(g *GPU, c *chip, h H) (none T, err error) {
+// get returns the object behind a handle, which must be alive and, unless pd is nil, belong to pd.
+func (t *table[H, T]) get(g *GPU, pd *physicalDevice, h H) (none T, err error) {
 	object := t.lookup(h)
 	if object == none {
 		return none, g.misuse(driver.ErrClosed, "%T %#x is destroyed, or was never made", h, h)
 	}
-	if owner := object.owner(); c != nil && owner != c {
+	if owner := object.owner(); pd != nil && owner != pd {
 		return none, g.misuse(driver.ErrWrongDevice, "%T %#x is of device %d, not %d",
-			h, h, owner.info.Ordinal, c.info.Ordinal)
+			h, h, owner.info.Ordinal, pd.info.Ordinal)
 	}
 	return object, nil
 }
@@ -61,7 +61,7 @@ func (t *table[H, T]) get(g *GPU, c *chip, h H) (none T, err error) {
 // onObject serves a call that names a live object of the device, by its handle in t.
 func onObject[H ~uintptr, T owned](d *device, c Call, size int, t *table[H, T], h H, serve func(T) error) error {
 	return d.serve(c, size, func() error {
-		object, err := t.get(d.gpu, d.chip, h)
+		object, err := t.get(d.gpu, d.physical, h)
 		if err != nil {
 			return err
 		}

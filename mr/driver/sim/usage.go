@@ -3,16 +3,20 @@ package sim
 import "fmt"
 
 // Used returns the bytes of a device's memory that are taken: plain allocations, pages and async pools.
-func (g *GPU) Used(ordinal int) int { return g.figure(ordinal, func(c *chip) int { return c.used }) }
+func (g *GPU) Used(ordinal int) int {
+	return g.statistic(ordinal, func(pd *physicalDevice) int { return pd.used })
+}
 
 // Peak returns the most that Used has been.
-func (g *GPU) Peak(ordinal int) int { return g.figure(ordinal, func(c *chip) int { return c.peak }) }
+func (g *GPU) Peak(ordinal int) int {
+	return g.statistic(ordinal, func(pd *physicalDevice) int { return pd.peak })
+}
 
-func (g *GPU) figure(ordinal int, of func(*chip) int) int {
+func (g *GPU) statistic(ordinal int, of func(*physicalDevice) int) int {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	if c, err := g.chip(ordinal); err == nil {
-		return of(c)
+	if pd, err := g.deviceAt(ordinal); err == nil {
+		return of(pd)
 	}
 	return 0
 }
@@ -50,26 +54,26 @@ func (g *GPU) Leaks() error {
 	defer g.mu.Unlock()
 	var leaks findings
 	for _, o := range g.objects(new(Objects)) {
-		if o.chip.wasLost {
+		if o.physical.wasLost {
 			continue
 		}
 		if o.size > 0 {
 			o.what = fmt.Sprintf("%s of %d bytes", o.what, o.size)
 		}
-		leaks.add(fmt.Errorf("sim: leak: %s, made on device %d%v", o.what, o.chip.info.Ordinal, o.site))
+		leaks.add(fmt.Errorf("sim: leak: %s, made on device %d%v", o.what, o.physical.info.Ordinal, o.site))
 	}
 	return leaks.err()
 }
 
 // An origin says where an object was made.
 type origin struct {
-	chip *chip
-	site site
+	physical *physicalDevice
+	site     site
 }
 
-func (o origin) owner() *chip { return o.chip }
+func (o origin) owner() *physicalDevice { return o.physical }
 
-func (d *device) origin() origin { return origin{d.chip, d.gpu.site()} }
+func (d *device) origin() origin { return origin{d.physical, d.gpu.site()} }
 
 type object struct {
 	origin
@@ -114,9 +118,9 @@ func (g *GPU) objects(n *Objects) []object {
 	for e := range g.events.all() {
 		all = append(all, object{e.origin, "event", 0, &n.Events})
 	}
-	for _, c := range g.chips {
-		if c.references > 0 {
-			all = append(all, object{origin{chip: c}, "context", 0, &n.Contexts})
+	for _, pd := range g.devices {
+		if pd.references > 0 {
+			all = append(all, object{origin{physical: pd}, "context", 0, &n.Contexts})
 		}
 	}
 	return all

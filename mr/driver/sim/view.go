@@ -25,8 +25,8 @@ func (r Range) bounds() (lo, hi int) { return int(r.Addr), int(r.Addr) + r.Size 
 type operand struct {
 	Range
 	writes bool
-	by     *chip // the device that reaches for it
-	copied bool  // by a copy engine, which needs no peer access
+	by     *physicalDevice // the device that accesses the range
+	copied bool            // by a copy engine, which needs no peer access
 }
 
 func (o operand) conflicts(other operand) bool {
@@ -77,9 +77,9 @@ func (g *GPU) permit(o operand, r *region) error {
 		if r.granted&o.by.bit() == 0 {
 			return g.misuse(driver.ErrInvalidPointer, "%v are not granted to device %d", o.Range, o.by.info.Ordinal)
 		}
-	case r.memory.host == nil && r.chip != o.by && !o.copied && o.by.peers&r.chip.bit() == 0:
+	case r.memory.host == nil && r.physical != o.by && !o.copied && o.by.peers&r.physical.bit() == 0:
 		return g.misuse(driver.ErrWrongDevice, "%v are on device %d, to which device %d has no peer access",
-			o.Range, r.chip.info.Ordinal, o.by.info.Ordinal)
+			o.Range, r.physical.info.Ordinal, o.by.info.Ordinal)
 	}
 	return nil
 }

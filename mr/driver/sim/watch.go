@@ -34,7 +34,7 @@ type watchedBlock struct {
 	Range
 	watcher   *Watcher
 	allocated site
-	tenure    *tenure
+	lifetime  *lifetime
 	freed     *blockFree // nil while it is live
 }
 
@@ -47,9 +47,9 @@ type blockFree struct {
 // NewWatcher returns a watcher for one allocator. It finds most with [Config.Races].
 func (g *GPU) NewWatcher(options WatchOptions) *Watcher { return &Watcher{g, options} }
 
-// ordered returns the stream of an order, nil for the host. It reports false where nothing can be judged: a destroyed
+// streamOf returns the stream of an order, nil for the host. It reports false where nothing can be judged: a destroyed
 // stream is not known by its handle, and work on a capturing one runs at some other time.
-func (g *GPU) ordered(o Order) (*stream, bool) {
+func (g *GPU) streamOf(o Order) (*stream, bool) {
 	if o.Device == nil {
 		return nil, true
 	}
@@ -57,7 +57,7 @@ func (g *GPU) ordered(o Order) (*stream, bool) {
 	if !ok || d.gpu != g || o.Closed != nil && o.Closed() {
 		return nil, false
 	}
-	s := d.chip.defaultStream
+	s := d.physical.defaultStream
 	if o.Stream != 0 {
 		s = g.streams.lookup(o.Stream)
 	}
@@ -75,7 +75,7 @@ func (w *Watcher) Allocate(size int, o Order, allocate func() (driver.Addr, erro
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	b := &watchedBlock{Range: Range{addr, size}, watcher: w, allocated: g.site()}
-	b.tenure = g.newTenure(b.allocated)
+	b.lifetime = g.newLifetime(b.allocated)
 	w.checkHandOut(b, o)
 	lo, hi := b.bounds()
 	if g.regionAt(addr) == nil {
@@ -91,7 +91,7 @@ func (w *Watcher) Allocate(size int, o Order, allocate func() (driver.Addr, erro
 
 func (w *Watcher) checkHandOut(b *watchedBlock, o Order) {
 	g := w.gpu
-	s, known := g.ordered(o)
+	s, known := g.streamOf(o)
 	to := s.String()
 	if r := g.regionAt(b.Addr); r != nil && r.memory.host != nil && !w.options.Scratch {
 		s, to = nil, "the host, which can touch them,"
@@ -109,7 +109,7 @@ func (w *Watcher) checkHandOut(b *watchedBlock, o Order) {
 			return
 		}
 	}
-	if u, ok := g.unfinished(b.Range, func(u use) bool { return u.before(s) }); ok && known {
+	if u, ok := g.unorderedUseIn(b.Range, func(u use) bool { return u.before(s) }); ok && known {
 		g.report("early reuse: %v are handed to %s%v\n\twhich is not ordered after the %v", b.Range, to, b.allocated, u)
 	}
 }
@@ -143,27 +143,27 @@ func (w *Watcher) beginFree(addr driver.Addr, o Order) (conclude func(accepted b
 			}
 		}
 	}
-	s, known := g.ordered(o)
+	s, known := g.streamOf(o)
 	if free.stream = s; known && s != nil {
 		free.after = g.now(s)
 	}
 	b.freed = free
 	judged := known && !w.options.TracksUses
-	u, racing := g.unfinished(b.Range, func(u use) bool { return !judged || g.precedesFree(u, s, b.tenure) })
+	u, racing := g.unorderedUseIn(b.Range, func(u use) bool { return !judged || g.precedesFree(u, s, b.lifetime) })
 	return func(accepted bool) {
 		if !accepted {
 			b.freed = nil
 			return
 		}
-		if b.tenure.end(); racing {
+		if b.lifetime.end(); racing {
 			g.report("free under queued work: %v are freed on %v%v\n\twhich is not ordered after the %v",
 				b.Range, s, free.site, u)
 		}
 	}
 }
 
-// unfinished returns a use of the bytes behind a range that is not ordered.
-func (g *GPU) unfinished(r Range, ordered func(use) bool) (use, bool) {
+// unorderedUseIn returns a use of the memory behind a range for which ordered reports false.
+func (g *GPU) unorderedUseIn(r Range, ordered func(use) bool) (use, bool) {
 	for span := range g.regions.Within(r.bounds()) {
 		in := span.Value
 		if u, ok := in.memory.history.conflict(span.Lo-in.base, span.Hi-in.base, true, ordered); ok {
@@ -199,7 +199,7 @@ func (g *GPU) checkBlocks(w work) {
 				used = callers()
 			}
 			switch {
-			case g.within(watching|housekeeping, used): // an allocator may clear, poison or guard its own memory
+			case g.calledFrom(watching|housekeeping, used): // an allocator may clear, poison or guard its own memory
 			case b.Addr > o.Addr && b.freed != nil:
 				g.report("out of bounds: %v, used%v\n\trun into a block freed%v", o.Range, used, b.freed.site)
 			case b.freed != nil:

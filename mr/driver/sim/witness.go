@@ -41,8 +41,8 @@ func (d *device) Synchronized() {
 }
 
 func (d *device) AwaitedUses(addr driver.Addr) {
-	d.gpu.eachTenure(addr, func(t *tenure) {
-		slices.DeleteFunc(slices.Clone(t.covered), func(k tick) bool { return !k.before(nil) }).observe(true)
+	d.gpu.eachLifetime(addr, func(l *lifetime) {
+		slices.DeleteFunc(slices.Clone(l.declaredUses), func(k tick) bool { return !k.before(nil) }).observe(true)
 	})
 }
 
@@ -59,27 +59,27 @@ func (st *stamp) Precedes(d driver.Device, h driver.Stream) {
 	g := st.gpu
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	if s, known := g.ordered(Order{Device: d, Stream: h}); known {
+	if s, known := g.streamOf(Order{Device: d, Stream: h}); known {
 		s.after = s.after.join(st.clock)
 	} else {
-		st.clock.observe(true) // the stream is another back end's, which the host stands for
+		st.clock.observe(true) // the stream is another back end's, so the wait counts as the host's
 	}
 }
 
 func (st *stamp) Covers(addr driver.Addr) {
-	st.gpu.eachTenure(addr, func(t *tenure) { t.covered = t.covered.join(st.clock) })
+	st.gpu.eachLifetime(addr, func(l *lifetime) { l.declaredUses = l.declaredUses.join(st.clock) })
 }
 
-// eachTenure takes the lock, and visits the tenures of the allocation and the watched blocks that hold addr.
-func (g *GPU) eachTenure(addr driver.Addr, visit func(*tenure)) {
+// eachLifetime takes the lock, and visits the lifetimes of the allocation and the watched blocks that hold addr.
+func (g *GPU) eachLifetime(addr driver.Addr, visit func(*lifetime)) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	if r := g.regionAt(addr); r != nil && r.tenure != nil {
-		visit(r.tenure)
+	if r := g.regionAt(addr); r != nil && r.lifetime != nil {
+		visit(r.lifetime)
 	}
 	for b := range g.blocksIn(Range{addr, 1}) {
-		if b.tenure != nil {
-			visit(b.tenure)
+		if b.lifetime != nil {
+			visit(b.lifetime)
 		}
 	}
 }
@@ -112,7 +112,7 @@ func nameOf[F any](function F) string {
 	return runtime.FuncForPC(reflect.ValueOf(function).Pointer()).Name()
 }
 
-// within reports whether any frame of a call stack has a role.
-func (g *GPU) within(r role, stack site) bool {
+// calledFrom reports whether any frame of a call stack has a role.
+func (g *GPU) calledFrom(r role, stack site) bool {
 	return slices.ContainsFunc(stack, func(pc uintptr) bool { return g.roleAt(pc)&r != 0 })
 }

@@ -82,12 +82,12 @@ func (g *GPU) Launch(handle driver.Stream, k Kernel) error {
 	if err != nil {
 		return err
 	}
-	if s.chip.lostTo != nil {
-		return g.refuse(driver.ErrDeviceLost, "device %d is lost", s.chip.info.Ordinal)
+	if s.physical.lossFault != nil {
+		return g.refuse(driver.ErrDeviceLost, "device %d is lost", s.physical.info.Ordinal)
 	}
 	var operands []operand
 	for i, r := range slices.Concat(k.Reads, k.Writes) {
-		operands = append(operands, operand{Range: r, writes: i >= len(k.Reads), by: s.chip})
+		operands = append(operands, operand{Range: r, writes: i >= len(k.Reads), by: s.physical})
 	}
 	launched, reads := g.site(), len(k.Reads)
 	return g.submit(s, func(views []view) {
@@ -133,12 +133,12 @@ func (d *device) FillWords(dst driver.Addr, value uint32, count int, on driver.S
 }
 
 func (d *device) fill(s *stream, dst Range, pattern sparse.Pattern) error {
-	return d.gpu.submit(s, func(v []view) { v[0].fill(pattern) }, operand{Range: dst, writes: true, by: d.chip})
+	return d.gpu.submit(s, func(v []view) { v[0].fill(pattern) }, operand{Range: dst, writes: true, by: d.physical})
 }
 
 func (d *device) Copy(dst, src driver.Addr, size int, on driver.Stream) error {
 	return d.onStream(CallCopy, size, on, func(s *stream) error {
-		return d.gpu.copy(s, dst, d.chip, src, d.chip, size)
+		return d.gpu.copy(s, dst, src, d.physical, d.physical, size)
 	})
 }
 
@@ -146,34 +146,34 @@ func (d *device) CopyPeer(
 	dst driver.Addr, dstDevice driver.Device, src driver.Addr, srcDevice driver.Device, size int, on driver.Stream,
 ) error {
 	return d.onStream(CallCopyPeer, size, on, func(s *stream) error {
-		dstChip, err := d.holder(dst, dstDevice)
+		dstPhysical, err := d.deviceHolding(dst, dstDevice)
 		if err != nil {
 			return err
 		}
-		srcChip, err := d.holder(src, srcDevice)
+		srcPhysical, err := d.deviceHolding(src, srcDevice)
 		if err != nil {
 			return err
 		}
-		return d.gpu.copy(s, dst, dstChip, src, srcChip, size)
+		return d.gpu.copy(s, dst, src, dstPhysical, srcPhysical, size)
 	})
 }
 
-// holder returns the chip of a device that is said to hold addr.
-func (d *device) holder(addr driver.Addr, said driver.Device) (*chip, error) {
-	c, err := d.sibling(said)
-	if r := d.gpu.regionAt(addr); err == nil && r != nil && r.memory.host == nil && r.chip != c {
-		return nil, d.gpu.misuse(driver.ErrWrongDevice, "%#x is not on device %d", addr, c.info.Ordinal)
+// deviceHolding returns the physical device that the caller says holds addr, and checks that claim.
+func (d *device) deviceHolding(addr driver.Addr, named driver.Device) (*physicalDevice, error) {
+	pd, err := d.physicalOf(named)
+	if r := d.gpu.regionAt(addr); err == nil && r != nil && r.memory.host == nil && r.physical != pd {
+		return nil, d.gpu.misuse(driver.ErrWrongDevice, "%#x is not on device %d", addr, pd.info.Ordinal)
 	}
-	return c, err
+	return pd, err
 }
 
-func (g *GPU) copy(s *stream, dst driver.Addr, dstChip *chip, src driver.Addr, srcChip *chip, size int) error {
+func (g *GPU) copy(s *stream, dst, src driver.Addr, dstPhysical, srcPhysical *physicalDevice, size int) error {
 	if size > 0 && max(dst, src)-min(dst, src) < driver.Addr(size) {
 		return g.misuse(driver.ErrInvalidPointer, "%d bytes at %#x and at %#x overlap", size, dst, src)
 	}
 	return g.submit(s, func(v []view) { v[1].copyFrom(v[0]) },
-		operand{Range: Range{src, size}, by: srcChip, copied: true},
-		operand{Range: Range{dst, size}, by: dstChip, copied: true, writes: true})
+		operand{Range: Range{src, size}, by: srcPhysical, copied: true},
+		operand{Range: Range{dst, size}, by: dstPhysical, copied: true, writes: true})
 }
 
 func (d *device) Read(dst []byte, src driver.Addr) error {
@@ -186,7 +186,7 @@ func (d *device) Write(dst driver.Addr, src []byte) error {
 
 // transfer is work that the host does itself.
 func (d *device) transfer(c Call, o operand, move func(view)) error {
-	o.by, o.copied = d.chip, true
+	o.by, o.copied = d.physical, true
 	return d.serve(c, o.Size, func() error {
 		w, err := d.gpu.prepare([]operand{o}, nil)
 		if err != nil {

@@ -92,7 +92,7 @@ func TestRandomUseNeverOverlapsAndMergesBack(t *testing.T) {
 			require.True(t, table.Free(h, live[i].addr, live[i].want, 0))
 			live = slices.Delete(live, i, i+1)
 		default:
-			table.Pass(heaps[1].Old(), first.Young())
+			table.MoveAll(heaps[1].Old(), first.Young())
 			heaps[1].Age()
 		}
 		if step%200 == 0 {
@@ -103,8 +103,8 @@ func TestRandomUseNeverOverlapsAndMergesBack(t *testing.T) {
 	for _, s := range live {
 		require.True(t, table.Free(first, s.addr, s.want, 0))
 	}
-	table.Pass(heaps[1].Old(), first.Young())
-	table.Pass(heaps[1].Young(), first.Young())
+	table.MoveAll(heaps[1].Old(), first.Young())
+	table.MoveAll(heaps[1].Young(), first.Young())
 	assert.True(t, heaps[1].Empty())
 	assert.Len(t, slices.Collect(table.Blocks(segment)), 1)
 	assert.Equal(t, size, table.Size(first))
@@ -150,13 +150,13 @@ func TestSiteFillsFewestPagesAndCanBeUndone(t *testing.T) {
 		[]int{8 * page, page / 2, 3 * page / 2, 2 * page, page, page, 4 * page, 8 * page})
 	q := &Search{Size: 4 * page, Align: Unit, Page: page, Usable: func(o Owner) bool { return o != theirs }}
 
-	site := table.Improve(Site{}, table.Gaps(), q)
+	site := table.BestSite(Site{}, table.Gaps(), q)
 	assert.Equal(t, base+17*page/2, site.Addr)
 	assert.Equal(t, 2*page, site.Unmapped)
 
 	table.Unclaim(table.Claim(nil, site, q))
 	require.NoError(t, table.Check())
-	site = table.Improve(Site{}, table.Gaps(), q)
+	site = table.BestSite(Site{}, table.Gaps(), q)
 	b := table.At(table.Fuse(table.Claim(nil, site, q)))
 	assert.Equal(t, [2]int{base + 17*page/2, 4 * page}, [2]int{b.Addr, b.Size})
 	assert.NoError(t, table.Check())
@@ -168,9 +168,9 @@ func TestSiteHonoursAlignment(t *testing.T) {
 	h := table.NewHeap()
 	layout(table, []Owner{Held, h.Young(), h.Old()}, []int{Unit, page, page})
 	q := &Search{Size: page, Align: page, Usable: Owner.Free}
-	assert.Equal(t, base+page, table.Improve(Site{}, h, q).Addr)
+	assert.Equal(t, base+page, table.BestSite(Site{}, h, q).Addr)
 	q.Align = 2 * page
-	assert.Zero(t, table.Improve(Site{}, h, q).First)
+	assert.Zero(t, table.BestSite(Site{}, h, q).First)
 }
 
 func TestCheckSeesDamage(t *testing.T) {

@@ -133,8 +133,8 @@ func (t *Table) Cut(id ID, from, to int, o Owner) ID {
 	return id
 }
 
-// Pass gives all the blocks of one free owner to another, of a different heap.
-func (t *Table) Pass(from, to Owner) {
+// MoveAll gives all the blocks of one free owner to another, of a different heap.
+func (t *Table) MoveAll(from, to Owner) {
 	for id := range t.From(t.heapOf(from), 0) {
 		if t.At(id).Owner == from {
 			t.Hold(id)

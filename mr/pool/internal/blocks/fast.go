@@ -25,7 +25,7 @@ func (t *Table) Take(h *Heap, want int, tag Tag) int {
 		return 0
 	} else {
 		s.at(b.next).prev = 0
-		h.behead(c, b.next)
+		h.setHead(c, b.next)
 		if b.Size != size {
 			if h.open != 0 {
 				h.push(s, h.open, open, classOf(open.Size))
@@ -56,8 +56,8 @@ func (t *Table) Take(h *Heap, want int, tag Tag) int {
 	return addr
 }
 
-// Closer returns whichever of h and the common heap has the better fit for want bytes.
-func (t *Table) Closer(h *Heap, want int) *Heap {
+// BetterFit returns whichever of h and the common heap has the better fit for want bytes.
+func (t *Table) BetterFit(h *Heap, want int) *Heap {
 	size := (want + Unit - 1) &^ (Unit - 1)
 	excess := func(h *Heap) uint {
 		c := classOf(size)

@@ -3,8 +3,8 @@ package blocks
 // A heap is two-level segregated fit (TLSF): a list of free blocks for each class of sizes, a bitmap of the lists
 // that are not empty, and a bitmap of that bitmap's words. Two bit scans find the next class with a block in it.
 //
-// One block may be open: free, but on no list. It is the one that was last split or merged, which is often the next
-// too. That skips most of the work on lists and bitmaps, and the next call need not wait for the rest.
+// One block of a heap may be open: free, but on no list. It is the block that was last split or merged, which is often
+// the next one to be. Leaving it off the lists skips most of the work on lists and bitmaps.
 
 import (
 	"iter"
@@ -87,12 +87,12 @@ func (h *Heap) unlink(s slab, b *Block) {
 	if b.prev != 0 {
 		s.at(b.prev).next = b.next
 	} else {
-		h.behead(uint(b.class), b.next)
+		h.setHead(uint(b.class), b.next)
 	}
 }
 
-// behead makes next the head of the list for class c.
-func (h *Heap) behead(c uint, next ID) {
+// setHead makes next the head of the list for class c, and clears the bitmaps' bits if that empties the list.
+func (h *Heap) setHead(c uint, next ID) {
 	c %= classes
 	if h.lists[c] = next; next == 0 {
 		if h.occupied[c/64] ^= 1 << (c % 64); h.occupied[c/64] == 0 {

@@ -17,7 +17,7 @@ type Site struct {
 	First    ID // the block in which it starts; 0 for no site
 	Addr     int
 	Unmapped int // the bytes of gaps to fill
-	slack    int // the rest of its run
+	slack    int // the bytes that it leaves of its run
 }
 
 // better prefers to fill fewer pages, and then to leave larger runs whole.
@@ -28,11 +28,11 @@ func (s Site) better(than Site) bool {
 	return s.slack < than.slack
 }
 
-// Improve returns the best of a site and those in runs that include a block of h.
-func (t *Table) Improve(best Site, h *Heap, q *Search) Site {
+// BestSite searches the runs that include a block of h, and returns the best site there, or best if that is better.
+func (t *Table) BestSite(best Site, h *Heap, q *Search) Site {
 	for id := range t.From(h, 0) {
 		if first, end := t.runAround(id, h, q); first != 0 && end-t.At(first).Addr >= q.Size {
-			best = t.improveIn(best, first, end, q)
+			best = t.bestSiteInRun(best, first, end, q)
 		}
 	}
 	return best
@@ -60,8 +60,8 @@ func (t *Table) runAround(id ID, h *Heap, q *Search) (first ID, end int) {
 	return first, t.At(id).End()
 }
 
-// improveIn tries the start of each block of a run, and the run's end.
-func (t *Table) improveIn(best Site, first ID, end int, q *Search) Site {
+// bestSiteInRun is BestSite for one run. It tries the start of each block of the run, and the run's end.
+func (t *Table) bestSiteInRun(best Site, first ID, end int, q *Search) Site {
 	slack := end - t.At(first).Addr - q.Size
 	last := (end - q.Size) &^ (q.Align - 1)
 	for id := first; id != 0 && t.At(id).Addr <= last; id = t.At(id).Right {

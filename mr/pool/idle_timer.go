@@ -1,6 +1,6 @@
 package pool
 
-// The idle timer gives back what is ready, and never waits for a fence.
+// The idle timer gives back memory that is already idle, and never waits for a fence.
 
 import (
 	"context"
@@ -32,16 +32,16 @@ func (e *engine) startIdleTimer() (stop func()) {
 func (e *engine) releaseIdle() {
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	// The table's peak serves as this period's, once the statistics have remembered it.
+	// Save the table's peak in the statistics, and restart it to measure the next period.
 	needed := e.table.Bytes.Peak
 	e.stats.Allocated.Peak = max(e.stats.Allocated.Peak, needed)
 	e.table.Bytes.Peak = e.table.Bytes.Current
-	if e.table.Count.Added != e.idleMark {
-		e.idleMark = e.table.Count.Added
+	if e.table.Count.Added != e.allocationsAtTick {
+		e.allocationsAtTick = e.table.Count.Added
 		needed += needed / 4 // a busy pool needs room between its blocks too, and would only grow again
 	}
 	if e.stats.Reserved.Current > needed {
-		// Nobody is there to tell of a failure. It loses nothing, and the next Trim or Close meets it again.
+		// There is no caller to report a failure to. It loses no memory, and the next Trim or Close meets it again.
 		_ = e.collect(nil, true)
 		_ = e.backing.shrink(needed + e.stats.Pending)
 	}

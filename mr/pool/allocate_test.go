@@ -87,7 +87,7 @@ func TestIdleChunksPayForALargerOne(t *testing.T) {
 	assert.Equal(t, 1, r.pool.Stats().Retries)
 }
 
-func TestAFreeThatWaitsIsLeftToTheRemedy(t *testing.T) {
+func TestAFreeThatWaitsIsLeftToTheWaitFunction(t *testing.T) {
 	r := newRig(t, chunked, likeHIP, pool.Options{MaxSize: 8 * mib})
 	for _, p := range r.takeMany(2, 4*mib, r.a) {
 		r.free(p, r.a)
