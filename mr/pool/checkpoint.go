@@ -21,7 +21,7 @@ type Checkpoint struct {
 
 // Live returns the pool's live blocks in address order.
 func (p *Private[P]) Live() (live []mr.Block[P]) {
-	for _, b := range p.inner.e.records.Blocks() {
+	for _, b := range p.records.Blocks() {
 		live = append(live, mr.Block[P]{Ptr: P(b.Ptr), Layout: b.Layout})
 	}
 	return live
@@ -38,15 +38,14 @@ func (e *engine) liveIn(ch *chunk) (live []blocks.Block) {
 
 // Checkpoint records the live blocks. It fails while a block is exported.
 func (p *Private[P]) Checkpoint() (Checkpoint, error) {
-	e := &p.inner.e
-	e.mu.Lock()
-	defer e.mu.Unlock()
-	c := Checkpoint{pool: e, live: map[*chunk][]blocks.Block{}}
-	if err := e.checkRestorable(c); err != nil {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	c := Checkpoint{pool: &p.engine, live: map[*chunk][]blocks.Block{}}
+	if err := p.checkRestorable(c); err != nil {
 		return Checkpoint{}, err
 	}
-	for _, ch := range e.private.chunks.list {
-		if live := e.liveIn(ch); live != nil {
+	for _, ch := range p.private.chunks.list {
+		if live := p.liveIn(ch); live != nil {
 			c.live[ch] = live
 		}
 	}
@@ -57,7 +56,7 @@ func (e *engine) checkRestorable(c Checkpoint) error {
 	switch {
 	case e.closed:
 		return e.ready()
-	case !e.lazy:
+	case !e.reusesAtOnce:
 		return fmt.Errorf("%w: only pools of device memory have checkpoints", mr.ErrUnsupported)
 	case e.exports > 0:
 		return errors.New("a block of the private pool is exported")
@@ -81,27 +80,26 @@ func (e *engine) checkRestorable(c Checkpoint) error {
 // It fails, changing nothing, if a trim has given back memory that the checkpoint needs. If an open graph uses another
 // block in that memory, it fails with [mr.ErrCapturing], and has ended the buffers.
 func (p *Private[P]) Restore(c Checkpoint, s *mr.Stream) (freed, created []mr.Block[P], err error) {
-	e := &p.inner.e
-	if err := errors.Join(e.dev.Accepts(e.kind, s), s.Ready()); err != nil {
+	if err := errors.Join(p.dev.Accepts(p.kind, s), s.Ready()); err != nil {
 		return nil, nil, err
 	}
-	e.mu.Lock()
-	defer e.mu.Unlock()
+	p.mu.Lock()
+	defer p.mu.Unlock()
 	prepare := func() error {
-		if err := e.checkRestorable(c); err != nil {
+		if err := p.checkRestorable(c); err != nil {
 			return err
 		}
-		return e.orderAfterAll(s)
+		return p.orderAfterAllFrees(s)
 	}
 	if err := prepare(); err != nil {
 		return nil, nil, err
 	}
 	freed = p.Live()
-	if e.unlocked(func() { err = e.records.EndAll(s, nil) }); err == nil {
+	if p.unlocked(func() { err = p.records.EndAll(s, nil) }); err == nil {
 		err = prepare()
 	}
 	if err == nil {
-		err = e.restore(c, s)
+		err = p.restore(c, s)
 	}
 	if err != nil {
 		return nil, nil, err
@@ -109,21 +107,22 @@ func (p *Private[P]) Restore(c Checkpoint, s *mr.Stream) (freed, created []mr.Bl
 	return freed, p.Live(), nil
 }
 
-// orderAfterAll makes every block that is free, or pending but not held, safe for s's lane to own.
-func (e *engine) orderAfterAll(s *mr.Stream) error {
-	own := e.laneOf(s)
+// orderAfterAllFrees makes s wait for the work on every free or pending block, so that s's cache may own them all. It
+// leaves out the blocks whose fences a graph or an export holds.
+func (e *engine) orderAfterAllFrees(s *mr.Stream) error {
+	own := e.cacheOf(s)
 	if err := e.collect(own, true); err != nil {
 		return err
 	}
-	for _, ln := range e.all {
-		if ln == own || !e.holdsAny(ln) {
+	for _, cache := range e.caches {
+		if cache == own || !e.hasBusyBlocks(cache) {
 			continue
 		}
-		if !e.canWaitFor(ln.heap.Young(), s) {
+		if !e.canWaitFor(cache.heap.Young(), s) {
 			return fmt.Errorf("the pool is still in use on stream %d, which the given stream cannot wait for",
-				ln.stream.ID())
+				cache.stream.ID())
 		}
-		if _, err := e.waitFor(ln.heap.Young(), s); err != nil {
+		if _, err := e.waitFor(cache.heap.Young(), s); err != nil {
 			return err
 		}
 	}
@@ -144,7 +143,8 @@ type placement struct {
 	heldBy mr.Fence // a graph that still uses it, though it has been freed
 }
 
-// restore needs every claimed block to have been freed, and s to follow all that is not held by a graph.
+// restore rebuilds every chunk with the checkpoint's blocks. The caller has ended the claimed blocks, and has called
+// orderAfterAllFrees for s.
 func (e *engine) restore(c Checkpoint, s *mr.Stream) error {
 	if e.records.HasClaims() {
 		return errors.New("a layer above the private pool still holds one of its buffers")
@@ -161,7 +161,8 @@ func (e *engine) restore(c Checkpoint, s *mr.Stream) error {
 		}
 		b := *e.table.At(pending.id)
 		ch := e.private.chunks.chunkAt(b.Addr)
-		switch i := slices.IndexFunc(plans[ch], func(p placement) bool { return p.Addr < b.End() && b.Addr < p.End() }); {
+		i := slices.IndexFunc(plans[ch], func(p placement) bool { return p.Addr < b.End() && b.Addr < p.End() })
+		switch {
 		case i < 0:
 			plans[ch] = append(plans[ch], placement{b, f})
 		case plans[ch][i].Addr == b.Addr && plans[ch][i].Size == b.Size:
@@ -179,9 +180,9 @@ func (e *engine) restore(c Checkpoint, s *mr.Stream) error {
 	return nil
 }
 
-// rebuild tiles a chunk afresh with the given blocks, and gives the rest to s's lane.
+// rebuild tiles a chunk afresh with the planned blocks, which are in address order. s's cache gets the rest.
 func (e *engine) rebuild(ch *chunk, plan []placement, s *mr.Stream) {
-	rest := e.laneOf(s).heap.Young()
+	rest := e.cacheOf(s).heap.Young()
 	e.table.RemoveSegment(ch.segment)
 	var id blocks.ID
 	ch.segment, id = e.table.AddSegment(ch.addr, ch.layout.Size)

@@ -8,19 +8,22 @@
 // which chooses a resource by size.
 package pool
 
-// One engine drives every Pool. Its parts, a file each:
+// One engine drives every Pool, Private and Fixed. Its parts, a file each:
 //
-//	pool.go       the fast path: one lock and one call into the block table
-//	lanes.go      whose a freed block is
-//	collect.go    when others may have it
-//	allocate.go   the ladder that a request climbs when the fast path misses
-//	place.go      finding room among the cached blocks
-//	refusal.go    the top of that ladder: pressure callbacks, the error, and its remedy
-//	free.go       frees that need a fence, and records.go, blocks with an export or a claim
-//	trim.go       giving memory back, and idle.go, doing so unasked
-//	chunks.go     the backing that takes memory from an upstream, and transit.go, the calls to it
-//	pages.go      the backing that maps it, and remap.go, which moves it
-//	watch.go      packing better when memory is short
+//	pool.go           the fast path: one lock and one call into the block table; tag.go keeps it that short
+//	stream_cache.go   the free blocks that only one stream may reuse
+//	collect.go        making free blocks idle once their work is done, so that any stream may reuse them
+//	allocate.go       the steps that a request takes when the fast path misses
+//	place.go          finding room among the free blocks
+//	refusal.go        retries, pressure callbacks, and the out-of-memory error with its wait function
+//	free.go           frees that need a fence
+//	records.go        blocks with an export or a claim
+//	trim.go           giving memory back; idle_timer.go does so unasked
+//	chunks.go         the backing that takes memory from an upstream; upstream_calls.go tracks the calls to it
+//	pages.go          the backing that maps pages; remap.go moves and releases them
+//	tight_packing.go  packing better when memory is short
+//	inspect.go        statistics, look-up and segments
+//	private.go        what a Private pool adds for graphs; checkpoint.go saves and restores its live blocks
 
 import (
 	"cmp"
@@ -36,51 +39,56 @@ import (
 
 // A Pool is a stream-ordered resource that keeps freed memory for reuse. Once it is warm, allocating and freeing
 // device memory on one stream makes no driver call and no Go allocation.
-type Pool[P mr.Pointer] struct {
-	e        engine
+type Pool[P mr.Pointer] struct{ typedEngine[P] }
+
+// typedEngine adds the pointer type to an engine. [Pool] and [Private] both embed it, so its exported methods and the
+// engine's are the ones that the two have in common.
+type typedEngine[P mr.Pointer] struct {
+	engine
 	upstream mr.MemoryResource[P]
 }
 
-// engine is a pool without its pointer type. Unless they say otherwise, its methods are called with mu held.
+// engine is a pool without its pointer type. Its exported methods take mu. The caller of any other method holds mu,
+// unless the method says otherwise.
 type engine struct {
 	// Fixed when the pool is made.
-	backing    backing
-	dev        *mr.Device
-	kind       mr.Kind
-	opts       Options
-	lazy       bool     // a stream may reuse its own frees at once, as the CPU never touches them
-	private    *privacy // nil in an ordinary pool
-	idler      *idler   // nil without an idle timeout
-	properties mr.Properties
+	backing       backing
+	dev           *mr.Device
+	kind          mr.Kind
+	opts          Options
+	reusesAtOnce  bool          // a stream may reuse its frees at once, as the CPU never touches them
+	private       *privateState // nil in an ordinary pool
+	stopIdleTimer func()        // nil without an idle timeout
+	properties    mr.Properties
 
 	mu    sync.Mutex // guards the fields below, and those of the backing
 	table blocks.Table
-	lanes
-	maxSize  int
-	closed   bool
-	pending  mr.FenceQueue[pendingBlock]
-	records  mr.BlockTable[address, blockNote]
-	exports  int                    // that have not ended
-	restores int                    // of a private pool; each makes the pending blocks from before it void
-	relief   []*func(size int) bool // the pressure callbacks; replaced, never changed
-	children []*Child               // the private pools over this one; likewise
-	transit  transit
-	watch    watch
-	idleMark int      // the count of allocations when the idle timer last fired
-	stats    mr.Stats // what the table does not count
+	streamCaches
+	maxSize           int
+	closed            bool
+	pending           mr.FenceQueue[pendingBlock]
+	records           mr.BlockTable[address, blockNote]
+	exports           int                    // how many exports have not ended
+	restores          int                    // how many Restore calls; each voids the earlier pending blocks
+	onPressure        []*func(size int) bool // replaced, never changed in place
+	children          []*Child               // the private pools over this one; also replaced
+	calls             upstreamCalls
+	packing           tightPacking
+	allocationsAtTick int      // the count of allocations when the idle timer last fired
+	stats             mr.Stats // what the table does not count
 }
 
 // A backing is where an engine's memory comes from. Its methods may release the lock for a while.
 type backing interface {
 	// grow takes more memory, and returns a held block with a place for r.
 	grow(r request) (blocks.ID, error)
-	// rearrange is grow for a pool that is full: it pays with idle memory.
-	rearrange(r request) (blocks.ID, error)
-	// takesBusy reports whether rearrange can pay with memory that work on s may still use.
-	takesBusy(s *mr.Stream) bool
-	// shrink gives back clean memory until at most keep bytes are reserved.
+	// reclaimAndGrow is grow for a pool that is full. It pays with free memory: it gives back chunks, or moves pages.
+	reclaimAndGrow(r request) (blocks.ID, error)
+	// canMoveBusy reports whether reclaimAndGrow can pay, for a request on s, with memory that work may still use.
+	canMoveBusy(s *mr.Stream) bool
+	// shrink gives back idle memory until at most keep bytes are reserved.
 	shrink(keep int) error
-	// releasable returns how much of a run shrink could give back once it is clean.
+	// releasable returns how much of a run shrink could give back once the run is idle.
 	releasable(run blocks.Run) int
 	// segments returns the segments in address order.
 	segments() []blocks.Segment
@@ -99,7 +107,7 @@ type backing interface {
 // New makes a pool that takes chunks from upstream. Close it when it is no longer needed.
 func New[P mr.Pointer](upstream mr.MemoryResource[P], opts Options) (*Pool[P], error) {
 	p := new(Pool[P])
-	if _, err := p.overChunks(upstream, opts); err != nil {
+	if _, err := p.initChunks(upstream, opts); err != nil {
 		return nil, err
 	}
 	return p.start()
@@ -110,21 +118,21 @@ func (e *engine) init(dev *mr.Device, kind mr.Kind, opts Options) error {
 		return err
 	}
 	e.dev, e.kind, e.opts = dev, kind, opts
-	e.lazy = !kind.HostVisible() || opts.Scratch
-	e.properties.ReusesInStreamOrder = e.lazy
+	e.reusesAtOnce = !kind.HostVisible() || opts.Scratch
+	e.properties.ReusesInStreamOrder = e.reusesAtOnce
 	e.maxSize = cmp.Or(opts.MaxSize, math.MaxInt)
 	e.table.Init()
-	e.initLanes()
+	e.initCaches()
 	return nil
 }
 
 // start takes the initial memory and starts the idle timer.
 func (p *Pool[P]) start() (*Pool[P], error) {
-	if err := p.e.reserveInitial(); err != nil {
-		return nil, errors.Join(err, p.e.dev.Undo(p.Close))
+	if err := p.reserveInitial(); err != nil {
+		return nil, errors.Join(err, p.dev.Undo(p.Close))
 	}
-	if p.e.opts.IdleTimeout > 0 {
-		p.e.startIdler()
+	if p.opts.IdleTimeout > 0 {
+		p.stopIdleTimer = p.startIdleTimer()
 	}
 	return p, nil
 }
@@ -137,8 +145,9 @@ func (e *engine) ready() error {
 	return nil
 }
 
-// Allocate returns a block for work queued on s from now on. It never waits for queued work.
-func (p *Pool[P]) Allocate(l mr.Layout, s *mr.Stream) (P, error) {
+// Allocate returns a block for work queued on s from now on. It never waits for queued work. Only a [Private] pool
+// accepts a stream that is being captured.
+func (p *typedEngine[P]) Allocate(l mr.Layout, s *mr.Stream) (P, error) {
 	// Separate tests, each with its own jump, compile to half the instructions of one condition.
 	id := mr.StreamID(0)
 	if s != nil {
@@ -153,28 +162,28 @@ func (p *Pool[P]) Allocate(l mr.Layout, s *mr.Stream) (P, error) {
 	if uint(l.Size-1)/maxBlock != 0 || uint(l.Align) > blocks.Unit || l.Align&(l.Align-1) != 0 {
 		goto slow
 	}
-	if !p.e.mu.TryLock() {
-		p.e.lockContended()
+	if !p.mu.TryLock() {
+		p.lockContended()
 	}
-	if ln := p.e.quick[id%quickLanes]; ln != nil && ln.stream == s && p.e.watch.requests == 0 {
-		h := ln.heap
-		if !p.e.table.Common().Empty() {
-			h = p.e.table.Closer(h, l.Size)
+	if cache := p.fastCaches[id%fastCacheSlots]; cache != nil && cache.stream == s && p.packing.requests == 0 {
+		h := cache.heap
+		if !p.table.Common().Empty() {
+			h = p.table.BetterFit(h, l.Size)
 		}
-		if addr := p.e.table.Take(h, l.Size, smallTag(l.Align)); addr != 0 {
-			p.e.mu.Unlock()
+		if addr := p.table.Take(h, l.Size, smallTag(l.Align)); addr != 0 {
+			p.mu.Unlock()
 			return P(addr), nil
 		}
 	}
-	p.e.mu.Unlock()
+	p.mu.Unlock()
 slow:
-	addr, err := p.e.allocate(l, s)
+	addr, err := p.allocate(l, s)
 	return P(addr), err
 }
 
-// Deallocate frees a block behind the work queued on s, without waiting for it. It refuses a pointer that is not the
-// start of a live block, and a layout other than the block's.
-func (p *Pool[P]) Deallocate(ptr P, l mr.Layout, s *mr.Stream) error {
+// Deallocate frees a block behind the work queued, or captured, on s, without waiting for it. It refuses a pointer that
+// is not the start of a live block, and a layout other than the block's.
+func (p *typedEngine[P]) Deallocate(ptr P, l mr.Layout, s *mr.Stream) error {
 	id := mr.StreamID(0)
 	if s != nil {
 		if s.Capturing() {
@@ -185,18 +194,18 @@ func (p *Pool[P]) Deallocate(ptr P, l mr.Layout, s *mr.Stream) error {
 	if uint(l.Align) > blocks.Unit { // any other bad layout matches no block
 		goto slow
 	}
-	if !p.e.mu.TryLock() {
-		p.e.lockContended()
+	if !p.mu.TryLock() {
+		p.lockContended()
 	}
-	if ln := p.e.quick[id%quickLanes]; ln != nil && ln.stream == s && ln.unfenced {
-		if p.e.table.Free(ln.heap, int(ptr), l.Size, smallTag(l.Align)) {
-			p.e.mu.Unlock()
+	if cache := p.fastCaches[id%fastCacheSlots]; cache != nil && cache.stream == s && cache.unfenced {
+		if p.table.Free(cache.heap, int(ptr), l.Size, smallTag(l.Align)) {
+			p.mu.Unlock()
 			return nil
 		}
 	}
-	p.e.mu.Unlock()
+	p.mu.Unlock()
 slow:
-	return p.e.deallocate(int(ptr), l, s)
+	return p.deallocate(int(ptr), l, s)
 }
 
 // SetMaxSize changes the cap on reserved bytes; 0 means none. Lowering it stops growth and gives nothing back:
@@ -205,45 +214,43 @@ func (p *Pool[P]) SetMaxSize(size int) error {
 	if size < 0 {
 		return fmt.Errorf("%w: the maximum size %d is negative", mr.ErrInvalidLayout, size)
 	}
-	e := &p.e
-	e.mu.Lock()
-	defer e.mu.Unlock()
-	if err := e.ready(); err != nil {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if err := p.ready(); err != nil {
 		return err
 	}
-	e.maxSize = cmp.Or(size, math.MaxInt)
+	p.maxSize = cmp.Or(size, math.MaxInt)
 	return nil
 }
 
 // MaxSize returns the cap on reserved bytes, or 0 if there is none.
 func (p *Pool[P]) MaxSize() int {
-	e := &p.e
-	e.mu.Lock()
-	defer e.mu.Unlock()
-	if e.maxSize == math.MaxInt {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.maxSize == math.MaxInt {
 		return 0
 	}
-	return e.maxSize
+	return p.maxSize
 }
 
 // Upstream returns the resource that chunks come from, or nil for a paged pool.
-func (p *Pool[P]) Upstream() mr.MemoryResource[P] { return p.upstream }
+func (p *typedEngine[P]) Upstream() mr.MemoryResource[P] { return p.upstream }
 
 // Properties implements [mr.PropertyReporter].
-func (p *Pool[P]) Properties() mr.Properties { return p.e.properties }
+func (e *engine) Properties() mr.Properties { return e.properties }
 
 // GrantPeer lets peer use a paged pool's present and future pages. Use [mr.GrantPeer], which covers chunks too.
 func (p *Pool[P]) GrantPeer(peer *mr.Device) error {
-	p.e.mu.Lock()
-	defer p.e.mu.Unlock()
-	if err := p.e.ready(); err != nil {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if err := p.ready(); err != nil {
 		return err
 	}
-	return p.e.backing.grantPeer(peer)
+	return p.backing.grantPeer(peer)
 }
 
 // Device returns the device of the pool's memory, or nil if it is tied to none.
-func (p *Pool[P]) Device() *mr.Device { return p.e.dev }
+func (p *Pool[P]) Device() *mr.Device { return p.dev }
 
 // lockContended takes the lock for the fast path, whose sections last nanoseconds. Parking a goroutine and waking it
 // costs a hundred times that, so it first lets others run a few times.

@@ -34,7 +34,7 @@ func (p *pool) trim(keep int) {
 	if p.reserved > keep {
 		excess := p.reserved - max(keep, p.needed())
 		p.reserved -= excess
-		p.chip.used -= excess
+		p.physical.used -= excess
 	}
 }
 
@@ -55,31 +55,20 @@ func (d *device) addPool(p *pool) (driver.Pool, error) {
 }
 
 func (d *device) NewPool(keep int) (driver.Pool, error) {
-	return ask(d, CallNewPool, 0, func() (driver.Pool, error) { return d.addPool(&pool{keep: keep}) })
+	return serveValue(d, CallNewPool, 0, func() (driver.Pool, error) { return d.addPool(&pool{keep: keep}) })
 }
 
 func (d *device) DefaultPool() (driver.Pool, error) {
-	return ask(d, CallDefaultPool, 0, func() (_ driver.Pool, err error) {
-		if d.chip.defaultPool == 0 {
-			d.chip.defaultPool, err = d.addPool(&pool{isDefault: true})
+	return serveValue(d, CallDefaultPool, 0, func() (_ driver.Pool, err error) {
+		if d.physical.defaultPool == 0 {
+			d.physical.defaultPool, err = d.addPool(&pool{isDefault: true})
 		}
-		return d.chip.defaultPool, err
-	})
-}
-
-// onPool serves a call that names a pool of this device.
-func (d *device) onPool(c Call, size int, h driver.Pool, serve func(*pool) error) error {
-	return d.serve(c, size, func() error {
-		p, err := d.gpu.pools.get(d.gpu, d.chip, h)
-		if err != nil {
-			return err
-		}
-		return serve(p)
+		return d.physical.defaultPool, err
 	})
 }
 
 func (d *device) DestroyPool(h driver.Pool) error {
-	return d.onPool(CallDestroyPool, 0, h, func(p *pool) error {
+	return onObject(d, CallDestroyPool, 0, &d.gpu.pools, h, func(p *pool) error {
 		if p.isDefault {
 			return d.gpu.misuse(nil, "the default pool cannot be destroyed")
 		}
@@ -91,14 +80,14 @@ func (d *device) DestroyPool(h driver.Pool) error {
 }
 
 func (d *device) TrimPool(h driver.Pool, keep int) error {
-	return d.onPool(CallTrimPool, 0, h, func(p *pool) error {
+	return onObject(d, CallTrimPool, 0, &d.gpu.pools, h, func(p *pool) error {
 		p.trim(keep)
 		return nil
 	})
 }
 
 func (d *device) PoolReserved(h driver.Pool) (reserved int, err error) {
-	err = d.onPool(CallPoolReserved, 0, h, func(p *pool) error {
+	err = onObject(d, CallPoolReserved, 0, &d.gpu.pools, h, func(p *pool) error {
 		reserved = p.reserved
 		return nil
 	})
@@ -109,13 +98,13 @@ func (d *device) PoolReserved(h driver.Pool) (reserved int, err error) {
 func (d *device) asyncStream(h driver.Stream) (*stream, error) {
 	s, err := d.stream(h)
 	if err == nil && s.capture != nil {
-		return nil, d.gpu.spoil(s.capture, "%v is capturing", s)
+		return nil, d.gpu.invalidate(s.capture, "%v is capturing", s)
 	}
 	return s, err
 }
 
 func (d *device) AllocAsync(h driver.Pool, size int, on driver.Stream) (addr driver.Addr, err error) {
-	err = d.onPool(CallAllocAsync, size, h, func(p *pool) error {
+	err = onObject(d, CallAllocAsync, size, &d.gpu.pools, h, func(p *pool) error {
 		g := d.gpu
 		s, err := d.asyncStream(on)
 		if err != nil {
@@ -142,7 +131,7 @@ func (d *device) AllocAsync(h driver.Pool, size int, on driver.Stream) (addr dri
 
 // makeRoom finds size bytes for s: idle ones, those that s is freeing, new ones, and last those of other streams.
 func (d *device) makeRoom(p *pool, size int, s *stream) error {
-	free := d.chip.info.Memory - d.chip.used
+	free := d.physical.free()
 	if short := p.live + size - p.reserved; short > free {
 		return d.charge(short)
 	}
@@ -175,7 +164,7 @@ func (d *device) FreeAsync(addr driver.Addr, on driver.Stream) error {
 		if err != nil {
 			return err
 		}
-		if u, ok := g.outlasting(r, s); ok {
+		if u, ok := g.unorderedUse(r, s); ok {
 			return g.misuse(nil, "the free of %#x on %v is not ordered after the %v", addr, s, u)
 		}
 		g.dropRegion(r)

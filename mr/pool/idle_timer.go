@@ -1,23 +1,18 @@
 package pool
 
-// The idle timer gives back what is ready, and never waits for a fence.
+// The idle timer gives back memory that is already idle, and never waits for a fence.
 
 import (
 	"context"
 	"time"
 )
 
-// An idler is the goroutine that gives back idle memory.
-type idler struct {
-	cancel context.CancelFunc
-	done   chan struct{}
-}
-
-func (e *engine) startIdler() {
+// startIdleTimer starts the goroutine that gives back idle memory. Calling stop ends it and waits for that.
+func (e *engine) startIdleTimer() (stop func()) {
 	ctx, cancel := context.WithCancel(context.Background())
-	e.idler = &idler{cancel, make(chan struct{})}
+	done := make(chan struct{})
 	go func() {
-		defer close(e.idler.done)
+		defer close(done)
 		for ticks := time.Tick(e.opts.IdleTimeout); ; {
 			select {
 			case <-ticks:
@@ -27,27 +22,26 @@ func (e *engine) startIdler() {
 			}
 		}
 	}()
-}
-
-func (i *idler) stop() {
-	i.cancel()
-	<-i.done
+	return func() {
+		cancel()
+		<-done
+	}
 }
 
 // releaseIdle gives back what was not needed since its last call. It takes the lock.
 func (e *engine) releaseIdle() {
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	// The table's peak serves as this period's, once the statistics have remembered it.
+	// Save the table's peak in the statistics, and restart it to measure the next period.
 	needed := e.table.Bytes.Peak
 	e.stats.Allocated.Peak = max(e.stats.Allocated.Peak, needed)
 	e.table.Bytes.Peak = e.table.Bytes.Current
-	if e.table.Count.Added != e.idleMark {
-		e.idleMark = e.table.Count.Added
+	if e.table.Count.Added != e.allocationsAtTick {
+		e.allocationsAtTick = e.table.Count.Added
 		needed += needed / 4 // a busy pool needs room between its blocks too, and would only grow again
 	}
 	if e.stats.Reserved.Current > needed {
-		// Nobody is there to tell of a failure. It loses nothing, and the next Trim or Close meets it again.
+		// There is no caller to report a failure to. It loses no memory, and the next Trim or Close meets it again.
 		_ = e.collect(nil, true)
 		_ = e.backing.shrink(needed + e.stats.Pending)
 	}
