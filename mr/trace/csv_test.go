@@ -168,6 +168,7 @@ func TestLogOdditiesAreRepairedWithAWarning(t *testing.T) {
 		}},
 		{"1,03:07.1,allocate,0x10,8,0", "line 2 has a time that is not", []string{"allocate 8@0x10 s0"}},
 		{logHeader + a + "0x10,8,0xffffffffffffffff", "line 2 repeats the header", []string{"allocate 8@0x10 s-1"}},
+		{"\uFEFF" + logHeader, "line 2 repeats the header", nil},
 		{"1,0:0:0,allocate failure,0,18446744073709551615,0", "", []string{"fail 9223372036854775807@0x0 s0"}},
 		{a + "0x10,8,2\n2,0:0:0,allocate,0x20,8,2\n" + f + "0x20,8,2", "", []string{
 			"allocate 8@0x10 s0", "allocate 8@0x20 s1", "free 8@0x20 s0",

@@ -73,7 +73,7 @@ func findHeader(head []byte) (*header, error) {
 }
 
 func columnName(field string) string {
-	name := strings.ToLower(strings.TrimSpace(strings.Trim(strings.TrimSpace(field), "\"\uFEFF")))
+	name := strings.ToLower(strings.TrimSpace(strings.Trim(strings.TrimSpace(field), `"`)))
 	if today, ok := oldColumnNames[name]; ok {
 		return today
 	}
@@ -113,8 +113,9 @@ func (h *header) column(name string) int { return slices.Index(h.names, name) }
 
 func (h *header) has(name string) bool { return h.column(name) >= 0 }
 
+// isRepeatedBy does not compare the first column, where a file that was appended may have its own byte-order mark.
 func (h *header) isRepeatedBy(fields []string) bool {
-	return slices.EqualFunc(h.names, fields, func(name, field string) bool { return name == columnName(field) })
+	return slices.EqualFunc(h.names[1:], fields[1:], func(name, field string) bool { return name == columnName(field) })
 }
 
 // A row gives the fields of one line. Its first failure stays in err, so that callers check once.
@@ -172,14 +173,48 @@ func plainDigits(field string) string {
 	return field
 }
 
+// maxRowBytes bounds a row together with the empty lines before it.
+const maxRowBytes = 1 << 20
+
+// A rowInput feeds a [csv.Reader], which by itself would buffer a row of any length and knows no line end but LF.
+type rowInput struct {
+	source   io.Reader
+	bareCR   bool
+	offset   int64 // bytes read so far
+	rowStart int64 // the offset at which the previous row ended
+	lastByte byte
+}
+
+func (in *rowInput) Read(p []byte) (int, error) {
+	if in.offset-in.rowStart > maxRowBytes {
+		return 0, fmt.Errorf("%w: no row ends within %d bytes", ErrTooLarge, maxRowBytes)
+	}
+	n, err := in.source.Read(p)
+	if in.bareCR {
+		copy(p, bytes.ReplaceAll(p[:n], []byte("\r"), []byte("\n")))
+	}
+	if n > 0 {
+		in.offset, in.lastByte = in.offset+int64(n), p[n-1]
+	}
+	return n, err
+}
+
 // eachRow calls use for each row after the header that has data. It must leave the trace alone if it rejects one.
 func (r *reading) eachRow(h *header, use func(*row)) error {
 	_, _ = r.in.Discard(h.end) // the header was peeked
-	rows := newRowScanner(r.in, h)
-	current := row{header: h}
-	for count := 1; ; count++ {
-		fields, err := rows.next()
-		current.line, current.unterminated = int32(min(rows.line, math.MaxInt32)), rows.unterminated
+	in := &rowInput{source: r.in, bareCR: h.bareCR}
+	rows, current := h.newReader(in), row{header: h}
+	for count, line := 1, 0; ; count++ {
+		fields, err := rows.Read()
+		in.rowStart = rows.InputOffset()
+		current.unterminated = in.rowStart == in.offset && in.lastByte != '\n' && in.lastByte != '\r'
+		if syntax, ok := errors.AsType[*csv.ParseError](err); ok {
+			line, err = syntax.StartLine, syntax.Err
+			current.unterminated = current.unterminated && syntax.StartLine == syntax.Line
+		} else if len(fields) > 0 {
+			line, _ = rows.FieldPos(0)
+		}
+		current.line = int32(min(h.line+line, math.MaxInt32))
 		switch {
 		case err == nil:
 			if err = r.admit(count); err == nil {
@@ -187,7 +222,7 @@ func (r *reading) eachRow(h *header, use func(*row)) error {
 			}
 		case errors.Is(err, io.EOF):
 			return nil
-		case rows.unterminated && errors.Is(err, csv.ErrQuote):
+		case current.unterminated && errors.Is(err, csv.ErrQuote):
 			r.warn(current.line, cutOffRow)
 			return nil
 		}
