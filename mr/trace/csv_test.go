@@ -214,6 +214,8 @@ func TestBadTextNamesTheLineAndTheCause(t *testing.T) {
 		"Thread,Action,Size\n":                                 "line 1: the header has no column named pointer",
 		"action,pointer,size,SIZE\n":                           `line 1: the header repeats the column "size"`,
 		"action,pointer,size,a\"b\n":                           `line 1: bare "`,
+		"\"action,pointer,size\"\n\"free,1,1\"\n":              "unknown format",
+		"\"action,note\",pointer,size\nfree,1,1\n":             "line 1: the header has no column named action",
 		"id,lower,upper,end,size\n":                            `repeats the column "end"`,
 		static + "a,5,4,1\n":                                   `line 2: upper is "4"`,
 		" \n":                                                  "the file is empty",

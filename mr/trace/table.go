@@ -2,6 +2,7 @@ package trace
 
 import (
 	"bytes"
+	"cmp"
 	"encoding/csv"
 	"errors"
 	"fmt"
@@ -48,17 +49,17 @@ func findHeader(head []byte) (*header, error) {
 	for line := range bytes.SplitAfterSeq(head, []byte(newline)) {
 		h.line, h.end = h.line+1, h.end+len(line)
 		for _, h.separator = range ",;\t|" {
-			h.names = strings.Split(string(line), string(h.separator))
-			for i, name := range h.names {
-				h.names[i] = columnName(name)
+			if !bytes.ContainsRune(line, h.separator) {
+				continue
 			}
+			quoteErr := h.setNames(string(line))
 			for _, required := range requiredColumns {
 				missing := slices.DeleteFunc(slices.Clone(required.names), func(name string) bool {
 					return slices.ContainsFunc(strings.Split(name, " or "), h.has)
 				})
 				if len(missing) == 0 {
 					h.format = required.format
-					return &h, h.splitNames(string(line))
+					return &h, cmp.Or(quoteErr, h.checkRepeats())
 				}
 				if len(missing) == 1 && nearMiss == nil {
 					nearMiss = fmt.Errorf("line %d: the header has no column named %s", h.line, missing[0])
@@ -80,23 +81,28 @@ func columnName(field string) string {
 	return name
 }
 
-// splitNames splits the header as the rows will be, since an extra column's name may hold a quoted separator.
-func (h *header) splitNames(line string) error {
-	names, err := h.newReader(strings.NewReader(line)).Read()
-	if err != nil {
-		return fmt.Errorf("line %d: %w", h.line, errors.Unwrap(err))
+// setNames splits a line as the rows will be, since an extra column's name may hold a quoted separator. A line with a
+// stray quote is an error, but still gets names, so that the caller can tell a damaged header from a title.
+func (h *header) setNames(line string) (err error) {
+	if h.names, err = h.newReader(strings.NewReader(line)).Read(); err != nil {
+		h.names, err = strings.Split(line, string(h.separator)), fmt.Errorf("line %d: %w", h.line, errors.Unwrap(err))
 	}
-	h.names = h.names[:0]
-	seen := map[string]bool{}
-	for _, name := range names {
-		name = columnName(name)
-		if name != "" && seen[name] || name == "upper" && seen["end"] || name == "end" && seen["upper"] {
-			return fmt.Errorf("line %d: the header repeats the column %.40q", h.line, name)
-		}
-		h.names, seen[name] = append(h.names, name), true
+	for i, name := range h.names {
+		h.names[i] = columnName(name)
 	}
 	for len(h.names) > 1 && h.names[len(h.names)-1] == "" {
 		h.names = h.names[:len(h.names)-1]
+	}
+	return err
+}
+
+func (h *header) checkRepeats() error {
+	seen := map[string]bool{}
+	for _, name := range h.names {
+		if name != "" && seen[name] || name == "upper" && seen["end"] || name == "end" && seen["upper"] {
+			return fmt.Errorf("line %d: the header repeats the column %.40q", h.line, name)
+		}
+		seen[name] = true
 	}
 	return nil
 }
