@@ -48,26 +48,10 @@ func TimeOfDay(t time.Time) time.Duration {
 // Two choices suit RMM's replay benchmark. Thread is always 0, since it starts an OS thread for each value.
 // Stream is in hex, since it refuses decimal values above 2.
 func Append(dst []byte, r Row) []byte {
-	dst = appendTime(append(dst, "0,"...), r.Time)
+	dst = time.Time{}.Add(r.Time).AppendFormat(append(dst, "0,"...), "15:04:05.000000")
 	dst = append(append(dst, ','), actionNames[r.Action]...)
 	dst = strconv.AppendUint(append(dst, ",0x"...), r.Pointer, 16)
 	dst = strconv.AppendInt(append(dst, ','), r.Size, 10)
 	dst = strconv.AppendUint(append(dst, ",0x"...), r.Stream, 16)
 	return append(dst, '\n')
-}
-
-func appendTime(dst []byte, t time.Duration) []byte {
-	micros := ((t%Day + Day) % Day).Microseconds()
-	seconds := micros / 1e6
-	pair := func(n int64) { dst = append(dst, byte('0'+n/10%10), byte('0'+n%10)) }
-	pair(seconds / 3600)
-	dst = append(dst, ':')
-	pair(seconds / 60 % 60)
-	dst = append(dst, ':')
-	pair(seconds % 60)
-	dst = append(dst, '.')
-	pair(micros / 1e4)
-	pair(micros / 1e2)
-	pair(micros)
-	return dst
 }
