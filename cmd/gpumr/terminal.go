@@ -12,6 +12,7 @@ import (
 	"unicode"
 	"unicode/utf8"
 
+	"golang.org/x/term"
 	"golang.org/x/text/language"
 	"golang.org/x/text/message"
 
@@ -62,9 +63,8 @@ func fileBehind(stream any) (info fs.FileInfo) {
 
 // isTerminal reports whether a standard stream is a terminal.
 func isTerminal(stream any) bool {
-	info := fileBehind(stream)
-	null, _ := os.Stat(os.DevNull)
-	return info != nil && info.Mode()&os.ModeCharDevice != 0 && !os.SameFile(info, null)
+	file, ok := stream.(*os.File)
+	return ok && term.IsTerminal(int(file.Fd()))
 }
 
 // A progress is a line on a terminal that says what is going on. It uses no escape codes, so any terminal will do.
