@@ -29,8 +29,8 @@ func startsJSON(head []byte) bool {
 
 // A chromeScanner finds the events in a Chrome trace: the objects in its traceEvents array, or in a bare array.
 //
-// It only follows quotes and brackets. Most of a trace is other events than ours, and parsing those with
-// encoding/json would take several times as long, with no bound on the size of a value.
+// It only follows quotes and brackets, because PyTorch writes backslashes, quotes and control characters into the
+// names of other events unescaped. A json.Decoder cannot go on after such an event, so it would lose the whole trace.
 type chromeScanner struct {
 	use func(event []byte) error
 

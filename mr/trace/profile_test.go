@@ -91,6 +91,13 @@ func TestProfileThatBeginsWithAFailureKeepsItsUnlistedMemory(t *testing.T) {
 	assert.EqualValues(t, 1000, tr.Source.UnlistedLive)
 }
 
+func TestProfileMayHaveUnescapedNamesInOtherEvents(t *testing.T) {
+	for _, name := range []string{`torch\cuda\__init__.py(219): _lazy_init`, `{"device": "cpu"}(12): run`, "a\x01b"} {
+		tr := mustRead(t, profileOf(`{"name": "`+name+`"}`, memoryEvent("1", `"Addr": 8, "Bytes": 8`)))
+		assert.Equal(t, []string{"allocate 8@0x8 s0"}, story(tr), name)
+	}
+}
+
 func TestCutOffProfileWarns(t *testing.T) {
 	tr := mustRead(t, sampleProfile[:strings.Index(sampleProfile, `"Addr": 4096`)])
 	assert.Len(t, tr.Events, 2)
