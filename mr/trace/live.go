@@ -2,13 +2,13 @@ package trace
 
 import (
 	"cmp"
-	"encoding/binary"
 	"fmt"
 	"maps"
 	"math/bits"
 	"slices"
 	"time"
 
+	"github.com/gpumr/gpumr/internal/raw"
 	"github.com/gpumr/gpumr/internal/rmmcsv"
 	"github.com/gpumr/gpumr/mr"
 )
@@ -46,7 +46,6 @@ func FromSnapshot(s mr.Snapshot, opts ReadOptions) (*Trace, error) {
 type liveReader struct {
 	*builder
 	stackIDs map[string]int32 // by program counters, which are slow to resolve
-	pcs      []byte
 }
 
 // chosen reports whether memory of a device belongs in the trace. That of no device goes with device 0.
@@ -142,18 +141,15 @@ func handleOf(id mr.StreamID) uint64 {
 
 // resolve returns the Event.Stack for program counters.
 func (l *liveReader) resolve(stack mr.Stack) int32 {
-	l.pcs = l.pcs[:0]
-	for _, pc := range stack {
-		l.pcs = binary.LittleEndian.AppendUint64(l.pcs, uint64(pc))
-	}
-	id, known := l.stackIDs[string(l.pcs)]
+	pcs := raw.Bytes(stack)
+	id, known := l.stackIDs[string(pcs)]
 	if !known {
 		var frames []int32
 		for _, f := range stack.Frames() {
 			frames = append(frames, l.frames.id(Frame{Function: f.Function, File: f.File, Line: f.Line}))
 		}
 		id = l.stack(frames)
-		l.stackIDs[string(l.pcs)] = id
+		l.stackIDs[string(pcs)] = id
 	}
 	return id
 }
