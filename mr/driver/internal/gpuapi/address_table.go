@@ -38,26 +38,28 @@ func (t *addressTable) remove(key addressKey) (extent, bool) {
 	return e, ok
 }
 
-// takeAligned returns size bytes at a multiple of align. No driver promises every alignment, so if the first answer
-// misses it, that goes back and a padded request is made.
-func takeAligned(
-	size, align int, take func(size uintptr) (uintptr, error), giveBack func(extent) error,
-) (addr driver.Addr, e extent, err error) {
-	e.size = uintptr(size)
+// takeAligned gets size bytes at a multiple of align, and adds them to the table under key, whose address it fills in.
+// No driver promises every alignment, so if the first answer misses it, that goes back and a padded request is made.
+func (t *addressTable) takeAligned(
+	key addressKey, size, align int, take func(size uintptr) (uintptr, error), giveBack func(extent) error,
+) (_ driver.Addr, err error) {
+	e, mask := extent{size: uintptr(size)}, uintptr(align-1)
 	if e.base, err = take(e.size); err != nil {
-		return 0, e, err
+		return 0, err
 	}
-	mask := uintptr(align - 1)
 	if e.base&mask != 0 {
 		if err = giveBack(e); err != nil {
-			return 0, e, err
+			return 0, err
 		}
 		e.size += uintptr(align)
 		if e.base, err = take(e.size); err != nil {
-			return 0, e, err
+			return 0, err
 		}
 	}
-	return driver.Addr((e.base + mask) &^ mask), e, nil
+	if key.addr = driver.Addr((e.base + mask) &^ mask); key.addr != 0 {
+		t.add(key, e)
+	}
+	return key.addr, nil
 }
 
 // release removes an address from the table and gives it back through the driver's function f. The arguments of f are

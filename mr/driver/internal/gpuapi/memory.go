@@ -40,7 +40,7 @@ func (d *Device) Alloc(kind driver.Kind, size int, flags driver.AllocFlags) (dri
 		}
 	}
 	return ask(d, func(t *thread) (driver.Addr, error) {
-		addr, e, err := takeAligned(size, alignment,
+		return d.driver.addresses.takeAligned(addressKey{what: a.what}, size, alignment,
 			func(size uintptr) (uintptr, error) {
 				if kind == driver.DeviceMemory {
 					return t.get(a.alloc, size)
@@ -48,10 +48,6 @@ func (d *Device) Alloc(kind driver.Kind, size int, flags driver.AllocFlags) (dri
 				return t.get(a.alloc, size, allocFlags(kind, flags))
 			},
 			func(e extent) error { return t.cleanUp(a.free, e.base) })
-		if err == nil {
-			d.driver.addresses.add(addressKey{what: a.what, addr: addr}, e)
-		}
-		return addr, err
 	})
 }
 

@@ -35,17 +35,13 @@ func (d *Device) Reserve(size, align int) (driver.Addr, error) {
 				"size %d must be a positive multiple of %d, and alignment %d a power of two", size, unit, align)
 		}
 		align := max(align, unit)
-		addr, e, err := takeAligned(size, align,
+		addr, err := d.driver.addresses.takeAligned(reservation(0, size), size, align,
 			func(size uintptr) (uintptr, error) { return t.get(addressReserve, size, uintptr(align), 0, 0) },
 			func(e extent) error { return t.cleanUp(addressFree, e.base, e.size) })
-		if err != nil {
-			return 0, err
-		}
-		if addr == 0 { // HIP 6.0 succeeds and reserves nothing
+		if err == nil && addr == 0 { // HIP 6.0 succeeds and reserves nothing
 			return 0, d.lib.refuse(call, driver.ErrUnsupported, "the driver reserved no addresses")
 		}
-		d.driver.addresses.add(reservation(addr, size), e)
-		return addr, nil
+		return addr, err
 	})
 }
 

@@ -44,13 +44,9 @@ func (d *Device) AllocAsync(p driver.Pool, size int, s driver.Stream) (driver.Ad
 		return 0, err
 	}
 	return ask(d, func(t *thread) (driver.Addr, error) {
-		addr, e, err := takeAligned(size, alignment,
+		return d.driver.addresses.takeAligned(pooled(0), size, alignment,
 			func(size uintptr) (uintptr, error) { return t.get(poolAlloc, size, uintptr(p), uintptr(s)) },
 			func(e extent) error { return t.cleanUp(poolFree, e.base, uintptr(s)) })
-		if err == nil {
-			d.driver.addresses.add(pooled(addr), e)
-		}
-		return addr, err
 	})
 }
 

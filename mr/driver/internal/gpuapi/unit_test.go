@@ -18,7 +18,9 @@ func TestAMisalignedAnswerIsTradedForAPaddedOne(t *testing.T) {
 	take := func(size uintptr) (uintptr, error) { sizes = append(sizes, size); return 0x1010, nil }
 	giveBack := func(e extent) error { returned = append(returned, e); return failure }
 
-	addr, e, err := takeAligned(1000, 256, take, giveBack)
+	table := addressTable{entries: map[addressKey]extent{}}
+	addr, err := table.takeAligned(pooled(0), 1000, 256, take, giveBack)
+	e := table.entries[pooled(addr)]
 	require.NoError(t, err)
 	assert.Equal(t, driver.Addr(0x1100), addr)
 	assert.Equal(t, extent{0x1010, 1256}, e)
@@ -26,7 +28,7 @@ func TestAMisalignedAnswerIsTradedForAPaddedOne(t *testing.T) {
 	assert.Equal(t, []extent{{0x1010, 1000}}, returned)
 
 	failure = errors.New("refused")
-	_, _, err = takeAligned(1000, 256, take, giveBack)
+	_, err = table.takeAligned(pooled(0), 1000, 256, take, giveBack)
 	assert.ErrorIs(t, err, failure)
 }
 
