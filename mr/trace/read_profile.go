@@ -31,7 +31,7 @@ type profileEventJSON struct {
 
 // A profileEvent is one on a GPU, kept until all can be sorted.
 type profileEvent struct {
-	nanos               int64
+	time                time.Duration
 	addr                uint64
 	bytes               int64 // negative for a free
 	allocated, reserved int64
@@ -69,7 +69,7 @@ func (r *reading) readProfile() error {
 	}
 	events := slices.DeleteFunc(p.events.Drain(nil), func(e profileEvent) bool { return int(e.device) != r.t.Device })
 	slices.SortFunc(events, func(a, b profileEvent) int {
-		return cmp.Or(cmp.Compare(a.nanos, b.nanos), int(a.row-b.row))
+		return cmp.Or(cmp.Compare(a.time, b.time), int(a.row-b.row))
 	})
 	return p.play(events)
 }
@@ -122,7 +122,7 @@ func (raw *profileEventJSON) decode() (e profileEvent, err error) {
 	}
 	e = profileEvent{bytes: *args.Bytes, allocated: args.Allocated, reserved: args.Reserved}
 	e.device = uint16(max(args.Device, 0)) // -1 where a machine has only one
-	if e.nanos, err = microsToNanos(string(raw.Time)); err != nil {
+	if e.time, err = parseMicros(string(raw.Time)); err != nil {
 		return e, fmt.Errorf("a memory event's ts is %.40q; want microseconds", raw.Time)
 	}
 	if e.hasAddr = args.Addr != ""; e.hasAddr {
@@ -135,17 +135,13 @@ func (raw *profileEventJSON) decode() (e profileEvent, err error) {
 	return e, nil
 }
 
-// microsToNanos is exact for plain decimals. A float64 would merge close events once times count from 1970.
-func microsToNanos(number string) (int64, error) {
+// parseMicros is exact for plain decimals. A float64 would merge close events once times count from 1970.
+func parseMicros(number string) (time.Duration, error) {
 	if strings.ContainsAny(number, "eE") {
 		micros, _ := strconv.ParseFloat(number, 64) // out of range gives an infinity, which is refused below
 		number = strconv.FormatFloat(micros, 'f', 3, 64)
 	}
-	whole, fraction, _ := strings.Cut(number, ".")
-	if whole == "" {
-		return 0, strconv.ErrSyntax
-	}
-	return strconv.ParseInt(whole+(fraction + "000")[:3], 10, 64)
+	return time.ParseDuration(number + "us")
 }
 
 func (p *profileReader) play(events []profileEvent) error {
@@ -158,7 +154,7 @@ func (p *profileReader) play(events []profileEvent) error {
 			return err
 		}
 		e := Event{Size: max(from.bytes, -from.bytes), Row: from.row, Stream: stream}
-		e.Time = time.Duration(from.nanos - events[0].nanos)
+		e.Time = from.time - events[0].time
 		if from.reserved >= 0 {
 			p.reserve(e.Time, from.reserved)
 		}
