@@ -29,6 +29,7 @@ func ParseHandle(field string) (handle uint64, ok bool) {
 }
 
 // ParseTime reads the Time column. A point, a colon (up to RMM 0.19) or a comma comes before any fraction.
+// It does not call [time.Parse], which makes a whole log take a third longer to read.
 func ParseTime(field string) (sinceMidnight time.Duration, ok bool) {
 	var parts [4]time.Duration // hours, minutes, seconds, fraction
 	part, digits := 0, 0
