@@ -218,11 +218,6 @@ func (t *BlockTable[P, Note]) EndAll(s *Stream, unclaimed func(P) error) (err er
 	return err
 }
 
-// HasClaims reports whether any live block has a claimant.
-func (t *BlockTable[P, Note]) HasClaims() bool {
-	return len(t.blocksWhere(func(slot *tableSlot[P, Note]) bool { return slot.claimant != nil })) > 0
-}
-
 // EndUnclaimed offers each block that has no claimant to end, and forgets those for which that reports true.
 // The function runs under the table's lock.
 func (t *BlockTable[P, Note]) EndUnclaimed(end func(Block[P], Note, Uses) bool) {

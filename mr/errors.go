@@ -26,7 +26,7 @@ var (
 	ErrNoDevice = driver.ErrNoDevice
 	// ErrUnsupported is a feature that the device or resource lacks. It matches [errors.ErrUnsupported] too.
 	ErrUnsupported = driver.ErrUnsupported
-	// ErrOverwritten is a read of a buffer that the launch of another graph of its private pool has overwritten.
+	// ErrOverwritten is a read of a buffer whose contents a graph has overwritten with its scratch.
 	ErrOverwritten = errors.New("the buffer has been overwritten")
 	// ErrLiveBlocks is a Close that found blocks still live. They stay valid, and can be freed.
 	ErrLiveBlocks = errors.New("closed with live blocks")

@@ -172,7 +172,7 @@ func (g *Graph) dropReturned() {
 	maps.DeleteFunc(g.effects, func(a *allocation, _ *graphEffect) bool { return a.usage.Load().returned.Load() })
 }
 
-var errStale = fmt.Errorf("%w: it lies in a graph's scratch, and has not been written since", ErrOverwritten)
+var errStale = fmt.Errorf("%w: it has no contents until it is written or its own graph is launched", ErrOverwritten)
 
 // checkReadable fails if work on s would read stale bytes. In a capture that is for each launch to decide.
 func (r region) checkReadable(s *Stream) error {

@@ -58,10 +58,11 @@ func (m *Machine) start() (err error) {
 		return err
 	}
 	p, err := pool.New(pinned.New(m.home), m.config.Pinned)
+	cache, err := poolStore("chunks", p, err)
 	if err != nil {
 		return fmt.Errorf("the pinned pool: %w", err)
 	}
-	m.pinned = compose(poolStore(p, "chunks"), m.config.Pinned, pinned.New(m.home), m.config.neverOn)
+	m.pinned = compose(cache, m.config.Pinned, pinned.New(m.home), m.config.neverOn)
 	_, err = m.Allocator(m.home.Info().Ordinal)     // so that bad options show now
 	m.config.Logger = slog.New(slog.DiscardHandler) // the other devices' notices would be the same
 	return err

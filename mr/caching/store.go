@@ -21,8 +21,11 @@ type store[P mr.Pointer] struct {
 	release  func() error
 }
 
-func poolStore[P mr.Pointer](p *pool.Pool[P], name string) store[P] {
-	return store[P]{name: name, resource: p, pool: p, setCap: p.SetMaxSize, release: p.Close}
+func poolStore[P mr.Pointer](name string, p *pool.Pool[P], err error) (store[P], error) {
+	if err != nil {
+		return store[P]{}, err
+	}
+	return store[P]{name: name, resource: p, pool: p, setCap: p.SetMaxSize, release: p.Close}, nil
 }
 
 func (c *config) newStore(dev *mr.Device) (_ store[device.Ptr], err error) {
@@ -42,12 +45,12 @@ func (c *config) newStore(dev *mr.Device) (_ store[device.Ptr], err error) {
 			c.notice("the sizes of chunks", "pages move, so splitting strands nothing; see expandable_segments")
 		}
 		if !errors.Is(err, mr.ErrUnsupported) {
-			return poolStore(p, "pages"), err
+			return poolStore("pages", p, err)
 		}
 		c.notice("paging", err.Error())
 	}
 	p, err := pool.New(device.New(dev), opts)
-	return poolStore(p, "chunks"), err
+	return poolStore("chunks", p, err)
 }
 
 func sizesChunks(opts pool.Options) bool {

@@ -7,8 +7,8 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"slices"
 
+	"github.com/gpumr/gpumr/internal/spans"
 	"github.com/gpumr/gpumr/mr"
 	"github.com/gpumr/gpumr/mr/pool/internal/blocks"
 )
@@ -78,7 +78,8 @@ func (e *engine) checkRestorable(c Checkpoint) error {
 // new blocks are bare ones of the pool itself, and are freed on it directly.
 //
 // It fails, changing nothing, if a trim has given back memory that the checkpoint needs. If an open graph uses another
-// block in that memory, it fails with [mr.ErrCapturing], and has ended the buffers.
+// block in that memory, and no capture has allocated there, it fails with [mr.ErrCapturing] and has ended
+// the buffers.
 func (p *Private[P]) Restore(c Checkpoint, s *mr.Stream) (freed, created []mr.Block[P], err error) {
 	if err := errors.Join(p.dev.Accepts(p.kind, s), s.Ready()); err != nil {
 		return nil, nil, err
@@ -95,11 +96,15 @@ func (p *Private[P]) Restore(c Checkpoint, s *mr.Stream) (freed, created []mr.Bl
 		return nil, nil, err
 	}
 	freed = p.Live()
+	var plan spans.Map[placement]
 	if p.unlocked(func() { err = p.records.EndAll(s, nil) }); err == nil {
+		err = p.followBareBlocks(&plan, s)
+	}
+	if err == nil {
 		err = prepare()
 	}
 	if err == nil {
-		err = p.restore(c, s)
+		err = p.restore(c, &plan, s)
 	}
 	if err != nil {
 		return nil, nil, err
@@ -143,53 +148,72 @@ type placement struct {
 	heldBy mr.Fence // a graph that still uses it, though it has been freed
 }
 
-// restore rebuilds every chunk with the checkpoint's blocks. The caller has ended the claimed blocks, and has called
-// orderAfterAllFrees for s.
-func (e *engine) restore(c Checkpoint, s *mr.Stream) error {
-	if e.records.HasClaims() {
-		return errors.New("a layer above the private pool still holds one of its buffers")
+// followBareBlocks makes s wait for the streams that the live blocks were allocated on, and plans to keep those that a
+// graph holds. It fails if a block is still claimed.
+func (e *engine) followBareBlocks(plan *spans.Map[placement], s *mr.Stream) (err error) {
+	bare := 0
+	e.records.EndUnclaimed(func(b mr.Block[address], note blockNote, uses mr.Uses) (ended bool) {
+		bare++
+		if uses.AddFence(note.heldBy); note.heldBy.Held() {
+			held := *e.table.At(e.table.Find(int(b.Ptr)))
+			held.Owner = blocks.Held
+			plan.Put(held.Addr, held.End(), placement{held, note.heldBy})
+			uses.Clear()
+		}
+		after, failure := uses.EndStream(e.dev, e.kind, note.stream, s)
+		if failure == nil && after != note.stream {
+			failure = s.WaitStream(after)
+		}
+		err = cmp.Or(err, failure)
+		return false // nothing is freed until the restore is sure to succeed
+	})
+	if bare < e.table.Count.Current {
+		return errors.New("a layer above the private pool still holds one of its blocks")
 	}
-	plans := map[*chunk][]placement{}
+	return err
+}
+
+// restore rebuilds every chunk with the checkpoint's blocks, and those that graphs hold. The caller has ended the
+// claimed blocks, and has made s follow all the others.
+func (e *engine) restore(c Checkpoint, plan *spans.Map[placement], s *mr.Stream) error {
+	for pending, f := range e.pending.All() {
+		if b := e.table.At(pending.id); f.Held() {
+			plan.Put(b.Addr, b.End(), placement{*b, f})
+		}
+	}
 	for ch, live := range c.live {
 		for _, b := range live {
-			plans[ch] = append(plans[ch], placement{Block: b})
-		}
-	}
-	for pending, f := range e.pending.All() {
-		if !f.Held() || !e.isCurrent(pending) {
-			continue
-		}
-		b := *e.table.At(pending.id)
-		ch := e.private.chunks.chunkAt(b.Addr)
-		i := slices.IndexFunc(plans[ch], func(p placement) bool { return p.Addr < b.End() && b.Addr < p.End() })
-		switch {
-		case i < 0:
-			plans[ch] = append(plans[ch], placement{b, f})
-		case plans[ch][i].Addr == b.Addr && plans[ch][i].Size == b.Size:
-			plans[ch][i].heldBy = f
-		default:
-			return fmt.Errorf("%w: an open graph uses memory at %#x that the checkpoint needs", mr.ErrCapturing, b.Addr)
+			var graphs mr.Uses
+			for held := range plan.Within(b.Addr, b.End()) {
+				// Graphs that share memory overwrite each other's blocks anyway, as the branches of a tree of graphs do.
+				if !ch.captured && (held.Value.Addr != b.Addr || held.Value.Size != b.Size) {
+					return fmt.Errorf("%w: an open graph uses memory at %#x that the checkpoint needs",
+						mr.ErrCapturing, held.Lo)
+				}
+				graphs.AddFence(held.Value.heldBy)
+			}
+			heldBy, _ := graphs.Fence(nil) // it has no streams, whose fences might fail
+			plan.Put(b.Addr, b.End(), placement{b, heldBy})
 		}
 	}
 	e.records.EndUnclaimed(func(mr.Block[address], blockNote, mr.Uses) bool { return true })
-	e.restores, e.stats.Pending = e.restores+1, 0
+	e.takePending(func(*blocks.Block, mr.Fence) bool { return true })
 	for _, ch := range e.private.chunks.list {
-		slices.SortFunc(plans[ch], func(a, b placement) int { return cmp.Compare(a.Addr, b.Addr) })
-		e.rebuild(ch, plans[ch], s)
+		e.rebuild(ch, plan, s)
 	}
 	return nil
 }
 
-// rebuild tiles a chunk afresh with the planned blocks, which are in address order. s's cache gets the rest.
-func (e *engine) rebuild(ch *chunk, plan []placement, s *mr.Stream) {
+// rebuild tiles a chunk afresh with the planned blocks. s's cache gets the rest.
+func (e *engine) rebuild(ch *chunk, plan *spans.Map[placement], s *mr.Stream) {
 	rest := e.cacheOf(s).heap.Young()
 	e.table.RemoveSegment(ch.segment)
 	var id blocks.ID
 	ch.segment, id = e.table.AddSegment(ch.addr, ch.layout.Size)
 	e.table.Put(id, rest)
-	for _, b := range plan {
-		id = e.table.Cut(id, b.Addr, b.End(), rest)
-		if b.Owner == blocks.Held {
+	for span := range plan.Within(ch.addr, ch.addr+ch.layout.Size) {
+		id = e.table.Cut(id, span.Lo, span.Hi, rest)
+		if b := span.Value; b.Owner == blocks.Held {
 			e.holdUntil(b.heldBy, id, nil)
 		} else {
 			e.table.Publish(id, b.Want, b.Tag)

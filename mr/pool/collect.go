@@ -153,24 +153,21 @@ func (e *engine) raiseAllowance(cache *streamCache, size, budget int) bool {
 // A pendingBlock is a held block that turns idle when its fence is done. The zero ID stands for a fence that is in the
 // queue only to be waited for, such as a stream cache's oldFence.
 type pendingBlock struct {
-	id       blocks.ID
-	stream   mr.StreamID // that it was freed on
-	restores int         // engine.restores at the time of the free
+	id     blocks.ID
+	stream mr.StreamID // that it was freed on
 }
-
-func (e *engine) isCurrent(b pendingBlock) bool { return b.id != 0 && b.restores == e.restores }
 
 // holdUntil puts a held block that was freed on s in the pending queue, until f is done.
 func (e *engine) holdUntil(f mr.Fence, id blocks.ID, s *mr.Stream) {
 	e.table.At(id).Tag = 0
 	e.stats.Pending += e.table.At(id).Size
-	e.pending.Add(f, pendingBlock{id, s.ID(), e.restores})
+	e.pending.Add(f, pendingBlock{id, s.ID()})
 }
 
 // collectPending makes idle the pending blocks whose work is done. Unless thorough, it polls only a few streams.
 func (e *engine) collectPending(thorough bool) error {
 	done := func(b pendingBlock) {
-		if e.isCurrent(b) {
+		if b.id != 0 {
 			e.stats.Pending -= e.table.At(b.id).Size
 			e.table.Put(b.id, e.idle.heap.Young())
 		}
@@ -179,6 +176,17 @@ func (e *engine) collectPending(thorough bool) error {
 		return e.pending.SweepAll(done)
 	}
 	return e.pending.Sweep(done)
+}
+
+// takePending takes the pending blocks for which take reports true out of the queue, and leaves them held.
+func (e *engine) takePending(take func(*blocks.Block, mr.Fence) bool) {
+	e.pending.Remove(func(b pendingBlock, f mr.Fence) bool {
+		taken := b.id != 0 && take(e.table.At(b.id), f)
+		if taken {
+			e.stats.Pending -= e.table.At(b.id).Size
+		}
+		return taken
+	})
 }
 
 // queueOldFences adds each cache's oldFence to the pending queue, so that a wait on the queue covers all the work that

@@ -118,9 +118,7 @@ func (e *engine) describeSegments() []mr.Segment {
 	}
 	freedOn := map[blocks.ID]mr.StreamID{}
 	for b := range e.pending.All() {
-		if e.isCurrent(b) {
-			freedOn[b.id] = b.stream
-		}
+		freedOn[b.id] = b.stream
 	}
 
 	var list []mr.Segment

@@ -69,7 +69,6 @@ type engine struct {
 	pending           mr.FenceQueue[pendingBlock]
 	records           mr.BlockTable[address, blockNote]
 	exports           int                    // how many exports have not ended
-	restores          int                    // how many Restore calls; each voids the earlier pending blocks
 	onPressure        []*func(size int) bool // replaced, never changed in place
 	children          []*Child               // the private pools over this one; also replaced
 	calls             upstreamCalls

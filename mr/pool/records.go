@@ -72,15 +72,10 @@ var errSharedWithGraph = fmt.Errorf("%w: another graph of the private pool may o
 func (e *engine) Uses(addr driver.Addr) (mr.Fence, error) { return e.records.Uses(addr) }
 
 // Claim implements [mr.Owner]. A pool ends blocks when an owner below it ends their chunk, and at [Private.Restore].
-func (e *engine) Claim(c mr.Claim) error {
-	if !e.properties.Owned() {
-		return mr.ErrUnsupported
-	}
-	return e.records.Claim(c)
-}
+func (e *engine) Claim(c mr.Claim) error { return e.records.Claim(c) }
 
 // endChunk is called, without the lock, by an owner below that is ending a chunk. It ends the blocks in the chunk, and
-// gives the chunk back behind the work on them. If some block stays live or pending, so does the chunk.
+// gives the chunk back behind the work on them. If a block stays live, or a graph or an export holds one, the chunk stays.
 func (c *chunks) endChunk(ch *chunk, ownerStream *mr.Stream) (err error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -93,25 +88,33 @@ func (c *chunks) endChunk(ch *chunk, ownerStream *mr.Stream) (err error) {
 			err = errors.Join(err, c.endBlock(address(b.Addr), ownerStream))
 		}
 	})
-	if err = errors.Join(err, c.collectPending(true)); err != nil || !c.has(ch) || c.usedByGraphs() {
+	if err != nil || !c.has(ch) || c.usedByGraphs() || len(c.liveIn(ch)) > 0 {
 		return err
 	}
 	var uses mr.Uses
 	for id := range c.table.Blocks(ch.segment) {
-		owner := c.table.At(id).Owner
-		if !owner.Free() {
-			return nil
+		if owner := c.table.At(id).Owner; owner.Free() {
+			f, err := c.fenceOf(owner)
+			if err != nil {
+				return err
+			}
+			uses.AddFence(f)
 		}
-		f, err := c.fenceOf(owner)
-		if err != nil {
-			return err
+	}
+	inChunk := func(b *blocks.Block, _ mr.Fence) bool { return b.Size > 0 && c.chunkAt(b.Addr) == ch }
+	for b, f := range c.pending.All() {
+		if inChunk(c.table.At(b.id), f) {
+			uses.AddFence(f)
 		}
-		uses.AddFence(f)
+	}
+	if all, _ := uses.Fence(nil); all.Held() { // it has no streams, whose fences might fail
+		return nil
 	}
 	on, err := uses.EndStream(c.dev, c.kind, nil, ownerStream)
 	if err != nil {
 		return err
 	}
+	c.takePending(inChunk)
 	return c.giveBack(ch, on)
 }
 

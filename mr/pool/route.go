@@ -81,31 +81,31 @@ func (r *router[P]) Deallocate(p P, l mr.Layout, s *mr.Stream) error {
 
 func (r *router[P]) Upstreams() []mr.Link { return r.links }
 
-// find returns the first target that has a live block at p. If a bin takes its chunks from a later target, that is the
-// bin.
-func (r *router[P]) find(p P) (target int, block mr.Block[P], found bool) {
-	for i, candidate := range r.targets {
-		if block, found := mr.Lookup(candidate, p); found {
-			return i, block, true
+// find returns the block of the router that holds p. One target may take its chunks from another, which then knows the
+// whole chunk as a block, so the smallest answer is the right one.
+func (r *router[P]) find(p P) (smallest mr.Block[P], found bool) {
+	for _, target := range r.targets {
+		if block, live := mr.Lookup(target, p); live && (!found || block.Layout.Size < smallest.Layout.Size) {
+			smallest, found = block, true
 		}
 	}
-	return 0, block, false
+	return smallest, found
 }
 
 func (r *router[P]) Source(addr driver.Addr) mr.Link {
-	if target, _, found := r.find(P(addr)); found {
-		return r.links[target]
+	if block, found := r.find(P(addr)); found {
+		return mr.LinkTo(r.target(block.Layout.Size))
 	}
 	return mr.Link{}
 }
 
 func (r *router[P]) Lookup(p P) (mr.Block[P], bool) {
-	target, block, found := r.find(p)
-	// A bin's idle memory may lie in a live block of rest, which a free without a size would then take from it.
-	for _, earlier := range r.targets[:target] {
-		if slices.ContainsFunc(mr.SegmentsOf(earlier), func(s mr.Segment) bool { return p-P(s.Addr) < P(s.Size) }) {
+	// A target's idle memory may lie in a live block of another, which a free without a size would then take from it.
+	for _, target := range r.targets {
+		if _, live := mr.Lookup(target, p); !live &&
+			slices.ContainsFunc(mr.SegmentsOf(target), func(s mr.Segment) bool { return p-P(s.Addr) < P(s.Size) }) {
 			return mr.Block[P]{}, false
 		}
 	}
-	return block, found
+	return r.find(p)
 }

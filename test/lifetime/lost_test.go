@@ -35,7 +35,10 @@ func TestAHostReadFailsOnlyIfTheLostDeviceWasWritingTheBuffer(t *testing.T) {
 	devices, gpu := mrtest.Devices(t, sim.Config{Devices: 2})
 	lost, r := mrtest.Stream(t, devices[1]), pinned.New(devices[0])
 	read, written := newBuffer(t, r, 8, nil), newBuffer(t, r, 8, nil)
-	require.NoError(t, errors.Join(read.Fill(1, nil), mr.Copy(written, read, lost), lost.Synchronize(t.Context())))
+	require.NoError(t, errors.Join(read.Fill(1, lost), lost.Synchronize(t.Context()), mr.Copy(written, read, lost)))
+	ran := make(chan struct{}) // A kernel says so, since the library must not learn that the copy is done.
+	require.NoError(t, gpu.Launch(lost.Handle(), sim.Kernel{Run: func(_, _ [][]byte) { close(ran) }}))
+	<-ran
 	gpu.Inject(sim.Fault{Call: sim.CallFreeMemory, Lost: true})
 	_, err := devices[1].FreeMemory()
 	require.ErrorIs(t, err, mr.ErrDeviceLost)

@@ -119,6 +119,7 @@ func (w *world) record(g *graph, inputs []*item, s *stream) {
 			continue
 		}
 		it.born, it.content, g.allocates = g, unknown, true
+		it.mayBeOverwritten = true // If an adaptor clears the block, that happens only at a launch.
 		w.recordFill(g, it, s)
 		w.check(w.gpu.Launch(s.Handle(), sim.Kernel{Run: g.waitWhilePaused}))
 		w.recordCopy(g, it, s)

@@ -173,7 +173,7 @@ func (w *world) declareFarStream() bool {
 	return !w.foundOverwritten(it, err) && w.succeeded(err, mr.ErrWrongDevice)
 }
 
-// loseFarDevice first lets the device's work finish, since the simulator would go on running it after the loss.
+// loseFarDevice first lets the device's work finish, since the model expects its writes and its reads.
 // A kernel says when that is, so that the library does not learn of it.
 func (w *world) loseFarDevice() bool {
 	if w.far.lost || w.chance(2) {

@@ -35,13 +35,16 @@ func (t tick) knownToHost() bool {
 
 // before reports whether the work is complete before anything that is queued on s from now on. Nil is the host.
 func (t tick) before(s *stream) bool {
-	return t.n <= t.stream.seen || t.stream == s || s != nil && t.n <= s.after.of(t.stream).n
+	return t.n <= t.stream.seen || t.needsNoWait(s) || s != nil && t.n <= s.after.of(t.stream).n
 }
 
 // explicitlyBefore is like before, but counts only explicit order.
 func (t tick) explicitlyBefore(s *stream) bool {
-	return t.n <= t.stream.explicitlySeen() || t.stream == s || s != nil && t.n <= s.after.of(t.stream).explicit
+	return t.n <= t.stream.explicitlySeen() || t.needsNoWait(s) || s != nil && t.n <= s.after.of(t.stream).explicit
 }
+
+// needsNoWait reports whether the work is on s itself, or on a lost device, which runs no more of it.
+func (t tick) needsNoWait(s *stream) bool { return t.stream == s || t.stream.physical.lossFault != nil }
 
 // A clock is a vector clock, with at most one tick for each stream. It never changes once made.
 //

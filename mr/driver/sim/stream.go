@@ -57,6 +57,7 @@ func (g *GPU) push(s *stream, st step) {
 func (g *GPU) advance(s *stream) {
 	for ; len(s.queue) > 0; s.pop() {
 		switch st := s.queue[0]; {
+		case st.run != nil && s.physical.lossFault != nil: // a lost device drops its queued work
 		case st.run != nil:
 			go g.run(s, st.run)
 			return
