@@ -72,10 +72,14 @@ var errSharedWithGraph = fmt.Errorf("%w: another graph of the private pool may o
 func (e *engine) Uses(addr driver.Addr) (mr.Fence, error) { return e.records.Uses(addr) }
 
 // Claim implements [mr.Owner]. A pool ends blocks when an owner below it ends their chunk, and at [Private.Restore].
-func (e *engine) Claim(c mr.Claim) error { return e.records.Claim(c) }
+func (e *engine) Claim(c mr.Claim) error {
+	e.mu.Lock() // a block that Restore has found unclaimed must stay so
+	defer e.mu.Unlock()
+	return e.records.Claim(c)
+}
 
 // endChunk is called, without the lock, by an owner below that is ending a chunk. It ends the blocks in the chunk, and
-// gives the chunk back behind the work on them. If a block stays live, or a graph or an export holds one, the chunk stays.
+// gives the chunk back behind the work on them. The chunk stays if a block does, or a graph or an export holds one.
 func (c *chunks) endChunk(ch *chunk, ownerStream *mr.Stream) (err error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
