@@ -80,7 +80,8 @@ func (a *allocation) freeAfterUses(s, also *Stream) error {
 	return a.deallocate(after)
 }
 
-// deallocateOnRelease reports whether a graph or an export holds a stand-in, and if so puts the free off until that ends.
+// deallocateOnRelease reports whether a graph or an export holds a stand-in, and if so puts the free off until that
+// ends.
 func (a *allocation) deallocateOnRelease(s *Stream) bool {
 	return s.standsFor().OnRelease(func() error {
 		(&Uses{addr: a.addr}).declare(s.standsFor()) // again, since a graph may have been launched meanwhile

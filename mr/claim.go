@@ -62,7 +62,8 @@ func succeed(old, claim claimant) claimant {
 	if others == nil || !isBuffer {
 		return claim
 	}
-	return append(slices.DeleteFunc(slices.Clone(others), func(other *allocation) bool { return other.freed.Load() }), a)
+	freed := func(other *allocation) bool { return other.freed.Load() }
+	return append(slices.DeleteFunc(slices.Clone(others), freed), a)
 }
 
 // A Ticket is the right to claim a block that is about to be allocated. It is taken first so that, if another goroutine

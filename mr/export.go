@@ -14,7 +14,8 @@ import (
 // its memory again must be one, if its blocks are to be exported.
 type Exporter interface {
 	// Export keeps the live block that holds addr from being moved, reused or given back until a fence completes: a
-	// free is put off or refused. If the resource maps pages itself, it returns those under the block, in address order.
+	// free is put off or refused. If the resource maps pages itself, it returns those under the block, in address
+	// order.
 	Export(addr driver.Addr, until Fence) ([]Mapping, error)
 }
 
@@ -51,9 +52,9 @@ func Export[P Pointer](r MemoryResource[P], p P) (pages []Mapping, end func() er
 		return nil, nil, errors.Join(err, export.release())
 	}
 	// The layer that maps the pages may know only the chunk that the block lies in.
-	return slices.DeleteFunc(pages, func(m Mapping) bool {
-		return m.Addr+driver.Addr(m.Size) <= driver.Addr(block.Ptr) || m.Addr >= driver.Addr(block.Ptr+P(block.Layout.Size))
-	}), export.release, nil
+	lo, hi := driver.Addr(block.Ptr), driver.Addr(block.Ptr+P(block.Layout.Size))
+	outside := func(m Mapping) bool { return m.Addr+driver.Addr(m.Size) <= lo || m.Addr >= hi }
+	return slices.DeleteFunc(pages, outside), export.release, nil
 }
 
 // A UseReporter is a resource that knows of uses of its blocks other than the stream that they are freed on.

@@ -55,7 +55,8 @@ func TestAbilitiesAndEndingsPassThroughAUsersJunction(t *testing.T) {
 
 	require.NoError(t, arena.Reset(nil))
 	require.ErrorIs(t, small.Fill(1, nil), mr.ErrClosed)
-	require.NoError(t, errors.Join(large.Fill(1, nil), large.Free(), arena.Close(), mr.Trim[device.Ptr](t.Context(), r, 0)))
+	require.NoError(t, errors.Join(large.Fill(1, nil), large.Free(), arena.Close()))
+	require.NoError(t, mr.Trim[device.Ptr](t.Context(), r, 0))
 	require.Zero(t, gpu.Used(0))
 }
 

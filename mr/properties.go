@@ -9,8 +9,8 @@ type Properties struct {
 	ReusesInStreamOrder bool
 	// Fills says that Allocate queues work that writes the new block, such as a clear.
 	Fills bool
-	// ServesGraphs says that the resource allocates on a capturing stream. It then keeps blocks for graphs itself, and is
-	// given the free of a buffer that an open graph uses at once, on a stream whose fence is [Fence.Held].
+	// ServesGraphs says that the resource allocates on a capturing stream. It then keeps blocks for graphs itself, and
+	// is given the free of a buffer that an open graph uses at once, on a stream whose fence is [Fence.Held].
 	ServesGraphs bool
 	// Ending says whether the resource is an [Owner], or is built on one.
 	Ending Ending

@@ -1,9 +1,9 @@
 package mr
 
 // A stand-in is a stream whose work is that of several others. A free that must follow all of them is made on it, and
-// so passes through every layer as an ordinary Deallocate. It has no handle and counts as closed, and most resources only
-// take its fence. An adaptor may also queue work as it frees, such as a scrub. For that the stand-in makes a real stream
-// that waits for the others, and closes it when the fence is next taken.
+// so passes through every layer as an ordinary Deallocate. It has no handle and counts as closed, and most resources
+// only take its fence. An adaptor may also queue work as it frees, such as a scrub. For that the stand-in makes a real
+// stream that waits for the others, and closes it when the fence is next taken.
 
 import (
 	"errors"

@@ -12,8 +12,8 @@ import (
 	"github.com/gpumr/gpumr/mr/driver"
 )
 
-// A View is a run of elements in memory that it does not own. Once its buffer is freed, moved or ended, its operations fail
-// with [ErrClosed]. The zero View is empty.
+// A View is a run of elements in memory that it does not own. Once its buffer is freed, moved or ended, its operations
+// fail with [ErrClosed]. The zero View is empty.
 type View[T any, P Pointer] struct {
 	ptr   P
 	len   int
@@ -76,8 +76,8 @@ func (v View[T, P]) Slice(low, high int) (View[T, P], error) {
 }
 
 // UseOn declares that the caller's own work on s uses the memory, so that freeing the buffer is ordered after it.
-// Copies and fills declare themselves. For a volatile stream, call it after queueing the work. In a capture, it keeps the
-// buffer in place for the graph.
+// Copies and fills declare themselves. For a volatile stream, call it after queueing the work. In a capture, it keeps
+// the buffer in place for the graph.
 //
 // The work is taken to read the memory: if a graph has overwritten that, the use is recorded, and the error matches
 // [ErrOverwritten].

@@ -39,7 +39,7 @@ type Budget struct {
 
 type budgetTree struct {
 	root    *Budget
-	floors  atomic.Int64                  // counts the budgets, bar reservations, that have a floor in a parent; written under mu
+	floors  atomic.Int64                  // how many children, bar reservations, have a floor; written under mu
 	pending mr.FenceQueue[*pendingCharge] // its lock is taken before mu
 
 	mu           sync.Mutex         // guards the budgets, and the fields below

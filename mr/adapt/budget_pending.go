@@ -103,7 +103,8 @@ func (b *Budget) takeOver(by reuser, bytes int) bool {
 	return fits
 }
 
-// watchPending keeps one goroutine going while callers wait and bytes are pending: no call marks the end of queued work.
+// watchPending keeps one goroutine going while callers wait and bytes are pending: no call marks the end of queued
+// work.
 func (t *budgetTree) watchPending() {
 	switch {
 	case len(t.queue) == 0 && t.stopWatching != nil:

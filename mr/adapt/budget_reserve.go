@@ -102,8 +102,8 @@ func (t *budgetTree) await(ctx context.Context, w *waiter) error {
 	return fmt.Errorf("waiting for room in the %s, which is %w: %w", cause.Budget.layer(), &cause, ctx.Err())
 }
 
-// decide grants a reservation or fails it, or else contests the budgets that it needs and returns the budget that it waits for.
-// The caller holds mu.
+// decide grants a reservation or fails it, or else contests the budgets that it needs and returns the budget that it
+// waits for. The caller holds mu.
 func (t *budgetTree) decide(reservation *Budget) (heldUpBy *Budget, err error) {
 	b, bytes := reservation.parent, reservation.limit
 	if closed := b.closedAncestor(); closed != nil {

@@ -98,7 +98,8 @@ func (c *charged[P]) reuser(s *mr.Stream) reuser {
 	return reuser{s, s.Capturing()}
 }
 
-// cancel takes back the charge for a request that the upstream did not serve. If it was taken over, it is pending again.
+// cancel takes back the charge for a request that the upstream did not serve. If it was taken over, it is pending
+// again.
 func (c *charged[P]) cancel(bytes int, takenOver bool, s *mr.Stream) {
 	if takenOver {
 		f, _ := s.ReuseFence() // without one, the bytes are refunded early

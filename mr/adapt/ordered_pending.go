@@ -173,7 +173,8 @@ func (o *Ordered[P]) explain(err error, given uint64) error {
 }
 
 // Trim waits for the frees that were put off and carries them out, until at most keep bytes are pending. Blocks that
-// an open graph or an export uses stay. It reports a free that the upstream has refused since the last call, and tries it again.
+// an open graph or an export uses stay. It reports a free that the upstream has refused since the last call, and tries
+// it again.
 func (o *Ordered[P]) Trim(ctx context.Context, keep int) error {
 	retried := o.refused.Run()
 	err := o.drain(ctx, func() bool { return o.pendingBytes() <= keep })

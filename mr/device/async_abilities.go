@@ -32,7 +32,8 @@ func (a *Async) Properties() mr.Properties {
 	return mr.Properties{FreeWaits: mr.PropertiesOf(a.plain).FreeWaits, ReusesInStreamOrder: a.pool != nil}
 }
 
-// Stats implements [mr.StatsReporter]. Reserved is asked of the driver now, so its peak is the most that Stats has seen.
+// Stats implements [mr.StatsReporter]. Reserved is asked of the driver now, so its peak is the most that Stats has
+// seen.
 func (a *Async) Stats() mr.Stats {
 	reserved := 0
 	if a.pool != nil && a.enter(false) {

@@ -185,7 +185,8 @@ func (e *engine) restore(c Checkpoint, plan *spans.Map[placement], s *mr.Stream)
 		for _, b := range live {
 			var graphs mr.Uses
 			for held := range plan.Within(b.Addr, b.End()) {
-				// Graphs that share memory overwrite each other's blocks anyway, as the branches of a tree of graphs do.
+				// Graphs that share memory overwrite each other's blocks anyway, as the branches of a tree of graphs
+				// do.
 				if !ch.captured && (held.Value.Addr != b.Addr || held.Value.Size != b.Size) {
 					return fmt.Errorf("%w: an open graph uses memory at %#x that the checkpoint needs",
 						mr.ErrCapturing, held.Lo)
