@@ -24,6 +24,7 @@ type stream struct {
 type step struct {
 	await *marker
 	run   func() // called without the lock
+	drop  func() // if set, called with the lock in place of run, on a lost device
 	reach *marker
 }
 
@@ -58,6 +59,9 @@ func (g *GPU) advance(s *stream) {
 	for ; len(s.queue) > 0; s.pop() {
 		switch st := s.queue[0]; {
 		case st.run != nil && s.physical.lossFault != nil: // a lost device drops its queued work
+			if st.drop != nil {
+				st.drop()
+			}
 		case st.run != nil:
 			go g.run(s, st.run)
 			return

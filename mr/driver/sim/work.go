@@ -48,7 +48,7 @@ func (g *GPU) enqueue(s *stream, w work) {
 	g.push(s, step{run: func() {
 		defer g.unpin(w)
 		w.run(w.views)
-	}})
+	}, drop: func() { w.pin(-1) }})
 }
 
 // pin keeps the memory from being freed, so that misuse cannot crash the process.
