@@ -104,6 +104,15 @@ func (f Fence) Held() bool {
 	return held != nil
 }
 
+// Queued returns a fence that is not [Fence.Held], on the part of f's work that has been queued so far. Of an open
+// graph that is its launches, and an export has none.
+func (f Fence) Queued() Fence {
+	var uses Uses
+	uses.AddFence(f)
+	queued, _ := uses.queued() // it has no streams, whose fences might fail
+	return queued
+}
+
 // OnRelease has callback run once the fence is no longer [Fence.Held], by the call that closes the last graph or ends
 // the last export, which also returns its error. If the fence is not held, OnRelease does nothing and reports false.
 func (f Fence) OnRelease(callback func() error) bool {

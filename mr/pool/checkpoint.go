@@ -5,6 +5,7 @@ package pool
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
 
@@ -77,6 +78,8 @@ func (e *engine) checkRestorable(c Checkpoint) error {
 // A buffer goes as by [mr.Buffer.Free], through the layers above the pool, even if it was live at the checkpoint. The
 // new blocks are bare ones of the pool itself, and are freed on it directly.
 //
+// With a nil stream, it waits for the streams that the bare blocks were allocated on.
+//
 // It fails, changing nothing, if a trim has given back memory that the checkpoint needs. If an open graph uses another
 // block in that memory, and no capture has allocated there, it fails with [mr.ErrCapturing] and has ended
 // the buffers.
@@ -97,7 +100,12 @@ func (p *Private[P]) Restore(c Checkpoint, s *mr.Stream) (freed, created []mr.Bl
 	}
 	freed = p.Live()
 	var plan spans.Map[placement]
-	if p.unlocked(func() { err = p.records.EndAll(s, nil) }); err == nil {
+	p.unlocked(func() {
+		if err = p.records.EndAll(s, nil); err == nil && s == nil {
+			err = p.awaitBareBlocks()
+		}
+	})
+	if err == nil {
 		err = p.followBareBlocks(&plan, s)
 	}
 	if err == nil {
@@ -145,7 +153,22 @@ func (e *engine) orderAfterAllFrees(s *mr.Stream) error {
 // A placement is a block that a restored chunk has: a live one, or one that is pending.
 type placement struct {
 	blocks.Block
-	heldBy mr.Fence // a graph that still uses it, though it has been freed
+	heldBy mr.Fence // a graph that still uses it though it has been freed, and the work before that free
+}
+
+// awaitBareBlocks waits for the streams that the unclaimed blocks were allocated on. It is called without the lock.
+func (e *engine) awaitBareBlocks() (err error) {
+	var all mr.Uses
+	e.records.EndUnclaimed(func(_ mr.Block[address], note blockNote, _ mr.Uses) (ended bool) {
+		on, failure := new(mr.Uses).EndStream(e.dev, e.kind, note.stream, nil)
+		err = cmp.Or(err, failure, all.Add(on))
+		return false
+	})
+	idle, failure := all.Fence(nil)
+	if err = cmp.Or(err, failure); err != nil {
+		return err
+	}
+	return idle.Wait(context.Background())
 }
 
 // followBareBlocks makes s wait for the streams that the live blocks were allocated on, and plans to keep those that a
@@ -154,14 +177,16 @@ func (e *engine) followBareBlocks(plan *spans.Map[placement], s *mr.Stream) (err
 	bare := 0
 	e.records.EndUnclaimed(func(b mr.Block[address], note blockNote, uses mr.Uses) (ended bool) {
 		bare++
-		if uses.AddFence(note.heldBy); note.heldBy.Held() {
-			held := *e.table.At(e.table.Find(int(b.Ptr)))
-			held.Owner = blocks.Held
-			plan.Put(held.Addr, held.End(), placement{held, note.heldBy})
-			uses.Clear()
-		}
+		uses.AddFence(note.heldBy)
 		after, failure := uses.EndStream(e.dev, e.kind, note.stream, s)
-		if failure == nil && after != note.stream {
+		switch {
+		case failure != nil:
+		case note.heldBy.Held():
+			held := placement{Block: *e.table.At(e.table.Find(int(b.Ptr)))}
+			held.Owner = blocks.Held
+			held.heldBy, failure = after.ReuseFence()
+			plan.Put(held.Addr, held.End(), held)
+		case after != note.stream:
 			failure = s.WaitStream(after)
 		}
 		err = cmp.Or(err, failure)
@@ -174,7 +199,8 @@ func (e *engine) followBareBlocks(plan *spans.Map[placement], s *mr.Stream) (err
 }
 
 // restore rebuilds every chunk with the checkpoint's blocks, and those that graphs hold. The caller has ended the
-// claimed blocks, and has made s follow all the others.
+// claimed blocks, and has made s follow all that no graph holds. Where a checkpoint's block takes the place of a held
+// one, s is made to follow the work that has been queued on that.
 func (e *engine) restore(c Checkpoint, plan *spans.Map[placement], s *mr.Stream) error {
 	for pending, f := range e.pending.All() {
 		if b := e.table.At(pending.id); f.Held() {
@@ -194,6 +220,11 @@ func (e *engine) restore(c Checkpoint, plan *spans.Map[placement], s *mr.Stream)
 				graphs.AddFence(held.Value.heldBy)
 			}
 			heldBy, _ := graphs.Fence(nil) // it has no streams, whose fences might fail
+			if done, _ := heldBy.Queued().Done(); !done {
+				if err := s.WaitFor(heldBy.Queued()); err != nil {
+					return err
+				}
+			}
 			plan.Put(b.Addr, b.End(), placement{b, heldBy})
 		}
 	}
