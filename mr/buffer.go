@@ -64,7 +64,10 @@ func MakeContext[T any, P Pointer](ctx context.Context, r MemoryResource[P], n i
 	if filled := properties.Fills && s != nil; filled && l.Size > 0 || s.Capturing() {
 		err = a.begin(filled)
 	}
-	owner := ticket.ownerOf(p)
+	owner, ended := ticket.ownerOf(p)
+	if ended != nil {
+		return nil, ended
+	}
 	var c claimant = a
 	if owner.layer == nil || owner.properties().Ending != EndsWithOwner {
 		c = watchForLeak(a, r)

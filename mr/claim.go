@@ -114,21 +114,31 @@ func (t Ticket[P]) Claim(layer MemoryResource[P], p P, l Layout, s *Stream) erro
 // ClaimWith is [Ticket.Claim] with a function to call, which is given the owner's stream. That may be nil or of another
 // device. If the function does not free the block, it stays live.
 func (t Ticket[P]) ClaimWith(p P, end func(*Stream) error) error {
-	return t.claimFrom(t.ownerOf(p), p, claimantFunc(end))
+	owner, err := t.ownerOf(p)
+	if err != nil {
+		return err
+	}
+	return t.claimFrom(owner, p, claimantFunc(end))
 }
 
-// ownerOf returns the nearest owner on the path that a block came by, or the zero Link.
-func (t Ticket[P]) ownerOf(p P) (owner Link) {
-	if t.upstream != nil && p != 0 {
-		LinkTo(t.upstream).follow(driver.Addr(p), func(l Link) bool {
-			_, found := l.layer.(Owner)
-			if found && l.properties().Owned() {
-				owner = l
-			}
-			return !found
-		})
+// ownerOf returns the nearest owner on the path that a block came by, or the zero Link. It fails if the path stops at
+// a junction that no longer knows the block, since an owner has then ended it.
+func (t Ticket[P]) ownerOf(p P) (owner Link, err error) {
+	if t.upstream == nil || p == 0 {
+		return Link{}, nil
 	}
-	return owner
+	LinkTo(t.upstream).follow(driver.Addr(p), func(l Link) bool {
+		_, found := l.layer.(Owner)
+		if found && l.properties().Owned() {
+			owner = l
+		}
+		err = nil
+		if _, isJunction := l.layer.(Junction); isJunction && !found {
+			err = errEndedEarly // unless the path goes on
+		}
+		return !found
+	})
+	return owner, err
 }
 
 func (t Ticket[P]) claimFrom(owner Link, p P, c claimant) error {
