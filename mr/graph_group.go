@@ -109,7 +109,7 @@ func (gg *GraphGroup) Overwrites(addr driver.Addr, size int, except Fence) bool 
 // or by an adaptor that fills new blocks.
 type sharedBlock struct {
 	stale     spans.Set // the bytes that have been overwritten
-	uploaded  spans.Set // the bytes that have been written outside a graph since the block's own graph last ran
+	uploaded  spans.Set // the bytes that others than the block's own graph have written since that last ran
 	lastWrite Fence     // on the last such launch or fill; every other use follows it
 }
 
@@ -285,7 +285,7 @@ func (l sharedLaunch) prepare(s *Stream) error {
 				return fmt.Errorf("the graph reads a buffer whose contents are lost: %w", errStale)
 			}
 		}
-		if before = append(before, block.lastWrite); effect.overwrites && !own {
+		if before = append(before, block.lastWrite); effect.overwrites && (!own || !block.uploaded.Empty()) {
 			queued, err := a.queuedWork()
 			if err != nil {
 				return err
@@ -323,6 +323,9 @@ func (l sharedLaunch) commit(launched Fence) {
 		}
 		for written := range effect.writes.All() {
 			block.stale.Delete(written.Lo, written.Hi)
+		}
+		if born := a.bornIn(); born != nil && born != l.graph {
+			addSpans(&block.uploaded, effect.writes.All())
 		}
 	}
 }
