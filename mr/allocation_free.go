@@ -50,6 +50,9 @@ func (a *allocation) freeAfterUses(s, also *Stream) error {
 	if born != nil && !inOwnCapture { // the pool keeps the block for later launches
 		launches, _ := born.work.state()
 		uses.AddFence(joinFences(launches))
+		a.access.RLock()
+		uses.AddFence(region{owner: a}.lastWrite()) // which may be the launch of a graph whose scratch it lies in
+		a.access.RUnlock()
 	}
 	for _, other := range []*Stream{a.home, also} {
 		if other == s || inOwnCapture && other == a.home {

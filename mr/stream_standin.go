@@ -8,16 +8,20 @@ package mr
 import (
 	"errors"
 	"sync"
+
+	"github.com/gpumr/gpumr/mr/driver"
 )
 
 type standIn struct {
+	addr driver.Addr // of the block that is being freed, if known, for the race detector
+
 	mu    sync.Mutex // guards the fields below
 	after Fence
 	real  *Stream // nil unless work has been queued since the fence was last taken
 }
 
-func newStandIn(dev *Device, after Fence) *Stream {
-	return &Stream{dev: dev, id: newStreamID(), standIn: &standIn{after: after.reuse()}}
+func newStandIn(dev *Device, after Fence, addr driver.Addr) *Stream {
+	return &Stream{dev: dev, id: newStreamID(), standIn: &standIn{addr: addr, after: after.reuse()}}
 }
 
 func (in *standIn) fence() (Fence, error) {
@@ -30,6 +34,7 @@ func (in *standIn) fence() (Fence, error) {
 		}
 		_ = in.real.close(true) // the device tries again if that fails
 		in.after, in.real = f, nil
+		(&Uses{addr: in.addr}).declare(f)
 	}
 	return in.after, nil
 }
@@ -47,7 +52,9 @@ func (s *Stream) forWork() (*Stream, error) {
 		if err != nil {
 			return nil, err
 		}
-		if err := made.WaitFor(in.after); err != nil {
+		// The race detector must see this wait, or it would take the work for a race with the block's uses.
+		wait := func(part Fence) error { return made.WaitFor(part.in(tolerant)) }
+		if err := in.after.forEachMark(wait); err != nil {
 			return nil, errors.Join(err, made.close(true))
 		}
 		in.real = made

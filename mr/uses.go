@@ -140,7 +140,7 @@ func (u *Uses) standIn(dev *Device, s *Stream, f Fence) (*Stream, error) {
 		return nil, err
 	}
 	u.declare(own)
-	return newStandIn(cmp.Or(dev, s.Device()), Fence{join: &join{parts: []Fence{own, f}}}), nil
+	return newStandIn(cmp.Or(dev, s.Device()), Fence{join: &join{parts: []Fence{own, f}}}, u.addr), nil
 }
 
 // queued returns a fence on the work that has been queued so far. Of an open graph that is its launches, and an export
