@@ -4,9 +4,11 @@ package lifetime
 
 import (
 	"errors"
+	"runtime"
 	"testing"
 	"testing/synctest"
 
+	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/gpumr/gpumr/internal/testkit/must"
@@ -14,6 +16,7 @@ import (
 	"github.com/gpumr/gpumr/mr/adapt"
 	"github.com/gpumr/gpumr/mr/device"
 	"github.com/gpumr/gpumr/mr/driver/sim"
+	"github.com/gpumr/gpumr/mr/pool"
 )
 
 func TestResetFollowsEveryStreamThatUsesABuffer(t *testing.T) {
@@ -106,4 +109,64 @@ func TestScopeEndsBuffersThroughACast(t *testing.T) {
 	require.Equal(t, adapt.Leftovers{Blocks: 1, Bytes: 4}, must.Get(scope.End()))
 	require.ErrorIs(t, old.Fill(9, r.s), mr.ErrClosed)
 	require.Zero(t, p.Stats().Live.Current)
+}
+
+// The bin knows the owner's memory too, as one of its own blocks.
+func TestAnOwnerThatIsBuiltOnABinEndsTheBuffersOfItsRoute(t *testing.T) {
+	for _, kind := range ownerKinds {
+		t.Run(kind, func(t *testing.T) {
+			r := newRig(t, sim.Config{})
+			p := r.pool()
+			rest := r.owner(kind, p)
+			route := must.Get(pool.Route(rest.resource, pool.Bin[device.Ptr]{MaxSize: 256, Resource: p}))
+			old := newBuffer(t, route, kib, r.s)
+
+			require.NoError(t, rest.end())
+			require.ErrorIs(t, old.Fill(9, r.s), mr.ErrClosed)
+		})
+	}
+}
+
+// The buffer's block is pending in the pool by the time that its chunk ends.
+func TestAnOwnerTakesBackAPoolsChunkWhileASecondStreamUsesABuffer(t *testing.T) {
+	for _, kind := range ownerKinds {
+		t.Run(kind, func(t *testing.T) {
+			r := newRig(t, sim.Config{})
+			below := r.owner(kind, r.pool())
+			p := closing(t, must.Get(pool.New(below.resource, pool.Options{ChunkSize: 8 * kib})))
+			b := newBuffer(t, p, kib, r.s)
+			r.gpu.Hold(r.other.Handle())
+			must.Do(b.Fill(1, r.other))
+
+			require.NoError(t, below.end())
+			require.Zero(t, p.Stats().Reserved.Current)
+		})
+	}
+}
+
+func TestResetEndsABufferWhoseVolatileStreamIsClosed(t *testing.T) {
+	r := newRig(t, sim.Config{})
+	arena, volatile := r.arena(device.New(r.dev)), r.volatile()
+	b := newBuffer(t, arena, mib, volatile)
+	must.Do(errors.Join(b.Fill(1, volatile), volatile.Synchronize(t.Context()), volatile.Close()))
+
+	require.NoError(t, arena.Reset(nil))
+	require.ErrorIs(t, b.Fill(1, nil), mr.ErrClosed)
+}
+
+func TestADroppedBufferIsReportedIfItFellBackFromAnArena(t *testing.T) {
+	r := newRig(t, sim.Config{})
+	leaks := make(chan mr.Leak, 1)
+	mr.ReportLeaks(func(leak mr.Leak) { leaks <- leak })
+	defer mr.ReportLeaks(nil)
+	fallback := adapt.Fallback[device.Ptr](r.arena(device.New(r.dev)), r.pool())
+	dropped := must.Get(mr.Make[byte](fallback, 2*mib, nil)).Ptr()
+	defer func() { assert.NoError(t, mr.Free(fallback, dropped, nil)) }()
+
+	for collections := 0; collections < 1000 && len(leaks) == 0; collections++ {
+		runtime.GC()
+		runtime.Gosched()
+	}
+	require.Len(t, leaks, 1, "no owner will end the buffer")
+	require.Equal(t, 2*mib, (<-leaks).Size)
 }

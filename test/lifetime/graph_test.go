@@ -13,6 +13,7 @@ import (
 	"github.com/gpumr/gpumr/mr"
 	"github.com/gpumr/gpumr/mr/caching"
 	"github.com/gpumr/gpumr/mr/device"
+	"github.com/gpumr/gpumr/mr/driver"
 	"github.com/gpumr/gpumr/mr/driver/sim"
 )
 
@@ -137,4 +138,36 @@ func TestCaptureReusesABufferOnceItsSideStreamHasJoined(t *testing.T) {
 
 	require.NotEqual(t, freed, beforeJoin)
 	require.Equal(t, freed, afterJoin)
+}
+
+func TestAMoveInACaptureFollowsTheSideStreamThatWroteTheBuffer(t *testing.T) {
+	r := newRig(t, sim.Config{})
+	private, side := r.private(r.pool()), r.other
+	var b deviceBuffer
+	g := r.capture(func() error {
+		b = newBuffer(t, private, kib, r.s)
+		return errors.Join(
+			side.WaitStream(r.s), b.Fill(1, side), b.Resize(t.Context(), 2*kib, r.s), r.s.WaitStream(side))
+	})
+
+	must.Do(g.Launch(r.s))
+	require.EqualValues(t, 1, firstByte(t, b, r.s))
+	require.NoError(t, r.gpu.TakeErr())
+}
+
+func TestResetKeepsABufferWhoseAddressACapturedKernelHas(t *testing.T) {
+	r := newRig(t, sim.Config{})
+	arena := r.arena(device.New(r.dev))
+	old := newBuffer(t, arena, 4, r.s)
+	g := r.capture(func() error {
+		return r.gpu.Launch(r.s.Handle(), sim.Kernel{
+			Writes: []sim.Range{{Addr: driver.Addr(old.Ptr()), Size: 4}},
+			Run:    func(_, writes [][]byte) { writes[0][0] = 9 },
+		})
+	})
+	must.Do(arena.Reset(r.s))
+
+	fresh := newBuffer(t, arena, 4, r.s)
+	must.Do(errors.Join(fresh.Fill(1, r.s), g.Launch(r.s)))
+	require.EqualValues(t, 1, firstByte(t, fresh, r.s))
 }

@@ -18,6 +18,7 @@ import (
 
 	"github.com/gpumr/gpumr/internal/testkit/must"
 	"github.com/gpumr/gpumr/mr"
+	"github.com/gpumr/gpumr/mr/adapt"
 	"github.com/gpumr/gpumr/mr/device"
 	"github.com/gpumr/gpumr/mr/driver/sim"
 	"github.com/gpumr/gpumr/mr/mrtest"
@@ -25,6 +26,11 @@ import (
 )
 
 const kib, mib = 1 << 10, 1 << 20
+
+type (
+	deviceResource = mr.MemoryResource[device.Ptr]
+	deviceBuffer   = *mr.Buffer[byte, device.Ptr]
+)
 
 // A rig is a simulated device with two streams. A race, a misuse or a leak fails its test.
 type rig struct {
@@ -113,4 +119,55 @@ func whenIdle(f func()) {
 		synctest.Wait()
 		f()
 	}()
+}
+
+// stream makes one more stream.
+func (r rig) stream() *mr.Stream { return mrtest.Stream(r.t, r.dev) }
+
+// volatile wraps r.s as a stream that its owner may destroy at any time.
+func (r rig) volatile() *mr.Stream { return must.Get(r.dev.WrapStream(r.s.Handle(), mr.WrapOptions{})) }
+
+// restore restores a checkpoint on r.s, and returns the blocks that this has allocated.
+func (r rig) restore(private *pool.Private[device.Ptr], c pool.Checkpoint) []mr.Block[device.Ptr] {
+	r.t.Helper()
+	_, created, err := private.Restore(c, r.s)
+	require.NoError(r.t, err)
+	return created
+}
+
+// An owner is an arena, a scope or a private pool, with the call that ends all its blocks behind r.s.
+type owner struct {
+	resource   deviceResource
+	end, close func() error
+}
+
+var ownerKinds = []string{"arena", "scope", "private pool"}
+
+// owner makes an owner of one of the ownerKinds, which is closed when the test ends.
+func (r rig) owner(kind string, upstream deviceResource) owner {
+	switch kind {
+	case "arena":
+		arena := r.arena(upstream)
+		return owner{arena, func() error { return arena.Reset(r.s) }, arena.Close}
+	case "private pool":
+		private := r.private(upstream)
+		empty := must.Get(private.Checkpoint())
+		return owner{private, func() error {
+			_, _, err := private.Restore(empty, r.s)
+			return err
+		}, private.Close}
+	}
+	scope := adapt.NewScope(upstream, r.s)
+	end := func() error {
+		_, err := scope.End()
+		return err
+	}
+	r.t.Cleanup(func() { assert.NoError(r.t, end()) })
+	return owner{scope, end, end}
+}
+
+// asTenant charges upstream's blocks to a new tenant of a parent that has ample room.
+func asTenant(upstream deviceResource, limit, floor int) deviceResource {
+	parent := must.Get(adapt.NewBudget(64*mib, adapt.BudgetOptions{}))
+	return adapt.Charge(upstream, must.Get(adapt.NewBudget(limit, adapt.BudgetOptions{Parent: parent, Floor: floor})))
 }

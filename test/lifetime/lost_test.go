@@ -3,6 +3,7 @@ package lifetime
 import (
 	"errors"
 	"testing"
+	"testing/synctest"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -48,4 +49,28 @@ func TestAHostReadFailsOnlyIfTheLostDeviceWasWritingTheBuffer(t *testing.T) {
 	require.ErrorIs(t, err, mr.ErrDeviceLost)
 	require.NoError(t, written.Fill(2, nil))
 	assert.EqualValues(t, 2, firstByte(t, written, nil))
+}
+
+func TestALostDeviceDoesNotHoldUpTheLaunchesOfAHealthyOne(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		devices, gpu := mrtest.Devices(t, sim.Config{Devices: 2})
+		healthy, lost := mrtest.Stream(t, devices[0]), mrtest.Stream(t, devices[1])
+		private := closing(t, must.Get(pool.NewPrivate(pinned.New(devices[0]), pool.PrivateOptions{})))
+		graphOn := func(s *mr.Stream) *mr.Graph {
+			return closing(t, must.Get(s.Capture(func() error { return newBuffer(t, private, 16, s).Fill(1, s) })))
+		}
+		near, far := graphOn(healthy), graphOn(lost)
+		release := gpu.Hold(lost.Handle())
+		must.Do(far.Launch(lost))
+		gpu.Inject(sim.Fault{Call: sim.CallFreeMemory, Lost: true})
+		_, err := devices[1].FreeMemory()
+		require.ErrorIs(t, err, mr.ErrDeviceLost)
+
+		require.NoError(t, near.Launch(healthy))
+		launched := must.Get(healthy.Fence())
+		synctest.Wait()
+		assert.True(t, must.Get(launched.Done()))
+		release() // The simulator drops the lost device's work only now, and the chunk cannot go before that.
+		synctest.Wait()
+	})
 }

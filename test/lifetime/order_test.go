@@ -78,3 +78,28 @@ func TestStreamOrderedOverAPoolPutsNothingOff(t *testing.T) {
 		must.Do(r.s.Synchronize(t.Context()))
 	}
 }
+
+// A scrubber is a user's adaptor that wipes each block on the stream of its free.
+type scrubber struct{ passThrough[device.Ptr] }
+
+func (a scrubber) Deallocate(p device.Ptr, l mr.Layout, s *mr.Stream) error {
+	if err := must.Get(mr.ViewOf[byte](mr.DeviceOf(a.upstream), p, l.Size)).Fill(0, s); err != nil {
+		return err
+	}
+	return a.upstream.Deallocate(p, l, s)
+}
+
+func TestAnAdaptorCanQueueWorkInAFreeThatFollowsTwoStreams(t *testing.T) {
+	withRig(t, func(t *testing.T, r rig) {
+		p := r.pool()
+		b := newBuffer[device.Ptr](t, scrubber{passThrough[device.Ptr]{p}}, kib, r.s)
+		address, release := b.Ptr(), r.gpu.Hold(r.other.Handle())
+		must.Do(b.Fill(1, r.other))
+
+		require.NoError(t, b.Free())
+		synctest.Wait() // The scrub runs now, unless it has been ordered after the fill.
+		release()
+		must.Do(r.dev.Synchronize(t.Context()))
+		require.Zero(t, firstByte(t, r.view(address, kib), r.s))
+	})
+}

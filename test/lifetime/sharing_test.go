@@ -5,18 +5,18 @@ package lifetime
 import (
 	"errors"
 	"testing"
+	"testing/synctest"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/gpumr/gpumr/internal/testkit/must"
 	"github.com/gpumr/gpumr/mr"
+	"github.com/gpumr/gpumr/mr/adapt"
 	"github.com/gpumr/gpumr/mr/device"
 	"github.com/gpumr/gpumr/mr/driver/sim"
 	"github.com/gpumr/gpumr/mr/pool"
 )
-
-type deviceBuffer = *mr.Buffer[byte, device.Ptr]
 
 // sharedOutput returns a graph with scratch, and a second whose output lies there and is written by produce.
 func (r rig) sharedOutput(produce func(deviceBuffer) error) (first, second *mr.Graph, out deviceBuffer) {
@@ -147,4 +147,57 @@ func TestYieldAndNoSplitCanBeSwitchedOnLater(t *testing.T) {
 	require.ErrorIs(t, err, mr.ErrOutOfMemory)
 	private.SetYield(true)
 	assert.NoError(t, parent.Deallocate(must.Get(parent.Allocate(all, nil)), all, nil))
+}
+
+// inOwnScratch returns a graph, and a buffer that lies in that graph's scratch and is given to use in its capture.
+func (r rig) inOwnScratch(use func(deviceBuffer) error) (g *mr.Graph, b deviceBuffer) {
+	private := r.private(r.pool())
+	g = r.capture(func() error {
+		must.Do(useScratch(private, kib, r.s))
+		b = newBuffer(r.t, private, kib, r.s)
+		return use(b)
+	})
+	return g, b
+}
+
+func TestAGraphDoesNotRunOnAnInputThatLiesInItsOwnScratch(t *testing.T) {
+	for name, byGraph := range map[string]bool{"written by a fill": false, "written by another graph": true} {
+		t.Run(name, func(t *testing.T) {
+			r := newRig(t, sim.Config{})
+			result := newBuffer(t, device.New(r.dev), kib, r.s)
+			g, in := r.inOwnScratch(func(in deviceBuffer) error { return mr.Copy(result, in, r.s) })
+			if byGraph {
+				must.Do(r.capture(func() error { return in.Fill(5, r.s) }).Launch(r.s))
+			} else {
+				must.Do(in.Fill(5, r.s))
+			}
+
+			require.ErrorIs(t, g.Launch(r.s), mr.ErrOverwritten)
+			require.EqualValues(t, 5, firstByte(t, in, r.s))
+		})
+	}
+}
+
+func TestALaunchFollowsAQueuedReadOfABufferInItsOwnScratch(t *testing.T) {
+	withRig(t, func(t *testing.T, r rig) {
+		result := newBuffer(t, device.New(r.dev), kib, r.other)
+		g, b := r.inOwnScratch(func(deviceBuffer) error { return nil })
+		must.Do(b.Fill(5, nil))
+		release := r.gpu.Hold(r.other.Handle())
+		must.Do(errors.Join(mr.Copy(result, b, r.other), g.Launch(r.s)))
+
+		synctest.Wait() // The graph runs now, unless it has been ordered after the copy.
+		release()
+		require.EqualValues(t, 5, firstByte(t, result, r.other))
+	})
+}
+
+func TestAGraphMayReadABufferThatItHasClearedItself(t *testing.T) {
+	r := newRig(t, sim.Config{})
+	private, result := r.private(r.pool()), newBuffer(t, device.New(r.dev), kib, r.s)
+	first := r.capture(func() error { return useScratch(private, kib, r.s) })
+	second := r.capture(func() error { return mr.Copy(result, newBuffer(t, adapt.Zero(private), kib, r.s), r.s) })
+
+	require.NoError(t, errors.Join(first.Launch(r.s), second.Launch(r.s)))
+	require.Zero(t, firstByte(t, result, r.s))
 }

@@ -3,6 +3,7 @@ package lifetime
 // Budgets that share a resource are kept apart from each other.
 
 import (
+	"bytes"
 	"errors"
 	"testing"
 
@@ -13,6 +14,7 @@ import (
 	"github.com/gpumr/gpumr/mr"
 	"github.com/gpumr/gpumr/mr/adapt"
 	"github.com/gpumr/gpumr/mr/caching"
+	"github.com/gpumr/gpumr/mr/device"
 	"github.com/gpumr/gpumr/mr/driver/sim"
 	"github.com/gpumr/gpumr/mr/mrtest"
 )
@@ -105,5 +107,74 @@ func TestAReservationIsClearedUnlessItsBudgetOptsOut(t *testing.T) {
 		require.NoError(t, useScratch(p, kib, r.s))
 		request := closing(t, must.Get(budget.Reserve(t.Context(), kib)))
 		assert.Equal(t, want, firstByte(t, newBuffer(t, adapt.Charge(p, request), kib, r.s), r.s))
+	}
+}
+
+func TestATenantsClearComesBeforeAnUploadOnAnotherStream(t *testing.T) {
+	withRig(t, func(t *testing.T, r rig) {
+		release := r.gpu.Hold(r.s.Handle())
+		b := newBuffer(t, asTenant(device.New(r.dev), mib, 0), 1, r.s)
+
+		whenIdle(release)
+		must.Do(errors.Join(b.Upload(t.Context(), []byte{7}, r.other), r.s.Synchronize(t.Context())))
+		require.EqualValues(t, 7, firstByte(t, b, r.other))
+	})
+}
+
+func TestAHostReadFollowsATenantsClearOnAVolatileStream(t *testing.T) {
+	withRig(t, func(t *testing.T, r rig) {
+		p, volatile := r.pool(), r.volatile()
+		must.Do(errors.Join(useScratch(asTenant(p, mib, 0), kib, volatile), r.s.Synchronize(t.Context())))
+		release := r.gpu.Hold(r.s.Handle())
+		b := newBuffer(t, asTenant(p, mib, 0), kib, volatile)
+
+		whenIdle(release)
+		require.Zero(t, firstByte(t, b, nil))
+		must.Do(b.Upload(t.Context(), bytes.Repeat([]byte{7}, kib), nil))
+		require.EqualValues(t, 7, firstByte(t, b, volatile))
+	})
+}
+
+func TestATenantsBufferFromACaptureCannotBeReadUntilALaunchHasClearedIt(t *testing.T) {
+	r := newRig(t, sim.Config{})
+	p := r.pool()
+	must.Do(useScratch(asTenant(p, mib, 0), kib, nil))
+	tenant := asTenant(r.private(p), mib, 0)
+	var b deviceBuffer
+	g := r.capture(func() error {
+		b = newBuffer(t, tenant, kib, r.s)
+		return nil
+	})
+
+	_, err := b.At(t.Context(), 0, r.s)
+	require.ErrorIs(t, err, mr.ErrOverwritten)
+	must.Do(g.Launch(r.s))
+	require.Zero(t, firstByte(t, b, r.s))
+}
+
+// The pool cannot serve a request from a smaller pending block, so each would take more memory.
+func TestFloorHoldsAgainstGrowingRequestsOnOneStream(t *testing.T) {
+	r := newRig(t, sim.Config{Capacity: 64 * mib})
+	p, all := r.pool(), newBudget(t, 32*mib, adapt.BudgetOptions{})
+	busy := adapt.Charge(p, newBudget(t, 16*mib, adapt.BudgetOptions{Parent: all, Uncleared: true}))
+	assured := adapt.Charge(p, newBudget(t, 16*mib, adapt.BudgetOptions{Parent: all, Floor: 16 * mib, Uncleared: true}))
+	r.gpu.Hold(r.s.Handle())
+	must.Do(r.gpu.Launch(r.s.Handle(), sim.Kernel{}))
+	for _, size := range []int{10 * mib, 12 * mib, 14 * mib, 16 * mib} {
+		if block, err := busy.Allocate(mr.Layout{Size: size}, r.s); err == nil {
+			must.Do(busy.Deallocate(block, mr.Layout{Size: size}, r.s))
+		}
+	}
+	assert.LessOrEqual(t, p.Stats().Reserved.Current, 16*mib)
+
+	newBuffer(t, assured, 16*mib, r.other)
+	assert.Zero(t, p.Stats().StreamWaits)
+}
+
+func TestUnderAFloorScratchThatGraphsShareIsNotChargedForEach(t *testing.T) {
+	r := newRig(t, sim.Config{})
+	tenant := asTenant(r.private(r.pool()), 4*mib, mib)
+	for range 3 {
+		r.capture(func() error { return useScratch(tenant, 2*mib, r.s) })
 	}
 }
