@@ -30,7 +30,7 @@ type Owner interface {
 type Claim struct {
 	Addr     driver.Addr
 	ticket   uint64
-	claimant claimant
+	claimant claimant // nil only to ask whether the block has ended
 }
 
 type claimant interface {
@@ -89,7 +89,8 @@ func ticketFor[P Pointer](upstream MemoryResource[P], properties Properties) Tic
 }
 
 // Claim has an owner that ends the block at p do so by calling layer.Deallocate, behind the work on s too.
-// If it fails, the block has ended already: the caller forgets it, without a free, and returns the error.
+// If it fails, the block has ended already, or cannot be told from one that has and goes at the next ending. The caller
+// forgets it, without a free, and returns the error.
 func (t Ticket[P]) Claim(layer MemoryResource[P], p P, l Layout, s *Stream) error {
 	if t.upstream == nil || l.Size == 0 {
 		return nil
@@ -121,20 +122,28 @@ func (t Ticket[P]) ClaimWith(p P, end func(*Stream) error) error {
 	return t.claimFrom(owner, p, claimantFunc(end))
 }
 
-// ownerOf returns the nearest owner on the path that a block came by, or the zero Link. It fails if the path stops at
-// a junction that no longer knows the block, since an owner has then ended it.
+// ownerOf returns the nearest owner on the path that a block came by, or the zero Link.
+//
+// A junction finds that path by the address, so it goes astray once the block has ended, and another branch may even
+// have handed out the address again. So every owner below a junction is asked whether it has ended the block.
 func (t Ticket[P]) ownerOf(p P) (owner Link, err error) {
 	if t.upstream == nil || p == 0 {
 		return Link{}, nil
 	}
+	var junction Link
 	LinkTo(t.upstream).follow(driver.Addr(p), func(l Link) bool {
 		_, found := l.layer.(Owner)
 		if found && l.properties().Owned() {
 			owner = l
+		} else if _, branches := l.layer.(Junction); branches && junction.layer == nil {
+			junction = l
 		}
-		err = nil
-		if _, isJunction := l.layer.(Junction); isJunction && !found {
-			err = errEndedEarly // unless the path goes on
+		return !found
+	})
+	junction.walk(func(l Link) bool {
+		_, found := l.layer.(Owner)
+		if found && err == nil && l.properties().Owned() {
+			err = t.claimFrom(l, p, nil)
 		}
 		return !found
 	})
@@ -182,15 +191,34 @@ func (u *Uses) addHome(s *Stream) error {
 
 var errEndedEarly = fmt.Errorf("the block is %w: its owner ended it while it was being allocated", ErrClosed)
 
+// endedBlocks sums up, in constant space, the blocks that were ended while somebody may have been about to claim them.
+type endedBlocks struct {
+	ticket uint64      // the highest of theirs
+	lo, hi driver.Addr // the least range that holds them all
+}
+
+func (e *endedBlocks) add(addr driver.Addr, size int, ticket uint64) {
+	if e.hi == 0 {
+		e.lo = addr
+	}
+	e.ticket, e.lo, e.hi = max(e.ticket, ticket), min(e.lo, addr), max(e.hi, addr+driver.Addr(size))
+}
+
+// mayInclude errs towards true, which fails an allocation, since the other error would give one block two users.
+func (e *endedBlocks) mayInclude(c Claim) bool {
+	return c.ticket <= e.ticket && e.lo <= c.Addr && c.Addr < e.hi
+}
+
 // Claim does the work of an [Owner].
 func (t *BlockTable[P, Note]) Claim(c Claim) error {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	slot := t.holding(P(c.Addr))
-	if slot == nil || c.ticket <= t.endedTicket {
+	switch slot := t.holding(P(c.Addr)); {
+	case t.ended.mayInclude(c), c.claimant != nil && slot == nil:
 		return errEndedEarly
+	case c.claimant != nil:
+		slot.claimant = succeed(slot.claimant, c.claimant)
 	}
-	slot.claimant = succeed(slot.claimant, c.claimant)
 	return nil
 }
 
@@ -205,7 +233,7 @@ func (t *BlockTable[P, Note]) End(p P, s *Stream) (handled bool, err error) {
 	}
 	c := slot.claimant
 	if _, isBuffer := c.(*allocation); !isBuffer { // nobody is still about to claim a buffer's block
-		t.endedTicket = max(t.endedTicket, slot.ticket)
+		t.ended.add(driver.Addr(slot.Ptr), slot.Layout.Size, slot.ticket)
 	}
 	t.mu.Unlock()
 	if c == nil {
@@ -241,7 +269,7 @@ func (t *BlockTable[P, Note]) EndUnclaimed(end func(Block[P], Note, Uses) bool) 
 		case slot.claimant != nil || !end(slot.Block, slot.note, slot.copyOfUses()):
 			kept = append(kept, *slot)
 		default:
-			t.endedTicket = max(t.endedTicket, slot.ticket)
+			t.ended.add(driver.Addr(slot.Ptr), slot.Layout.Size, slot.ticket)
 			t.blocks.Remove(1)
 			t.live.Remove(slot.Layout.Size)
 		}

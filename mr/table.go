@@ -24,7 +24,7 @@ type BlockTable[P Pointer, Note any] struct {
 	count        int    // of the slots in use, at most three quarters of them
 	classes      uint64 // a bit for each size class that has been used since the table was last empty
 	blocks, live Gauge
-	endedTicket  uint64 // the highest ticket of a block that has been ended
+	ended        endedBlocks
 }
 
 // A tableSlot is empty if its size is 0.

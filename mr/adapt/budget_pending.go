@@ -27,8 +27,9 @@ type pendingCharge struct {
 	bytes  int    // those that have not been taken over; guarded by tree.mu
 }
 
-// A reuser is a stream, in or out of captures: a private pool keeps the memory of the two apart.
+// A reuser is a stream of one pool, in or out of captures: a private pool keeps the memory of the two apart.
 type reuser struct {
+	pool      mr.SegmentLister // nil if the upstream shows no one pool
 	stream    *mr.Stream
 	capturing bool
 }

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"reflect"
 
 	"github.com/gpumr/gpumr/internal/units"
 	"github.com/gpumr/gpumr/mr"
@@ -95,7 +96,11 @@ func (c *charged[P]) reuser(s *mr.Stream) reuser {
 	if c.budget.countPending || !c.below.ReusesInStreamOrder {
 		return reuser{}
 	}
-	return reuser{s, s.Capturing()}
+	pool, found := mr.As[mr.SegmentLister](c.upstream)
+	if found && reflect.TypeOf(pool).Kind() != reflect.Pointer { // a value may be unfit for a map's key
+		pool = nil
+	}
+	return reuser{pool, s, s.Capturing()}
 }
 
 // cancel takes back the charge for a request that the upstream did not serve. If it was taken over, it is pending

@@ -81,8 +81,8 @@ func (e *engine) checkRestorable(c Checkpoint) error {
 // With a nil stream, it waits for the streams that the bare blocks were allocated on.
 //
 // It fails, changing nothing, if a trim has given back memory that the checkpoint needs. If an open graph uses another
-// block in that memory, and no capture has allocated there, it fails with [mr.ErrCapturing] and has ended
-// the buffers.
+// block in that memory, and no capture has allocated there, it fails with [mr.ErrCapturing] and has ended the buffers.
+// So it does, with another error, if a layer above keeps a block, or another goroutine makes a buffer meanwhile.
 func (p *Private[P]) Restore(c Checkpoint, s *mr.Stream) (freed, created []mr.Block[P], err error) {
 	if err := errors.Join(p.dev.Accepts(p.kind, s), s.Ready()); err != nil {
 		return nil, nil, err

@@ -46,6 +46,7 @@ func (p *typedEngine[P]) initChunks(upstream mr.MemoryResource[P], opts Options)
 	}
 	p.calls.freeWaits = below.FreeWaits == mr.WaitsForDevice
 	p.properties.Ending = below.Ending
+	p.properties.Fills = below.Fills && p.reusesAtOnce // otherwise it takes its chunks in host order
 	c := &chunks{engine: &p.engine}
 	c.allocateChunk = func(l mr.Layout, s *mr.Stream, end func(*mr.Stream) error) (int, error) {
 		var ptr P

@@ -76,6 +76,7 @@ func NewPrivate[P mr.Pointer](upstream mr.MemoryResource[P], opts PrivateOptions
 	}
 	p.private = &privateState{number: int(lastPrivate.Add(1)), chunks: c, noSplit: opts.NoSplit, yield: opts.Yield}
 	p.properties.Ending, p.properties.ServesGraphs = max(p.properties.Ending, mr.EndsOnRequest), true
+	p.properties.Fills = false // it takes its chunks in host order
 	if parent, ok := mr.As[Parent](upstream); ok {
 		p.mu.Lock() // the parent may call at once
 		defer p.mu.Unlock()

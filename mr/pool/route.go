@@ -96,11 +96,6 @@ func (r *router[P]) Source(addr driver.Addr) mr.Link {
 	if block, found := r.find(P(addr)); found {
 		return mr.LinkTo(r.target(block.Layout.Size))
 	}
-	for i, target := range r.targets {
-		if !mr.CanLookup(target) { // the block may be live there
-			return r.links[i]
-		}
-	}
 	return mr.Link{}
 }
 

@@ -167,3 +167,30 @@ func TestARouteDoesNotTakeABlockThatItsBinCannotLookUpForEnded(t *testing.T) {
 
 	require.NoError(t, useScratch(must.Get(pool.Route(r.arena(r.pool()), bin)), 256, r.s))
 }
+
+func TestMakeFailsIfItsBlockEndsAndAnotherBranchHandsOutTheAddress(t *testing.T) {
+	r := newRig(t, sim.Config{})
+	p := r.pool()
+	scope := r.owner("scope", p)
+	top := adapt.Fallback(adapt.Limit(scope.resource, 2*kib), p)
+	var next deviceBuffer
+	_, err := mr.Make[byte](interruptAfter(top, func() {
+		must.Do(scope.end())
+		next = newBuffer(t, top, 4*kib, r.s)
+	}), kib, r.s)
+
+	require.ErrorIs(t, err, mr.ErrClosed)
+	require.NoError(t, next.Free())
+	require.Zero(t, p.Stats().Live.Current)
+}
+
+func TestAResetLeavesMakeAloneIfItsBlockCameFromAnotherBranch(t *testing.T) {
+	r := newRig(t, sim.Config{})
+	arena := r.arena(r.pool())
+	b := newBuffer(t, interruptAfter(adapt.Fallback(adapt.Limit(arena, kib), r.pool()), func() {
+		must.Get(arena.Allocate(mr.Layout{Size: kib}, r.s))
+		must.Do(arena.Reset(r.s))
+	}), 2*kib, r.s)
+
+	require.NoError(t, b.Fill(1, r.s))
+}

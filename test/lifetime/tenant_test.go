@@ -17,6 +17,7 @@ import (
 	"github.com/gpumr/gpumr/mr/device"
 	"github.com/gpumr/gpumr/mr/driver/sim"
 	"github.com/gpumr/gpumr/mr/mrtest"
+	"github.com/gpumr/gpumr/mr/pool"
 )
 
 func newBudget(t *testing.T, limit int, opts adapt.BudgetOptions) *adapt.Budget {
@@ -177,4 +178,32 @@ func TestUnderAFloorScratchThatGraphsShareIsNotChargedForEach(t *testing.T) {
 	for range 3 {
 		r.capture(func() error { return useScratch(tenant, 2*mib, r.s) })
 	}
+}
+
+func TestUnderAFloorAStreamReusesItsPendingBytesOnlyInTheSamePool(t *testing.T) {
+	r := newRig(t, sim.Config{})
+	all := newBudget(t, 32*mib, adapt.BudgetOptions{})
+	tenant := newBudget(t, 4*mib, adapt.BudgetOptions{Parent: all, Floor: mib})
+	p, l := r.pool(), mr.Layout{Size: 4 * mib}
+	defer r.gpu.Hold(r.s.Handle())()
+	must.Do(useScratch(adapt.Charge(p, tenant), l.Size, r.s))
+
+	_, err := adapt.Charge(r.pool(), tenant).Allocate(l, r.s)
+	require.ErrorIs(t, err, mr.ErrOutOfMemory)
+	samePool := adapt.Charge(adapt.Count(p), tenant)
+	block, err := samePool.Allocate(l, r.s)
+	require.NoError(t, err)
+	require.NoError(t, samePool.Deallocate(block, l, r.s))
+}
+
+func TestTheClearOfAPoolsChunkComesBeforeAnUploadOnAnotherStream(t *testing.T) {
+	withRig(t, func(t *testing.T, r rig) {
+		release := r.gpu.Hold(r.s.Handle())
+		p := closing(t, must.Get(pool.New(asTenant(device.New(r.dev), 4*mib, 0), pool.Options{})))
+		b := newBuffer(t, p, 1, r.s)
+		whenIdle(release)
+		must.Do(errors.Join(b.Upload(t.Context(), []byte{7}, r.other), r.s.Synchronize(t.Context())))
+
+		require.EqualValues(t, 7, firstByte(t, b, r.other))
+	})
 }
