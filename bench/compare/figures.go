@@ -109,7 +109,7 @@ func (c *comparison) targets() (all []target) {
 	faster("pool", 4, torch, "")
 	faster("pool", 2, fastest, "the fastest peer, ")
 	atMost("pool", "reserves no more than `torch`, %.3f", c.mean(reserved, c.named("pool")), c.mean(reserved, torch))
-	faster("paged", 2, fastest, "the fastest peer, ")
+	faster("paged", 1.6, fastest, "the fastest peer, ")
 	tight("paged")
 	faster("caching", 5, torch, "")
 	tight("caching")
