@@ -86,12 +86,17 @@ func (a *oneAtomic) Deallocate(p device.Ptr, l mr.Layout, s *mr.Stream) error {
 }
 
 // BenchmarkRequest times what a server does for each request: it reserves from a tenant's budget, takes three blocks
-// in a scope, and ends both.
+// in a scope, and ends both. A tenant's blocks are cleared unless it opts out, which is a driver call for each.
 func BenchmarkRequest(b *testing.B) {
+	b.Run("blocks=cleared", func(b *testing.B) { benchmarkRequest(b, false) })
+	b.Run("blocks=uncleared", func(b *testing.B) { benchmarkRequest(b, true) })
+}
+
+func benchmarkRequest(b *testing.B, uncleared bool) {
 	dev := openDevice(b)
 	s, p := newStream(b, dev), openResource(b, dev, "pool")
 	server := closing(adapt.NewBudget(units.GiB, adapt.BudgetOptions{}))(b)
-	tenant := closing(adapt.NewBudget(units.MiB, adapt.BudgetOptions{Parent: server}))(b)
+	tenant := closing(adapt.NewBudget(units.MiB, adapt.BudgetOptions{Parent: server, Uncleared: uncleared}))(b)
 	sizes := []int{1024, 4096, 65536}
 	b.ReportAllocs()
 	for b.Loop() {

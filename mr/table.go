@@ -252,15 +252,15 @@ func errInNoBlock(addr driver.Addr) error {
 // CheckClose returns the error of a Close that finds these figures: one that matches [ErrLiveBlocks] and names what
 // was closed, or nil if no bytes are live. The number of blocks may be unknown.
 func (s Stats) CheckClose(what string) error {
-	switch size := units.Format(s.Live.Current); {
-	case s.Live.Current <= 0:
+	if s.Live.Current <= 0 {
 		return nil
-	case s.Blocks.Current == 0:
-		return liveBlocksError(fmt.Sprintf("the %s was closed with %s still live", what, size))
-	default:
-		return liveBlocksError(fmt.Sprintf("the %s was closed with %d live block(s), %s in all",
-			what, s.Blocks.Current, size))
 	}
+	size := units.Format(s.Live.Current)
+	if s.Blocks.Current == 0 {
+		return liveBlocksError(fmt.Sprintf("the %s was closed with %s still live", what, size))
+	}
+	return liveBlocksError(fmt.Sprintf("the %s was closed with %d live block(s), %s in all",
+		what, s.Blocks.Current, size))
 }
 
 type liveBlocksError string

@@ -131,7 +131,9 @@ func (o *Observer[P]) allocate(l mr.Layout, s *mr.Stream) (P, error) {
 		err = nameHolders(err, sinks)
 		o.report(sinks, event[P]{mr.AllocateFailed, 0, l, s, err}, time.Time{})
 	case p != 0:
-		o.report(sinks, event[P]{mr.Allocated, p, l, s, nil}, time.Time{})
+		if first, detail := firstWanting(sinks, mr.Allocated, driver.Addr(p), l.Size); detail != NoRecord {
+			deliver(o.record(event[P]{mr.Allocated, p, l, s, nil}), detail, sinks[first:])
+		}
 	}
 	if o.owned && err == nil {
 		if err := ticket.Claim(o, p, l, s); err != nil {
@@ -152,7 +154,12 @@ func (o *Observer[P]) Deallocate(p P, l mr.Layout, s *mr.Stream) error {
 
 func (o *Observer[P]) deallocate(sinks []*attachment, p P, l mr.Layout, s *mr.Stream) error {
 	// The record comes first: another goroutine may be given the address before the upstream returns.
-	when := o.report(sinks, event[P]{mr.Freed, p, l, s, nil}, time.Time{})
+	var when time.Time
+	if first, detail := firstWanting(sinks, mr.Freed, driver.Addr(p), l.Size); detail != NoRecord {
+		r := o.record(event[P]{mr.Freed, p, l, s, nil})
+		when = r.Time
+		deliver(r, detail, sinks[first:])
+	}
 	err := o.upstream.Deallocate(p, l, s)
 	if err != nil {
 		o.report(sinks, event[P]{mr.FreeFailed, p, l, s, err}, when)
@@ -169,17 +176,24 @@ type event[P mr.Pointer] struct {
 	err    error
 }
 
-// report makes a record only once a sink wants it. It returns the record's time, which is when unless that is zero.
-func (o *Observer[P]) report(sinks []*attachment, e event[P], when time.Time) time.Time {
+// firstWanting returns the first sink that wants an event, and how much it wants. A profile wants few, so the calls that
+// succeed ask this before they build anything.
+func firstWanting(sinks []*attachment, a mr.Action, addr driver.Addr, size int) (int, Detail) {
 	for i, sink := range sinks {
-		if detail := sink.Wants(e.action, driver.Addr(e.ptr), e.layout.Size); detail != NoRecord {
-			r := o.record(e)
-			r.Time = cmp.Or(when, r.Time)
-			deliver(r, detail, sinks[i:])
-			return r.Time
+		if detail := sink.Wants(a, addr, size); detail != NoRecord {
+			return i, detail
 		}
 	}
-	return when
+	return 0, NoRecord
+}
+
+// report records a failure or its consequence. The record's time is when, unless that is zero.
+func (o *Observer[P]) report(sinks []*attachment, e event[P], when time.Time) {
+	if first, detail := firstWanting(sinks, e.action, driver.Addr(e.ptr), e.layout.Size); detail != NoRecord {
+		r := o.record(e)
+		r.Time = cmp.Or(when, r.Time)
+		deliver(r, detail, sinks[first:])
+	}
 }
 
 // Annotate records a note, such as the start of a training step, among the other records.

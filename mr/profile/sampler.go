@@ -1,6 +1,6 @@
 package profile
 
-// The sampler picks the allocations of a profile, and recognises their frees, in a nanosecond or two.
+// The sampler picks the allocations of a profile, and recognises their frees, with one atomic operation each.
 
 import (
 	"sync"
