@@ -64,14 +64,16 @@ func (c *trial[P]) endsWithOwner(owner mr.MemoryResource[P], owns func(P) bool, 
 	}
 	join()
 	c.sync(c.a, c.b)
+	for _, b := range buffers { // first, since damage shows only if the two fills happen to run in the wrong order
+		if mustEnd {
+			c.wantError(b.UseOn(c.a), mr.ErrClosed, "using a buffer that its owner has ended")
+		}
+	}
 	if err == nil {
 		c.must(c.verify(heir), "the next owner's block was damaged")
 		c.must(owner.Deallocate(heir.ptr, heir.Layout, nil), "freeing the next owner's block")
 	}
 	for _, b := range buffers {
-		if mustEnd {
-			c.wantError(b.UseOn(c.a), mr.ErrClosed, "using a buffer that its owner has ended")
-		}
 		c.must(b.Free(), "freeing a buffer after its owner's end")
 	}
 	c.must(c.close(top, below), "Close after the owner's end")
