@@ -9,12 +9,13 @@ func Align[P mr.Pointer](r mr.MemoryResource[P], align, threshold int) mr.Memory
 	if err := least.Check(); err != nil {
 		return unusable[P]{err}
 	}
-	return &aligned[P]{decorator: decorator[P]{orMissing(r)}, least: least}
+	return &aligned[P]{decorator: decorator[P]{orMissing(r)}, least: least, owned: mr.PropertiesOf(r).Owned()}
 }
 
 type aligned[P mr.Pointer] struct {
 	decorator[P]
 	least mr.Layout
+	owned bool // an owner below may end the blocks
 	liveBlocks[P, struct{}]
 }
 
@@ -29,7 +30,7 @@ func (a *aligned[P]) Allocate(l mr.Layout, s *mr.Stream) (P, error) {
 	if err := l.Check(); err != nil || l.Size == 0 {
 		return 0, err
 	}
-	ticket := mr.TicketFor(a.upstream)
+	ticket := ticketIf(a.owned, a.upstream)
 	p, err := a.upstream.Allocate(a.raise(l), s)
 	if err != nil {
 		return 0, err

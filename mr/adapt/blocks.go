@@ -2,6 +2,24 @@ package adapt
 
 import "github.com/gpumr/gpumr/mr"
 
+// ticketIf is [mr.TicketFor] for a layer that knows whether its upstream is owned, and so need not walk the stack to
+// ask at each allocation.
+func ticketIf[P mr.Pointer](owned bool, upstream mr.MemoryResource[P]) mr.Ticket[P] {
+	if !owned {
+		return mr.Ticket[P]{}
+	}
+	return mr.TicketFor(upstream)
+}
+
+// fenceBehind returns a fence on the work queued on s and on a block's other uses.
+func fenceBehind(s *mr.Stream, others ...mr.Fence) (mr.Fence, error) {
+	var uses mr.Uses
+	for _, f := range others {
+		uses.AddFence(f)
+	}
+	return uses.Fence(s)
+}
+
 // liveBlocks are the blocks of an adaptor whose upstream cannot answer for them, each with a note.
 type liveBlocks[P mr.Pointer, Note any] struct{ table mr.BlockTable[P, Note] }
 

@@ -74,10 +74,7 @@ func (c *charged[P]) Allocate(l mr.Layout, s *mr.Stream) (P, error) {
 			c.cancel(bytes, takenOver, s)
 		}
 	}()
-	var ticket mr.Ticket[P]
-	if c.below.Owned() {
-		ticket = mr.TicketFor(c.upstream)
-	}
+	ticket := ticketIf(c.below.Owned(), c.upstream)
 	p, err := c.source.Allocate(l, s)
 	if err != nil {
 		return 0, err
@@ -144,11 +141,10 @@ func (c *charged[P]) pendingUntil(p P, s *mr.Stream) (idle mr.Fence, by reuser, 
 	if err != nil {
 		return idle, by, err
 	}
-	var uses mr.Uses
-	if uses.AddFence(others); others == (mr.Fence{}) && !s.Closed() {
+	if others == (mr.Fence{}) && !s.Closed() {
 		by = c.reuser(s)
 	}
-	idle, err = uses.Fence(s)
+	idle, err = fenceBehind(s, others)
 	return idle, by, err
 }
 

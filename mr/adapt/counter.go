@@ -31,10 +31,7 @@ func (c *Counter[P]) Upstream() mr.MemoryResource[P] { return c.upstream }
 
 // Allocate implements [mr.MemoryResource].
 func (c *Counter[P]) Allocate(l mr.Layout, s *mr.Stream) (P, error) {
-	var ticket mr.Ticket[P]
-	if c.owned {
-		ticket = mr.TicketFor(c.upstream)
-	}
+	ticket := ticketIf(c.owned, c.upstream)
 	p, err := c.upstream.Allocate(l, s)
 	if err != nil || l.Size == 0 {
 		if _, refused := refusalIn(err, l); refused {

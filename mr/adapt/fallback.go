@@ -23,6 +23,7 @@ func Fallback[P mr.Pointer](first, second mr.MemoryResource[P]) mr.MemoryResourc
 	}
 	return &fallback[P]{
 		choices: [2]mr.MemoryResource[P]{first, second}, links: [2]mr.Link{mr.LinkTo(first), mr.LinkTo(second)},
+		owned: [2]bool{mr.PropertiesOf(first).Owned(), mr.PropertiesOf(second).Owned()},
 	}
 }
 
@@ -38,6 +39,7 @@ func Spill(r mr.MemoryResource[device.Ptr], to mr.MemoryResource[managed.Ptr]) m
 type fallback[P mr.Pointer] struct {
 	choices            [2]mr.MemoryResource[P]
 	links              [2]mr.Link
+	owned              [2]bool // an owner below that choice may end its blocks
 	failures           atomic.Int64
 	liveBlocks[P, int] // each with the index of its choice
 }
@@ -48,7 +50,7 @@ func (f *fallback[P]) Allocate(l mr.Layout, s *mr.Stream) (P, error) {
 	}
 	var errs [2]error
 	for i, choice := range f.choices {
-		ticket := mr.TicketFor(choice)
+		ticket := ticketIf(f.owned[i], choice)
 		p, err := choice.Allocate(l, s)
 		if err == nil {
 			return f.add(f, ticket, p, l, s, i)

@@ -54,7 +54,7 @@ func (g *guarded[P]) Allocate(l mr.Layout, s *mr.Stream) (P, error) {
 		return 0, err
 	}
 	outer, offset := padded(l)
-	ticket := mr.TicketFor(g.upstream)
+	ticket := ticketIf(g.properties.Owned(), g.upstream)
 	base, err := g.upstream.Allocate(outer, s)
 	if err != nil {
 		return 0, err
@@ -103,10 +103,7 @@ func (g *guarded[P]) inspect(p P, l mr.Layout, s *mr.Stream, written mr.Fence) e
 	if err != nil {
 		return err
 	}
-	var uses mr.Uses
-	uses.AddFence(below)
-	uses.AddFence(written)
-	idle, err := uses.Fence(s)
+	idle, err := fenceBehind(s, below, written)
 	if err != nil || idle.Held() {
 		return err
 	}

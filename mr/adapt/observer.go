@@ -120,10 +120,7 @@ func (o *Observer[P]) Allocate(l mr.Layout, s *mr.Stream) (P, error) {
 }
 
 func (o *Observer[P]) allocate(l mr.Layout, s *mr.Stream) (P, error) {
-	var ticket mr.Ticket[P]
-	if o.owned {
-		ticket = mr.TicketFor(o.upstream)
-	}
+	ticket := ticketIf(o.owned, o.upstream)
 	p, err := o.upstream.Allocate(l, s)
 	switch sinks := o.sinks(); {
 	case sinks == nil:

@@ -106,10 +106,7 @@ func (o *Ordered[P]) allocateRecorded(l mr.Layout, s *mr.Stream) (P, error) {
 			return 0, err
 		}
 	}
-	var ticket mr.Ticket[P]
-	if o.below.Owned() {
-		ticket = mr.TicketFor(o.upstream)
-	}
+	ticket := ticketIf(o.below.Owned(), o.upstream)
 	given := o.given.Load()
 	p, err := o.upstream.Allocate(l, s)
 	if err != nil {

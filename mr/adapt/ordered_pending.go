@@ -24,9 +24,7 @@ func (o *Ordered[P]) putOffFree(block mr.Block[P], s *mr.Stream) error {
 	if err != nil {
 		return err
 	}
-	var uses mr.Uses
-	uses.AddFence(below)
-	f, err := uses.Fence(s)
+	f, err := fenceBehind(s, below)
 	if err == nil {
 		o.putOff.Add(block.Ptr, block.Layout, struct{}{})
 		o.waiting.Add(f, block)

@@ -40,10 +40,7 @@ func (sc *Scope[P]) Allocate(l mr.Layout, s *mr.Stream) (P, error) {
 	if sc.ended.Load() {
 		return 0, errScopeEnded
 	}
-	var ticket mr.Ticket[P]
-	if sc.below.Owned() {
-		ticket = mr.TicketFor(sc.upstream)
-	}
+	ticket := ticketIf(sc.below.Owned(), sc.upstream)
 	p, err := sc.upstream.Allocate(l, s)
 	if err != nil || l.Size == 0 {
 		return p, err

@@ -21,7 +21,7 @@ type zeroed[P mr.Pointer] struct {
 }
 
 func (z *zeroed[P]) Allocate(l mr.Layout, s *mr.Stream) (P, error) {
-	ticket := mr.TicketFor(z.MemoryResource)
+	ticket := ticketIf(z.properties.Owned(), z.MemoryResource)
 	p, err := z.MemoryResource.Allocate(l, s)
 	if err != nil || l.Size == 0 {
 		return p, err
