@@ -173,13 +173,13 @@ func (q *FenceQueue[T]) advanceList(list *fenceList[T]) {
 }
 
 // Remove drops the items for which take reports true, whatever their fences say. The function must not use the queue.
-func (q *FenceQueue[T]) Remove(take func(T, Fence) bool) {
+func (q *FenceQueue[T]) Remove(take func(T) bool) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	q.ready = slices.DeleteFunc(q.ready, func(item T) bool { return take(item, Fence{}) })
+	q.ready = slices.DeleteFunc(q.ready, take)
 	left := len(q.ready)
 	for _, list := range q.lists {
-		list.entries = slices.DeleteFunc(list.entries, func(e fenced[T]) bool { return take(e.item, e.fence) })
+		list.entries = slices.DeleteFunc(list.entries, func(e fenced[T]) bool { return take(e.item) })
 		left += len(list.entries)
 	}
 	q.length, q.swept = left, q.swept+q.length-left

@@ -211,8 +211,7 @@ func (e *engine) restore(c Checkpoint, plan *spans.Map[placement], s *mr.Stream)
 		for _, b := range live {
 			var graphs mr.Uses
 			for held := range plan.Within(b.Addr, b.End()) {
-				// Graphs that share memory overwrite each other's blocks anyway, as the branches of a tree of graphs
-				// do.
+				// Graphs that share memory overwrite each other's blocks anyway, like the branches of a graph tree.
 				if !ch.captured && (held.Value.Addr != b.Addr || held.Value.Size != b.Size) {
 					return fmt.Errorf("%w: an open graph uses memory at %#x that the checkpoint needs",
 						mr.ErrCapturing, held.Lo)
@@ -220,8 +219,9 @@ func (e *engine) restore(c Checkpoint, plan *spans.Map[placement], s *mr.Stream)
 				graphs.AddFence(held.Value.heldBy)
 			}
 			heldBy, _ := graphs.Fence(nil) // it has no streams, whose fences might fail
-			if done, _ := heldBy.Queued().Done(); !done {
-				if err := s.WaitFor(heldBy.Queued()); err != nil {
+			queued := heldBy.Queued()
+			if done, _ := queued.Done(); !done {
+				if err := s.WaitFor(queued); err != nil {
 					return err
 				}
 			}
@@ -229,7 +229,7 @@ func (e *engine) restore(c Checkpoint, plan *spans.Map[placement], s *mr.Stream)
 		}
 	}
 	e.records.EndUnclaimed(func(mr.Block[address], blockNote, mr.Uses) bool { return true })
-	e.takePending(func(*blocks.Block, mr.Fence) bool { return true })
+	e.takePending(func(*blocks.Block) bool { return true })
 	for _, ch := range e.private.chunks.list {
 		e.rebuild(ch, plan, s)
 	}

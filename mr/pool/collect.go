@@ -179,9 +179,9 @@ func (e *engine) collectPending(thorough bool) error {
 }
 
 // takePending takes the pending blocks for which take reports true out of the queue, and leaves them held.
-func (e *engine) takePending(take func(*blocks.Block, mr.Fence) bool) {
-	e.pending.Remove(func(b pendingBlock, f mr.Fence) bool {
-		taken := b.id != 0 && take(e.table.At(b.id), f)
+func (e *engine) takePending(take func(*blocks.Block) bool) {
+	e.pending.Remove(func(b pendingBlock) bool {
+		taken := b.id != 0 && take(e.table.At(b.id))
 		if taken {
 			e.stats.Pending -= e.table.At(b.id).Size
 		}

@@ -105,9 +105,9 @@ func (c *chunks) endChunk(ch *chunk, ownerStream *mr.Stream) (err error) {
 			uses.AddFence(f)
 		}
 	}
-	inChunk := func(b *blocks.Block, _ mr.Fence) bool { return b.Size > 0 && c.chunkAt(b.Addr) == ch }
+	inChunk := func(b *blocks.Block) bool { return b.Size > 0 && c.chunkAt(b.Addr) == ch }
 	for b, f := range c.pending.All() {
-		if inChunk(c.table.At(b.id), f) {
+		if inChunk(c.table.At(b.id)) {
 			uses.AddFence(f)
 		}
 	}

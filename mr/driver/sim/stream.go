@@ -20,7 +20,7 @@ type stream struct {
 	after clock // what its next work comes after, on other streams
 }
 
-// A step waits for a marker, runs work, or reaches a marker. Exactly one of its fields is set.
+// A step waits for a marker, runs work, or reaches a marker. Exactly one of await, run and reach is set.
 type step struct {
 	await *marker
 	run   func() // called without the lock

@@ -46,7 +46,7 @@ func (d *device) AwaitedUses(addr driver.Addr) {
 	})
 }
 
-// Housekeep does nothing but leave its frame on the call stack, for [GPU.within] to find.
+// Housekeep does nothing but leave its frame on the call stack, for [GPU.calledFrom] to find.
 func (d *device) Housekeep(f func() error) error { return f() }
 
 func (st *stamp) Awaited() {
