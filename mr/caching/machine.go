@@ -102,16 +102,6 @@ func (m *Machine) opened() []*Allocator[device.Ptr] {
 	return slices.Collect(maps.Values(m.devices))
 }
 
-// Free frees a block of any device, given only its address.
-func (m *Machine) Free(p device.Ptr, s *mr.Stream) error {
-	for _, a := range m.opened() {
-		if _, found := mr.Lookup(a, p); found {
-			return a.Free(p, s)
-		}
-	}
-	return mr.Free(nil, p, s)
-}
-
 // EmptyCache is [Allocator.EmptyCache] for every device, and for pinned memory.
 func (m *Machine) EmptyCache(ctx context.Context) (err error) {
 	for _, a := range m.opened() {
