@@ -1,9 +1,11 @@
 package mr
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 
 	"github.com/gpumr/gpumr/internal/units"
@@ -20,6 +22,14 @@ type OutOfMemoryError struct {
 
 	// The state of the nearest pool or budget, as in [Stats].
 	Live, Cached, Pending, LargestFree int
+
+	// PrivatePools are the pools for graphs that are built on the refusing stack. Their memory is part of Live.
+	PrivatePools []PrivatePool
+	// Freed memory, in any layer, that the request could not have: an open graph or an export still holds it, or it is
+	// cached for other streams, whose work may still use it.
+	ForGraphs, ForExports, ForOtherStreams int
+	// Outside is how much of a device that refused is held by others: allocators, libraries and processes.
+	Outside int
 
 	// Holders are the call sites or labels that hold the most, largest first, where a layer tracks them.
 	Holders []Holder
@@ -54,6 +64,9 @@ func (e *OutOfMemoryError) Error() string {
 	if e.Cached > 0 {
 		fmt.Fprintf(&text, ", %s cached, largest free block %s", units.Format(e.Cached), units.Format(e.LargestFree))
 	}
+	if held := e.heldBy(); held != nil {
+		fmt.Fprintf(&text, "; %s", strings.Join(held, ", "))
+	}
 	separator := "; largest holders: "
 	for _, h := range e.Holders {
 		fmt.Fprintf(&text, "%s%q (%s)", separator, h.Name, units.Format(h.Bytes))
@@ -64,6 +77,54 @@ func (e *OutOfMemoryError) Error() string {
 		fmt.Fprintf(&text, ": %v", e.Err)
 	}
 	return text.String()
+}
+
+// poolsShown keeps the message readable where each of many graphs has a pool.
+const poolsShown = 3
+
+// heldBy lists, largest pools first, the memory that is in none of the program's blocks and yet out of reach.
+func (e *OutOfMemoryError) heldBy() (held []string) {
+	add := func(bytes int, format string, args ...any) {
+		if bytes > 0 {
+			held = append(held, units.Format(bytes)+" "+fmt.Sprintf(format, args...))
+		}
+	}
+	pools := slices.SortedStableFunc(slices.Values(e.PrivatePools), func(a, b PrivatePool) int {
+		return cmp.Compare(b.Stats.Reserved.Current, a.Stats.Reserved.Current)
+	})
+	rest := 0
+	for i, p := range pools {
+		if i >= poolsShown {
+			rest += p.Stats.Reserved.Current
+			continue
+		}
+		add(p.Stats.Reserved.Current, "in private pool %d (%d graph(s), %s in use)",
+			p.Number, p.Graphs, units.Format(p.Stats.Live.Current))
+	}
+	add(rest, "in other private pools")
+	add(e.ForGraphs, "freed but held for open graphs")
+	add(e.ForExports, "freed but held for exports")
+	add(e.ForOtherStreams, "cached for other streams")
+	add(e.Outside, "of the device held outside this allocator")
+	return held
+}
+
+// NotePending is for a layer that holds freed bytes until f completes. If an open graph or an export holds f, it adds
+// them to ForGraphs or ForExports.
+func (e *OutOfMemoryError) NotePending(f Fence, bytes int) {
+	if _, why := f.holder(); errors.Is(why, ErrCapturing) {
+		e.ForGraphs += bytes
+	} else if why != nil {
+		e.ForExports += bytes
+	}
+}
+
+// NoteReserved is for a layer that knows how many bytes its stack has taken from the device. If it is the device that
+// refused, it sets Outside.
+func (e *OutOfMemoryError) NoteReserved(bytes int) {
+	if e.Layer == "device" {
+		e.Outside = max(0, e.Limit-e.Free-bytes)
+	}
 }
 
 func (e *OutOfMemoryError) remedy() string {

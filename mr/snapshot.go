@@ -41,3 +41,29 @@ const (
 	SpanLive
 	SpanPending
 )
+
+// A SegmentChange is memory that a resource has taken from below, or is giving back.
+type SegmentChange struct {
+	Addr  driver.Addr
+	Size  int
+	Added bool
+	Paged bool // it is a mapping of pages, not a chunk
+}
+
+// A SegmentWatcher is a resource that reports changes to its segments.
+type SegmentWatcher interface {
+	// WatchSegments calls watch, with no lock held, for each change until stop is called. Memory is reported before any
+	// of it is handed out, and again before its address can be reused. If giving it back fails, it is added again.
+	WatchSegments(watch func(SegmentChange)) (stop func())
+}
+
+// WatchSegments watches the first layer of r that is a [SegmentWatcher]; below a [Junction], all of those.
+func WatchSegments[P Pointer](r MemoryResource[P], watch func(SegmentChange)) (stop func()) {
+	var stops []func()
+	topmost(LinkTo(r), func(watcher SegmentWatcher) { stops = append(stops, watcher.WatchSegments(watch)) })
+	return func() {
+		for _, stop := range stops {
+			stop()
+		}
+	}
+}

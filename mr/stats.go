@@ -19,7 +19,15 @@ type Stats struct {
 	StreamWaits int // times that a stream was made to wait for another's work
 	HostWaits   int // times that a caller waited for queued work
 	MapCalls    int // driver calls that mapped pages
+	UnmapCalls  int // driver calls that unmapped pages
 	Moved       int // bytes of idle pages mapped at a new address
+}
+
+// A PrivatePool describes a pool for graphs. All that it reserves counts as live in the resource that it is built on.
+type PrivatePool struct {
+	Number int // as in [Segment]
+	Graphs int // those that have used it, and are open or still running
+	Stats  Stats
 }
 
 // A Gauge is an amount that rises and falls.
@@ -71,7 +79,8 @@ func (s *Stats) Reset(which Reset) {
 		g.reset(which)
 	}
 	if which&Totals != 0 {
-		s.Failures, s.Retries, s.StreamWaits, s.HostWaits, s.MapCalls, s.Moved = 0, 0, 0, 0, 0, 0
+		s.Failures, s.Retries, s.StreamWaits, s.HostWaits = 0, 0, 0, 0
+		s.MapCalls, s.UnmapCalls, s.Moved = 0, 0, 0
 	}
 }
 
@@ -87,6 +96,6 @@ func (s Stats) Plus(t Stats) Stats {
 		LargestFree: max(s.LargestFree, t.LargestFree),
 		Failures:    s.Failures + t.Failures, Retries: s.Retries + t.Retries,
 		StreamWaits: s.StreamWaits + t.StreamWaits, HostWaits: s.HostWaits + t.HostWaits,
-		MapCalls: s.MapCalls + t.MapCalls, Moved: s.Moved + t.Moved,
+		MapCalls: s.MapCalls + t.MapCalls, UnmapCalls: s.UnmapCalls + t.UnmapCalls, Moved: s.Moved + t.Moved,
 	}
 }

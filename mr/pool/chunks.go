@@ -114,7 +114,11 @@ func (c *chunks) addChunk(size int, r *request) (id blocks.ID, err error) {
 	}
 	var addr int
 	end := func(ownerStream *mr.Stream) error { return c.endChunk(ch, ownerStream) }
-	c.callUpstream(size, func() { addr, err = c.allocateChunk(ch.layout, s, end) })
+	c.callUpstream(size, func() {
+		if addr, err = c.allocateChunk(ch.layout, s, end); err == nil {
+			c.segmentChanged(addr, size, true)
+		}
+	})
 	if err != nil {
 		return 0, err
 	}
@@ -211,7 +215,12 @@ func (c *chunks) giveBack(ch *chunk, s *mr.Stream) (err error) {
 			_ = c.collectPending(false) // which makes the chunk idle again, if no work uses it
 		}
 	}()
-	c.callUpstream(0, func() { err = c.freeChunk(ch.addr, ch.layout, s) })
+	c.callUpstream(0, func() {
+		c.segmentChanged(ch.addr, ch.layout.Size, false)
+		if err = c.freeChunk(ch.addr, ch.layout, s); err != nil {
+			c.segmentChanged(ch.addr, ch.layout.Size, true)
+		}
+	})
 	gone = err == nil
 	return err
 }

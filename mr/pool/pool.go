@@ -23,6 +23,7 @@ package pool
 //	pages.go          the backing that maps pages; remap.go moves and releases them
 //	tight_packing.go  packing better when memory is short
 //	inspect.go        statistics, look-up and segments
+//	children.go       the private pools over a pool, and who holds its memory; watch.go reports segments as they change
 //	private.go        what a Private pool adds for graphs; checkpoint.go saves and restores its live blocks
 
 import (
@@ -72,6 +73,7 @@ type engine struct {
 	onPressure        []*func(size int) bool // replaced, never changed in place
 	children          []*Child               // the private pools over this one; also replaced
 	calls             upstreamCalls
+	watchers          []*func(mr.SegmentChange) // also replaced
 	packing           tightPacking
 	allocationsAtTick int      // the count of allocations when the idle timer last fired
 	stats             mr.Stats // what the table does not count

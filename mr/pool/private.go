@@ -38,23 +38,6 @@ type PrivateOptions struct {
 	Yield bool
 }
 
-// A Parent is a resource that private pools can be built on so that it gets their idle memory back. A [Pool] is one.
-type Parent interface {
-	// AddChild has the parent call on the child, with no lock held, until remove is called.
-	AddChild(child Child) (remove func())
-}
-
-// A Child is a cache that is built on a [Parent].
-type Child struct {
-	// Trim is called when the parent is trimmed or closed.
-	Trim func(context.Context) error
-	// Yield is called when the parent is about to refuse a request, and reports whether it gave anything back.
-	Yield func() bool
-}
-
-// AddChild implements [Parent].
-func (p *Pool[P]) AddChild(child Child) (remove func()) { return addTo(&p.engine, &p.children, &child) }
-
 // privateState is what the engine of a Private pool has beyond that of a Pool.
 type privateState struct {
 	number         int
@@ -80,9 +63,7 @@ func NewPrivate[P mr.Pointer](upstream mr.MemoryResource[P], opts PrivateOptions
 	if parent, ok := mr.As[Parent](upstream); ok {
 		p.mu.Lock() // the parent may call at once
 		defer p.mu.Unlock()
-		p.private.leaveParent = parent.AddChild(Child{
-			Trim: func(ctx context.Context) error { return p.Trim(ctx, 0) }, Yield: p.yield,
-		})
+		p.private.leaveParent = parent.AddChild(p.asChild())
 	}
 	return p, nil
 }

@@ -78,6 +78,7 @@ func (e *engine) askForMemory(size int) (freed bool) {
 func (e *engine) refusal(r *request, cause error) error {
 	e.stats.Failures++
 	refusal := &mr.OutOfMemoryError{Layer: "pool", Err: r.fenceErr}
+	defer e.nameHolders(refusal, r, cause)
 	room := 0 // what growth could add
 	if below, ok := errors.AsType[*mr.OutOfMemoryError](cause); ok {
 		*refusal = *below
