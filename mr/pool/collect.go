@@ -160,7 +160,7 @@ type pendingBlock struct {
 // holdUntil puts a held block that was freed on s in the pending queue, until f is done.
 func (e *engine) holdUntil(f mr.Fence, id blocks.ID, s *mr.Stream) {
 	e.table.At(id).Tag = 0
-	e.stats.Pending += e.table.At(id).Size
+	e.notePending(1, e.table.At(id).Size)
 	e.pending.Add(f, pendingBlock{id, s.ID()})
 }
 
@@ -168,7 +168,7 @@ func (e *engine) holdUntil(f mr.Fence, id blocks.ID, s *mr.Stream) {
 func (e *engine) collectPending(thorough bool) error {
 	done := func(b pendingBlock) {
 		if b.id != 0 {
-			e.stats.Pending -= e.table.At(b.id).Size
+			e.notePending(-1, -e.table.At(b.id).Size)
 			e.table.Put(b.id, e.idle.heap.Young())
 		}
 	}
@@ -183,7 +183,7 @@ func (e *engine) takePending(take func(*blocks.Block) bool) {
 	e.pending.Remove(func(b pendingBlock) bool {
 		taken := b.id != 0 && take(e.table.At(b.id))
 		if taken {
-			e.stats.Pending -= e.table.At(b.id).Size
+			e.notePending(-1, -e.table.At(b.id).Size)
 		}
 		return taken
 	})

@@ -32,10 +32,7 @@ func (e *engine) startIdleTimer() (stop func()) {
 func (e *engine) releaseIdle() {
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	// Save the table's peak in the statistics, and restart it to measure the next period.
-	needed := e.table.Bytes.Peak
-	e.stats.Allocated.Peak = max(e.stats.Allocated.Peak, needed)
-	e.table.Bytes.Peak = e.table.Bytes.Current
+	needed := e.takeRecentPeak()
 	if e.table.Count.Added != e.allocationsAtTick {
 		e.allocationsAtTick = e.table.Count.Added
 		needed += needed / 4 // a busy pool needs room between its blocks too, and would only grow again

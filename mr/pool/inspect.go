@@ -27,12 +27,18 @@ func (e *engine) liveSums(s *mr.Stats, visit func(*blocks.Sum, *mr.Gauge)) {
 	visit(&e.table.Bytes, &s.Allocated)
 }
 
-func (e *engine) snapshot() mr.Stats {
+// liveStats returns the figures that take no walk along the blocks.
+func (e *engine) liveStats() mr.Stats {
 	s := e.stats
 	e.liveSums(&s, func(sum *blocks.Sum, g *mr.Gauge) {
 		g.Current, g.Peak, g.Added = sum.Current, max(g.Peak, sum.Peak), sum.Added
 		g.Removed += sum.Added - sum.Current
 	})
+	return s
+}
+
+func (e *engine) snapshot() mr.Stats {
+	s := e.liveStats()
 	s.Cached = e.cached()
 	s.Fragmented = s.Cached
 	for run := range e.table.Runs() {
@@ -46,6 +52,10 @@ func (e *engine) snapshot() mr.Stats {
 func (e *engine) ResetStats(which mr.Reset) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
+	e.endPeriod()
+	if which&mr.Peaks != 0 {
+		e.active.blocks.peak, e.active.bytes.peak = 0, 0
+	}
 	e.stats.Reset(which)
 	e.liveSums(&e.stats, func(sum *blocks.Sum, g *mr.Gauge) {
 		if which&mr.Peaks != 0 {
