@@ -5,7 +5,9 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"slices"
+	"time"
 
 	"github.com/gpumr/gpumr/internal/bytesize"
 	"github.com/gpumr/gpumr/internal/units"
@@ -91,6 +93,7 @@ func (on Target) String() string {
 func (on Target) Model(capacity int) Target { return Target{Capacity: capacity, model: on.model} }
 
 // Replay replays a trace on a new instance of r. If the device cannot have one, the error matches [mr.ErrUnsupported].
+// The cold pass's time and driver calls include those of making the instance, since a resource may take memory then.
 func (on Target) Replay(
 	ctx context.Context, t *trace.Trace, r Resource, opts trace.ReplayOptions,
 ) (_ trace.Result, err error) {
@@ -102,14 +105,31 @@ func (on Target) Replay(
 			return trace.Result{}, err
 		}
 		defer func() { err = errors.Join(err, dev.Close(), gpu.Err()) }()
-		opts.DriverCalls = gpu.Calls
+		opts.CallsByName = gpu.CallsByName()
 	}
+	callsBefore, start := callsSoFar(opts), time.Now()
 	memory, closer, err := r.Open(dev, maxSize)
 	if err != nil {
 		return trace.Result{}, err
 	}
+	openTime, callsAfter := time.Since(start), callsSoFar(opts)
 	result, err := trace.Replay(ctx, t, memory, opts)
+	if err == nil {
+		result.ColdTime += openTime
+		for name, n := range callsAfter {
+			if n > callsBefore[name] {
+				result.ColdCalls[name] += n - callsBefore[name]
+			}
+		}
+	}
 	return result, errors.Join(err, closer.Close())
+}
+
+func callsSoFar(opts trace.ReplayOptions) map[string]int {
+	if opts.CallsByName == nil {
+		return nil
+	}
+	return maps.Collect(opts.CallsByName)
 }
 
 // MinCapacity returns the smallest device on which r completes the passes that opts asks for. The search always runs

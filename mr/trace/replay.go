@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"iter"
 	"slices"
 	"time"
 
@@ -21,11 +22,15 @@ type ReplayOptions struct {
 	Timeline bool
 	// DriverCalls, if set, returns the number of driver calls so far, as the simulator's Calls does.
 	DriverCalls func() int
+	// CallsByName, if set, yields the number of each driver call so far, as the simulator's CallsByName does. It gives
+	// [Result.ColdCalls] and [Result.WarmCalls], and takes the place of DriverCalls.
+	CallsByName iter.Seq2[string, int]
 	// Progress, if set, is called often, off the clock, with the part of a pass that is done. The cold pass is 0.
 	Progress func(pass int, done float64)
 }
 
-// A Result is what [Replay] measured. An operation is one allocation or one free.
+// A Result is what [Replay] measured. An operation is one allocation or one free. Times and driver calls cover only
+// the trace's operations: not the making and ordering of its streams, nor the frees of what a pass leaves live.
 type Result struct {
 	// PeakReserved is the most that the resource had reserved by the end of the cold pass, if it keeps statistics.
 	PeakReserved int64
@@ -34,11 +39,16 @@ type Result struct {
 	// Addrs has the address that each of the trace's events had in the cold pass, or 0 if it was not replayed.
 	Addrs []uint64
 
+	ColdTime  time.Duration  // of the whole cold pass
+	ColdCalls map[string]int // its driver calls, by name
+
 	WarmPasses       int
-	NsPerOp          float64 // in the median warm pass
-	DriverCallsPerOp float64 // over all warm passes
-	MapCallsPerPass  float64 // likewise; see [mr.Stats]
-	MovedPerPass     float64 // likewise, in bytes
+	WarmPeakReserved int64          // PeakReserved, by the end of the last warm pass
+	WarmCalls        map[string]int // the driver calls of all warm passes together, by name
+	NsPerOp          float64        // in the median warm pass
+	DriverCallsPerOp float64        // over all warm passes
+	MapCallsPerPass  float64        // likewise; see [mr.Stats]
+	MovedPerPass     float64        // likewise, in bytes
 }
 
 // Replay makes a trace's allocations and frees on r, in order and from one goroutine: first in a cold pass, and then
@@ -87,12 +97,6 @@ type player[P mr.Pointer] struct {
 	result   Result
 }
 
-// A cost is what the operations of a pass took.
-type cost struct {
-	time  time.Duration
-	calls int
-}
-
 func (p *player[P]) openStreams() (err error) {
 	dev := mr.DeviceOf(p.resource)
 	for i := 1; i < len(p.streams) && dev != nil && err == nil; i++ {
@@ -105,20 +109,23 @@ func (p *player[P]) measure(ctx context.Context) error {
 	if p.opts.Timeline {
 		p.result.Addrs = make([]uint64, len(p.trace.Events))
 	}
-	if _, err := p.pass(ctx, 0); err != nil {
+	coldCalls, warmCalls := newCallCounter(p.opts), newCallCounter(p.opts)
+	coldTime, err := p.pass(ctx, 0, coldCalls)
+	if err != nil {
 		return err
 	}
+	p.result.ColdTime, p.result.ColdCalls = coldTime, coldCalls.byName
 	cold, _ := mr.StatsOf(p.resource)
 	p.result.PeakReserved = int64(cold.Reserved.Peak)
 
 	var times []time.Duration
-	calls, start := 0, time.Now()
+	start := time.Now()
 	for len(p.ops) > 0 && (len(times) < p.opts.WarmPasses || time.Since(start) < p.opts.WarmTime) {
-		spent, err := p.pass(ctx, len(times)+1)
+		spent, err := p.pass(ctx, len(times)+1, warmCalls)
 		if err != nil {
 			return fmt.Errorf("in warm pass %d, %w", len(times)+1, err)
 		}
-		times, calls = append(times, spent.time), calls+spent.calls
+		times = append(times, spent)
 	}
 	if len(times) == 0 {
 		return nil
@@ -127,28 +134,36 @@ func (p *player[P]) measure(ctx context.Context) error {
 	warm, _ := mr.StatsOf(p.resource)
 	passes, ops := float64(len(times)), float64(len(p.ops))
 	p.result.WarmPasses = len(times)
+	p.result.WarmPeakReserved, p.result.WarmCalls = int64(warm.Reserved.Peak), warmCalls.byName
 	p.result.NsPerOp = float64(times[(len(times)-1)/2]) / ops
-	p.result.DriverCallsPerOp = float64(calls) / passes / ops
+	p.result.DriverCallsPerOp = float64(warmCalls.total) / passes / ops
 	p.result.MapCallsPerPass = float64(warm.MapCalls-cold.MapCalls) / passes
 	p.result.MovedPerPass = float64(warm.Moved-cold.Moved) / passes
 	return nil
 }
 
-// pass plays the script once, and frees what is left.
-func (p *player[P]) pass(ctx context.Context, number int) (spent cost, err error) {
-	done := 0
+// pass plays the script once, and frees what is left. It returns the time that the script's operations took.
+func (p *player[P]) pass(ctx context.Context, number int, calls *callCounter) (spent time.Duration, err error) {
+	done, timeline := 0, number == 0 && p.opts.Timeline
 	for _, step := range p.steps {
 		if err = cmp.Or(ctx.Err(), p.order(ctx, step)); err != nil {
 			break
 		}
-		var n int
-		if number == 0 && p.opts.Timeline {
-			n, err = p.playAndSample(ctx, p.ops[done:step.end])
+		ops, n := p.ops[done:step.end], 0
+		calls.start()
+		start := time.Now()
+		if timeline {
+			n, err = p.playAndNoteAddrs(ctx, ops)
 		} else {
-			n, err = p.playAndTime(ctx, p.ops[done:step.end], &spent)
+			n, err = p.play(ctx, ops)
 		}
+		spent += time.Since(start)
+		calls.stop()
 		if done += n; err != nil {
 			break
+		}
+		if timeline {
+			p.sampleReserved(int(ops[0].event))
 		}
 		if p.opts.Progress != nil {
 			p.opts.Progress(number, float64(done)/float64(len(p.ops)))
@@ -169,35 +184,24 @@ func (p *player[P]) order(ctx context.Context, s step) error {
 	return waiter.WaitStream(awaited)
 }
 
-func (p *player[P]) playAndTime(ctx context.Context, ops []op, spent *cost) (int, error) {
-	calls, start := p.driverCalls(), time.Now()
-	n, err := p.play(ctx, ops)
-	spent.time += time.Since(start)
-	spent.calls += p.driverCalls() - calls
-	return n, err
-}
-
-func (p *player[P]) driverCalls() int {
-	if p.opts.DriverCalls == nil {
-		return 0
-	}
-	return p.opts.DriverCalls()
-}
-
-func (p *player[P]) playAndSample(ctx context.Context, ops []op) (int, error) {
+func (p *player[P]) playAndNoteAddrs(ctx context.Context, ops []op) (int, error) {
 	for i, o := range ops {
 		if _, err := p.play(ctx, ops[i:i+1]); err != nil {
 			return i, err
 		}
 		p.result.Addrs[o.event] = uint64(p.slots[o.slot])
 	}
+	return len(ops), nil
+}
+
+// sampleReserved notes the reserved bytes after a step. The sample is dated from the step's first event, so that it is
+// never below a pool's live bytes.
+func (p *player[P]) sampleReserved(first int) {
 	stats, _ := mr.StatsOf(p.resource)
-	first := int(ops[0].event) // the sample covers the whole step, so that it is never below a pool's live bytes
 	level := Level{Event: first, Time: p.trace.Events[first].Time, Bytes: int64(stats.Reserved.Current)}
 	if levels := p.result.Reserved; len(levels) == 0 || levels[len(levels)-1].Bytes != level.Bytes {
 		p.result.Reserved = append(levels, level)
 	}
-	return len(ops), nil
 }
 
 // play is the timed loop. It returns how many of the operations succeeded.

@@ -3,6 +3,7 @@ package sim
 import (
 	"errors"
 	"fmt"
+	"iter"
 
 	"github.com/gpumr/gpumr/mr/driver"
 )
@@ -106,6 +107,21 @@ func (g *GPU) CallsTo(c Call) int {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	return g.counts[c]
+}
+
+// CallsByName returns the name of each call that has been made, with how often. Each range over it reads the counts
+// afresh, all at one moment.
+func (g *GPU) CallsByName() iter.Seq2[string, int] {
+	return func(yield func(string, int) bool) {
+		g.mu.Lock()
+		counts := g.counts
+		g.mu.Unlock()
+		for c := AnyCall + 1; c < numCalls; c++ {
+			if counts[c] > 0 && !yield(callNames[c], counts[c]) {
+				return
+			}
+		}
+	}
 }
 
 // begin counts a call. Until the lock is released, errors bear its name.
