@@ -8,26 +8,27 @@ import (
 	"strings"
 )
 
-const chartHead = `<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 920 450" role="img">
-<title>Time for an operation against memory, for gpumr and other allocators</title>
+const chartHead = `<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 920 830" role="img">
+<title>The priced job, warm time and memory, for gpumr and other allocators</title>
 <style>
 svg { --paper: #fff; --ink: #1f2328; --faint: #59636e; --grid: #e4e8ec; --ours: #0a66d6; --peer: #87919c }
 @media (prefers-color-scheme: dark) {
   svg { --paper: #0d1117; --ink: #e6edf3; --faint: #9aa4af; --grid: #252c35; --ours: #58a6ff; --peer: #7d8793 }
 }
-rect { fill: var(--paper) }
+.paper { fill: var(--paper) }
 line { stroke: var(--grid) }
 text { font: 12px system-ui, -apple-system, "Segoe UI", Helvetica, Arial, sans-serif; fill: var(--faint) }
 circle { stroke: var(--paper); stroke-width: 1.5 }
 .title { font-size: 19px; font-weight: 600; fill: var(--ink) }
 .panel { font-size: 14px; font-weight: 600; fill: var(--ink) }
 .ours { fill: var(--ours); font-weight: 600 }
-circle.peer { fill: var(--peer) }
+circle.peer, rect.peer { fill: var(--peer) }
+rect.unsafe { fill: none; stroke: var(--peer) }
 text.ours, text.peer { font-size: 13px; paint-order: stroke; stroke: var(--paper); stroke-width: 4px }
 text.peer { fill: var(--ink) }
 </style>
-<rect width="920" height="450" rx="8"/>
-<text class="title" x="24" y="36">Speed against memory: lower left is better</text>
+<rect class="paper" width="920" height="830" rx="8"/>
+<text class="title" x="24" y="36">The priced job: a cold pass and 100 warm ones, in ms</text>
 `
 
 type chart struct{ strings.Builder }
@@ -40,20 +41,35 @@ type dot struct {
 func (c *comparison) chart() string {
 	var svg chart
 	svg.WriteString(chartHead)
-	fmt.Fprintf(&svg, `<text x="24" y="57">Geometric means over %d real traces. <tspan class="ours">gpumr</tspan> ran `+
-		`on its simulator, and the others over a fake driver whose calls are free.</text>`+"\n", len(c.realWorkloads()))
-	svg.panel(image.Rect(64, 112, 440, 392), "Peak reserved, beyond the live peak", c.dots(reserved))
-	svg.panel(image.Rect(520, 112, 896, 392), "Smallest device that works, beyond the live peak", c.dots(smallestDevice))
+	svg.text(image.Pt(24, 57), "", "start", "Geometric means; shorter is better. Nothing ran on a GPU: "+
+		"driver calls were counted, and are charged at other people's published prices.")
+	for i, s := range []set{oneStream, manyStreams} {
+		title := fmt.Sprintf("%d workloads on %s", len(c.in(s)), s.about())
+		svg.barPanel(image.Rect(144, 104, 400, 364).Add(image.Pt(456*i, 0)), title, c.bars(s))
+	}
+	svg.text(image.Pt(24, 416), "title", "start", "Warm time against memory: lower left is better")
+	svg.text(image.Pt(24, 437), "", "start",
+		"The workloads on one stream. Times are measured on a simulator or a fake driver, and leave the prices out.")
+	svg.scatterPanel(image.Rect(64, 492, 440, 772), "Peak reserved, beyond the live peak", c.dots(reserved))
+	svg.scatterPanel(image.Rect(520, 492, 896, 772), "Smallest device that works, beyond the live peak",
+		c.dots(smallestDevice))
 	return svg.String() + "</svg>\n"
 }
 
 func (c *comparison) dots(memory metric) (dots []dot) {
 	for _, who := range c.contenders {
-		if c.worst(memory, who) > 0 {
-			dots = append(dots, dot{who, c.mean(nsPerOp, who), c.mean(memory, who)})
+		if ratio := c.mean(memory, oneStream)(who); ratio > 0 {
+			dots = append(dots, dot{who, c.mean(nsPerOp, oneStream)(who), ratio})
 		}
 	}
 	return dots
+}
+
+func (who contender) class() string {
+	if who.ours {
+		return "ours"
+	}
+	return "peer"
 }
 
 // An axis is a logarithmic scale.
@@ -82,8 +98,7 @@ func (a axis) ticks() (ticks []float64) {
 // excess returns the percentage of memory beyond the live peak, kept above 0 for the logarithm.
 func (d dot) excess() float64 { return max(100*(d.memory-1), 0.1) }
 
-// panel draws a scatter plot.
-func (svg *chart) panel(area image.Rectangle, title string, dots []dot) {
+func (svg *chart) scatterPanel(area image.Rectangle, title string, dots []dot) {
 	across, up := newAxis(dots, func(d dot) float64 { return d.time }), newAxis(dots, dot.excess)
 	place := func(time, excess float64) image.Point {
 		return image.Pt(area.Min.X+across.offset(time, area.Dx()), area.Max.Y-up.offset(excess, area.Dy()))
@@ -108,10 +123,7 @@ func (svg *chart) panel(area image.Rectangle, title string, dots []dot) {
 	}
 	var circles strings.Builder // drawn last, so that no label's halo cuts one
 	for _, d := range dots {
-		at, class := place(d.time, d.excess()), "peer"
-		if d.ours {
-			class = "ours"
-		}
+		at, class := place(d.time, d.excess()), d.class()
 		box := placeLabel(at, d.name, area, taken)
 		taken = append(taken, box)
 		svg.text(image.Pt(box.Min.X+box.Dx()/2, box.Max.Y-3), class, "middle", d.name)

@@ -11,36 +11,51 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/gpumr/gpumr/internal/lineup"
 	"github.com/gpumr/gpumr/internal/units"
 	"github.com/gpumr/gpumr/mr"
+	"github.com/gpumr/gpumr/mr/driver/sim"
 	"github.com/gpumr/gpumr/mr/trace"
 )
 
 // madeUp measures contenders that take 10 ns (ours) or 15 ns times 1, 9 and 4 in the three rounds, and four times as
-// long on the trace "b". Ours need 1.01 times the live peak, and the peers 1.25.
-func madeUp(t *testing.T) (c *comparison, turns []string) {
-	c = &comparison{plan: plan{rounds: 3}, contenders: contenders("")}
-	for _, name := range []string{"a", "b", "streams-4"} {
-		w := &workload{name: name, real: len(name) == 1, trace: &trace.Trace{}, peakLive: 100 * units.GiB}
-		c.workloads = append(c.workloads, w)
+// long on the trace "b". Ours need 1.01 times the live peak, and the peers 1.25. A cold pass makes 10 driver
+// allocations (ours), 50 (Thrust) or 100, and the first warm pass 10 more. `pool` runs out of memory on "c".
+func madeUp(t *testing.T, p plan) (c *comparison, turns []string) {
+	p.rounds = 3
+	chosen, err := p.choose(contenders(""))
+	require.NoError(t, err)
+	c = &comparison{plan: p, contenders: chosen, workloads: []*workload{
+		{name: "a", set: oneStream}, {name: "b", set: oneStream}, {name: "c", set: manyStreams, streams: 2},
+		{name: "streams-4", set: synthetic, streams: 4},
+	}}
+	for _, w := range c.workloads {
+		w.trace, w.ops, w.peakLive = &trace.Trace{}, 1000, 100*units.GiB
 	}
 	for i, who := range c.contenders {
-		c.contenders[i].run = func(_ context.Context, w *workload, j job) (sample, error) {
-			time, need := 15.0, 125*units.GiB
+		c.contenders[i].run = func(_ context.Context, w *workload, tried trial) (sample, error) {
+			time, need, cold := 15.0, 125*units.GiB, lineup.Calls{"cudaMalloc": 100, "cudaGetDevice": 999}
 			if who.ours {
-				time, need = 10, 101*units.GiB
+				time, need, cold = 10, 101*units.GiB, lineup.Calls{"NewPage": 10, "Map": 10, "Grant": 10}
+			} else if who.ignoresStreams {
+				cold["cudaMalloc"] = 50
 			}
-			if j.capacity > 100*units.GiB && j.capacity < need {
+			if tried.capacity > 100*units.GiB && tried.capacity < need || who.name == "pool" && w.name == "c" {
 				return sample{}, mr.ErrOutOfMemory
 			}
 			if w.name == "b" {
 				time *= 4
 			}
 			turns = append(turns, who.name)
-			time *= []float64{1, 9, 4}[len(w.samples[who.name])]
-			return sample{
-				NsPerOp: time, PeakReserved: int64(need), MinCapacity: need, mapCalls: 2, moved: units.GiB,
-			}, nil
+			s := sample{
+				NsPerOp:      time * []float64{1, 9, 4}[len(w.samples[who.name])],
+				PeakReserved: int64(need), WarmPeakReserved: int64(need + units.GiB), moved: units.GiB,
+				ColdCalls: cold, WarmPasses: tried.warmPasses, WarmCalls: lineup.Calls{"NewPage": 10, "Map": 10},
+			}
+			if tried.minCapacity {
+				s.MinCapacity = need
+			}
+			return s, nil
 		}
 	}
 	require.NoError(t, c.measure(t.Context(), io.Discard))
@@ -48,23 +63,52 @@ func madeUp(t *testing.T) (c *comparison, turns []string) {
 }
 
 func TestTablesGiveMediansMeansAndVerdicts(t *testing.T) {
-	c, turns := madeUp(t)
+	c, turns := madeUp(t, plan{})
 	require.Equal(t, "pool", turns[len(turns)-len(c.contenders)], "contenders take turns within a round")
 	for _, want := range []string{
 		"| a | 40.0 | 40.0 | 40.0 | 60.0 |",
-		"| **geometric mean** | **80.0** | **80.0** | **80.0** | **120.0** |",
-		"| `pool` | at least 4 times as fast as `torch` | **missed** | 1.50 times |",
+		"| **geometric mean, one stream** | **80.0** | **80.0** | **80.0** | **120.0** |",
+		"| a | 10 | 10 | 10 | 100 | 100 | 100 | 100 | 50 | 100 | 100 |",
+		"| a | 1.020 | 1.020 | 1.020 | 1.260 |",
+		"| `caching` | at most 90 driver allocations in a cold pass | met | 10.0 |",
+		"| `pool` | warm, at least 4 times as fast as `torch` | **missed** | 1.50 times |",
 		"| `paged` | fits a device of 1.02 on every trace | met | 1.010 |",
 		"| `paged` | on streams-4, fits a smaller device than any peer, 1.250 | met | 1.010 |",
 		"| trace | pool | paged | caching | rmm-pool | rmm-binning |",
-		"| b | 2.0 (1 GiB) | out of memory | 2.0 (1 GiB) | out of memory |",
+		"| b | 10.0 (1 GiB) | out of memory | 10.0 (1 GiB) | out of memory |",
 	} {
 		require.Contains(t, c.tables(), want)
 	}
 }
 
+func TestThePricedJobChargesSettlingOnceAndThrustIsNoRivalOnStreams(t *testing.T) {
+	c, _ := madeUp(t, plan{})
+	require.InDelta(t, 20*0.087+100*1000*40e-6, pricedJob(c.workloads[0], c.named("caching")), 1e-9)
+	for _, want := range []string{
+		"| c | – | 5.7 | 5.7 | 15.6 | 15.6 | 15.6 | 15.6 | (11.2) | 15.6 | 15.6 |",
+		"half the cheapest peer's: `thrust-sync`, 18.1 ms | **missed** | 0.56: 10.1 ms |",
+		"the cheapest peer that knows them: `rmm-pool`, 15.6 ms | met | 0.37: 5.7 ms |",
+	} {
+		require.Contains(t, c.tables(), want)
+	}
+}
+
+func TestAPartialRunJudgesOnlyWhatItMeasured(t *testing.T) {
+	c, _ := madeUp(t, plan{contenders: []string{"caching"}, noSearch: true})
+	require.Equal(t, []target{
+		{"caching", "at most 90 driver allocations in a cold pass", "10.0", true},
+		{"caching", "reserves at most 1.05 of the live peak", "1.010", true},
+		{"caching", "reserves at most 1.20 on several streams", "1.010", true},
+	}, c.targets())
+	require.NotContains(t, c.tables(), "Smallest device")
+
+	delete(c.workloads[0].samples, "caching")
+	require.Contains(t, c.targets(),
+		target{"caching", "reserves at most 1.05 of the live peak", "out of memory", false})
+}
+
 func TestPublishingKeepsTheProseAndDrawsEveryDot(t *testing.T) {
-	c, _ := madeUp(t)
+	c, _ := madeUp(t, plan{})
 	docs := t.TempDir()
 	page := filepath.Join(docs, "performance.md")
 	require.NoError(t, os.WriteFile(page, []byte("no markers"), 0o600))
@@ -79,10 +123,13 @@ func TestPublishingKeepsTheProseAndDrawsEveryDot(t *testing.T) {
 	require.NoError(t, err)
 	var svg struct {
 		Dots []string `xml:"circle>title"`
+		Bars []string `xml:"rect>title"`
 	}
 	require.NoError(t, xml.Unmarshal(text, &svg))
 	require.Len(t, svg.Dots, 2*len(c.contenders)-2, "two peers have no reserved peak")
 	require.Contains(t, svg.Dots, "paged: 80.0 ns, 1.010×")
+	require.Len(t, svg.Bars, 2*len(c.contenders)-1, "one ran out of memory")
+	require.Equal(t, "thrust-sync: 11.2 ms", svg.Bars[len(svg.Bars)-1])
 
 	_, _, err = readPage("../../docs")
 	require.NoError(t, err)
@@ -90,24 +137,26 @@ func TestPublishingKeepsTheProseAndDrawsEveryDot(t *testing.T) {
 
 func TestAPeerMustHaveSeenTheSameWork(t *testing.T) {
 	w := &workload{ops: 10, peakLive: 99}
-	s, err := parseSample([]byte(`{"ops":10,"peak_live":99,"driver_calls":{"cuMemMap":0.5}}`), w)
+	s, err := parseSample([]byte(`{"ops":10,"peak_live":99,"warm_calls":{"cuMemMap":5}}`), w)
 	require.NoError(t, err)
-	require.Equal(t, 5.0, s.mapCalls)
+	require.Equal(t, 5, s.WarmCalls.To(sim.CallMap))
 	_, err = parseSample([]byte(`{"ops":11,"peak_live":99}`), w)
 	require.ErrorContains(t, err, "11 operations")
 	_, err = parseSample([]byte(`{"ops":10,"peak_live":99,"error":"out of memory"}`), w)
 	require.ErrorIs(t, err, mr.ErrOutOfMemory)
-	_, err = peer(t.TempDir(), "rmm-pool").run(t.Context(), w, job{})
+	_, err = peer(t.TempDir(), "rmm-pool").run(t.Context(), w, trial{})
 	require.ErrorContains(t, err, filepath.Join("bin", "rmm"))
 }
 
-func TestAMissingFolderIsNamed(t *testing.T) {
+func TestAMissingFolderOrABadFlagIsNamed(t *testing.T) {
 	t.Setenv("GPUMR_PEERS", "")
 	require.ErrorContains(t, run(t.Context(), nil, io.Discard, io.Discard), "set GPUMR_PEERS")
 	t.Setenv("GPUMR_PEERS", t.TempDir())
 	t.Setenv("GPUMR_TRACES", t.TempDir())
 	require.ErrorContains(t, run(t.Context(), nil, io.Discard, io.Discard), "performance.md")
 	require.ErrorContains(t, run(t.Context(), []string{"-quick"}, io.Discard, io.Discard), "replay")
+	require.ErrorContains(t, run(t.Context(), []string{"-contenders=pool,pol"}, io.Discard, io.Discard), `"pol"`)
+	require.ErrorContains(t, run(t.Context(), []string{"-rounds=-1"}, io.Discard, io.Discard), "negative")
 }
 
 func TestQuickRunBesideTheRealPeers(t *testing.T) {
@@ -118,4 +167,7 @@ func TestQuickRunBesideTheRealPeers(t *testing.T) {
 	require.NoError(t, run(t.Context(), []string{"-quick"}, &tables, io.Discard))
 	require.Regexp(t, `\| attention (\| [\d.]+ ){6}\| 1\.164 \| 1\.169 \|\n`, tables.String(),
 		"torch reserves what it did on a GPU, and its expandable segments are on")
+	require.Regexp(t, `\| fsdp2-train-3-streams (\| \d+ ){3}\| 11 \| 1 \| 1 \| 17 \| \(118\) \| 35 \| 161 \|\n`,
+		tables.String(), "the peers' driver allocations include those of their constructors")
+	require.ErrorContains(t, run(t.Context(), []string{"-traces=pear"}, io.Discard, io.Discard), `unknown trace "pear"`)
 }

@@ -6,11 +6,9 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"os"
 	"os/exec"
 	"path/filepath"
 	"runtime"
-	"slices"
 	"strings"
 	"time"
 
@@ -21,30 +19,35 @@ import (
 
 // A contender is an allocator that can replay a workload.
 type contender struct {
-	name  string
-	ours  bool
-	whole bool // it takes the whole device at once, so its reserved peak says nothing
-	run   func(ctx context.Context, w *workload, j job) (sample, error)
+	name           string
+	ours           bool
+	whole          bool // it takes the whole device at once, so its reserved peak says nothing
+	ignoresStreams bool // it is unsafe on several streams, and so no rival there
+	run            func(ctx context.Context, w *workload, t trial) (sample, error)
 }
 
-// A job is one run of a contender.
-type job struct {
+// A trial is one run of a contender: a cold pass, and warm ones until there have been so many and the time is up.
+type trial struct {
 	capacity    int
+	warmPasses  int
 	warmTime    time.Duration
 	minCapacity bool
 }
 
-// A sample is the result of a job, and in part the line that a peer prints.
+// A sample is the result of a trial, and in part the line that a peer prints.
 type sample struct {
-	Ops          int                `json:"ops"`
-	PeakLive     int64              `json:"peak_live"`
-	PeakReserved int64              `json:"peak_reserved"`
-	MinCapacity  int                `json:"min_capacity"`
-	NsPerOp      float64            `json:"ns_per_op"`
-	DriverCalls  map[string]float64 `json:"driver_calls"` // per operation
-	Error        string             `json:"error"`
+	Ops              int          `json:"ops"`
+	PeakLive         int64        `json:"peak_live"`
+	PeakReserved     int64        `json:"peak_reserved"`
+	ColdCalls        lineup.Calls `json:"cold_calls"`
+	WarmPasses       int          `json:"warm_passes"`
+	WarmPeakReserved int64        `json:"warm_peak_reserved"`
+	WarmCalls        lineup.Calls `json:"warm_calls"` // of all warm passes together
+	NsPerOp          float64      `json:"ns_per_op"`
+	MinCapacity      int          `json:"min_capacity"`
+	Error            string       `json:"error"`
 
-	mapCalls, moved float64 // per warm pass; peers do not count the bytes
+	moved float64 // bytes per warm pass, which peers do not count
 }
 
 // contenders returns our pools, and the peers that are safe for concurrent use as ours are.
@@ -63,15 +66,17 @@ func contenders(peers string) (all []contender) {
 }
 
 func ours(r lineup.Resource) contender {
-	return contender{name: r.Name, ours: true, run: func(ctx context.Context, w *workload, j job) (sample, error) {
-		target := lineup.Target{Capacity: j.capacity}
+	return contender{name: r.Name, ours: true, run: func(ctx context.Context, w *workload, t trial) (sample, error) {
+		target := lineup.Target{Capacity: t.capacity}
 		runtime.GC() // earlier runs' garbage is not this one's
-		result, err := target.Replay(ctx, w.trace, r, trace.ReplayOptions{WarmPasses: 1, WarmTime: j.warmTime})
+		opts := trace.ReplayOptions{WarmPasses: t.warmPasses, WarmTime: t.warmTime}
+		result, err := target.Replay(ctx, w.trace, r, opts)
 		s := sample{
-			PeakReserved: result.PeakReserved, NsPerOp: result.NsPerOp,
-			mapCalls: result.MapCallsPerPass, moved: result.MovedPerPass,
+			PeakReserved: result.PeakReserved, ColdCalls: result.ColdCalls,
+			WarmPasses: result.WarmPasses, WarmPeakReserved: result.WarmPeakReserved, WarmCalls: result.WarmCalls,
+			NsPerOp: result.NsPerOp, moved: result.MovedPerPass,
 		}
-		if err == nil && j.minCapacity {
+		if err == nil && t.minCapacity {
 			s.MinCapacity, err = target.MinCapacity(ctx, w.trace, r, trace.ReplayOptions{})
 		}
 		return s, err
@@ -80,27 +85,25 @@ func ours(r lineup.Resource) contender {
 
 func peer(dir, name string) contender {
 	program, _, _ := strings.Cut(name, "-")
-	env := slices.DeleteFunc(os.Environ(), func(setting string) bool { return strings.HasPrefix(setting, "PYTORCH_") })
-	if name == "torch-expandable" {
-		env = append(env, "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True")
-	}
-	run := func(ctx context.Context, w *workload, j job) (sample, error) {
+	run := func(ctx context.Context, w *workload, t trial) (sample, error) {
 		cmd := exec.CommandContext(ctx, filepath.Join(dir, "bin", program), name, w.path,
-			"--capacity", fmt.Sprint(j.capacity), "--seconds", fmt.Sprint(j.warmTime.Seconds()))
-		if j.minCapacity {
+			"--capacity", fmt.Sprint(t.capacity), "--passes", fmt.Sprint(t.warmPasses),
+			"--seconds", fmt.Sprint(t.warmTime.Seconds()))
+		if t.minCapacity {
 			cmd.Args = append(cmd.Args, "--min-capacity")
 		}
 		var complaint strings.Builder
-		cmd.Env, cmd.Stderr = env, &complaint
+		cmd.Stderr = &complaint
 		line, failure := cmd.Output()
 		s, err := parseSample(line, w)
 		if failure != nil && !errors.Is(err, mr.ErrOutOfMemory) {
-			return sample{}, fmt.Errorf("%w %s", failure, complaint.String())
+			return sample{}, fmt.Errorf("%w %s(run bench/peers/build)", failure, complaint.String())
 		}
 		return s, err
 	}
 	who := contender{name: name, whole: name == "rmm-pool-whole" || name == "rmm-arena", run: run}
 	if program == "thrust" {
+		who.ignoresStreams = true
 		return withSearchTimeout(who)
 	}
 	return who
@@ -111,15 +114,15 @@ func peer(dir, name string) contender {
 func withSearchTimeout(who contender) contender {
 	const patience = 3 * time.Second
 	run := who.run
-	who.run = func(ctx context.Context, w *workload, j job) (sample, error) {
-		s, err := run(ctx, w, job{capacity: j.capacity, warmTime: j.warmTime})
-		if err != nil || !j.minCapacity {
+	who.run = func(ctx context.Context, w *workload, t trial) (sample, error) {
+		s, err := run(ctx, w, trial{capacity: t.capacity, warmPasses: t.warmPasses, warmTime: t.warmTime})
+		if err != nil || !t.minCapacity {
 			return s, err
 		}
 		s.MinCapacity, err = w.trace.MinCapacity(func(capacity int) error {
 			ctx, cancel := context.WithTimeoutCause(ctx, patience, mr.ErrOutOfMemory)
 			defer cancel()
-			if _, err := run(ctx, w, job{capacity: capacity}); err != nil {
+			if _, err := run(ctx, w, trial{capacity: capacity}); err != nil {
 				return cmp.Or(context.Cause(ctx), err)
 			}
 			return nil
@@ -140,6 +143,5 @@ func parseSample(line []byte, w *workload) (s sample, err error) {
 	case s.Error != "":
 		return s, mr.ErrOutOfMemory // the only one that a peer reports this way
 	}
-	s.mapCalls = s.DriverCalls["cuMemMap"] * float64(s.Ops)
 	return s, nil
 }

@@ -1,13 +1,25 @@
 package main
 
 import (
-	"fmt"
 	"math"
 	"slices"
+	"time"
 )
 
 // A metric is one figure of a contender on a workload, or 0 if there is none. Lower is better.
 type metric func(w *workload, who contender) float64
+
+// pricedJob returns the milliseconds of a cold pass and the warm ones: all their driver calls at the listed prices, and
+// the measured time of the warm passes. The cold pass's measured time is mostly the fake driver's, and is left out.
+func pricedJob(w *workload, who contender) float64 {
+	job := w.job(who)
+	calls := job.ColdCalls.ModelledTime() + job.WarmCalls.ModelledTime()
+	return (float64(calls) + float64(job.WarmPasses*w.ops)*nsPerOp(w, who)) / float64(time.Millisecond)
+}
+
+func coldAllocations(w *workload, who contender) float64 {
+	return float64(w.job(who).ColdCalls.Allocations())
+}
 
 func nsPerOp(w *workload, who contender) float64 {
 	var times []float64
@@ -28,6 +40,13 @@ func reserved(w *workload, who contender) float64 {
 	return w.overLive(w.first(who).PeakReserved)
 }
 
+func reservedInJob(w *workload, who contender) float64 {
+	if who.whole {
+		return 0
+	}
+	return w.overLive(w.job(who).WarmPeakReserved)
+}
+
 func smallestDevice(w *workload, who contender) float64 {
 	return w.overLive(int64(w.first(who).MinCapacity))
 }
@@ -39,6 +58,14 @@ func (w *workload) overLive(bytes int64) float64 {
 	return float64(bytes) / float64(w.peakLive)
 }
 
+// job returns the run of the priced job, which a synthetic workload lacks.
+func (w *workload) job(who contender) sample {
+	if w.set == synthetic {
+		return sample{}
+	}
+	return w.first(who)
+}
+
 func (w *workload) first(who contender) sample {
 	if samples := w.samples[who.name]; len(samples) > 0 {
 		return samples[0]
@@ -46,93 +73,49 @@ func (w *workload) first(who contender) sample {
 	return sample{}
 }
 
-func (c *comparison) realWorkloads() []*workload {
-	return slices.DeleteFunc(slices.Clone(c.workloads), func(w *workload) bool { return !w.real })
-}
-
+// named returns the contender with a name. If it did not run, it has no figures.
 func (c *comparison) named(name string) contender {
-	return c.contenders[slices.IndexFunc(c.contenders, func(who contender) bool { return who.name == name })]
-}
-
-// mean returns the geometric mean over the real traces.
-func (c *comparison) mean(m metric, who contender) float64 {
-	workloads, sum := c.realWorkloads(), 0.0
-	for _, w := range workloads {
-		sum += math.Log(m(w, who))
-	}
-	return math.Exp(sum / float64(len(workloads)))
-}
-
-// worst returns the highest figure over the real traces.
-func (c *comparison) worst(m metric, who contender) (highest float64) {
-	for _, w := range c.realWorkloads() {
-		highest = max(highest, m(w, who))
-	}
-	return highest
-}
-
-// bestPeer returns the peer with the lowest figure, among those named or else all.
-func (c *comparison) bestPeer(figure func(contender) float64, among ...string) (best contender, lowest float64) {
-	lowest = math.Inf(1)
 	for _, who := range c.contenders {
-		if f := figure(who); !who.ours && f > 0 && f < lowest && (among == nil || slices.Contains(among, who.name)) {
-			best, lowest = who, f
+		if who.name == name {
+			return who
 		}
 	}
-	return best, lowest
+	return contender{}
 }
 
-// A target is something that the library sets out to do, and how it did.
-type target struct {
-	resource, goal, measured string
-	met                      bool
+func (c *comparison) ran(names ...string) bool {
+	return !slices.ContainsFunc(names, func(name string) bool { return c.named(name).name == "" })
 }
 
-func (c *comparison) targets() (all []target) {
-	meanTime := func(who contender) float64 { return c.mean(nsPerOp, who) }
-	faster := func(name string, times float64, than contender, role string) {
-		ratio := meanTime(than) / meanTime(c.named(name))
-		all = append(all, target{name, fmt.Sprintf("at least %g times as fast as %s`%s`", times, role, than.name),
-			fmt.Sprintf("%.2f times", ratio), ratio >= times})
-	}
-	atMost := func(name, goal string, figure, limit float64) {
-		all = append(all, target{name, fmt.Sprintf(goal, limit), fmt.Sprintf("%.3f", figure), figure <= limit})
-	}
-	tight := func(name string) {
-		atMost(name, "reserves at most %.2f of the live peak", c.mean(reserved, c.named(name)), 1.05)
-		atMost(name, "fits a device of %.2f on every trace", c.worst(smallestDevice, c.named(name)), 1.02)
-	}
-	fastest, _ := c.bestPeer(meanTime)
-	torch := c.named("torch")
+// A figure sums up a contender in one number, or 0 if there is none. Lower is better.
+type figure func(who contender) float64
 
-	faster("pool", 1.5, c.named("rmm-pool"), "")
-	faster("pool", 4, torch, "")
-	faster("pool", 2, fastest, "the fastest peer, ")
-	atMost("pool", "reserves no more than `torch`, %.3f", c.mean(reserved, c.named("pool")), c.mean(reserved, torch))
-	faster("paged", 1.6, fastest, "the fastest peer, ")
-	tight("paged")
-	faster("caching", 5, torch, "")
-	tight("caching")
-	for _, w := range c.workloads {
-		if !w.real && w.name != "pair" {
-			all = append(all, c.syntheticTargets(w)...)
+func (m metric) on(w *workload) figure { return func(who contender) float64 { return m(w, who) } }
+
+// mean returns the geometric mean over a set. A contender that lacks one of the workloads has none.
+func (c *comparison) mean(m metric, s set) figure {
+	workloads := c.in(s)
+	return func(who contender) float64 {
+		if len(workloads) == 0 {
+			return 0
 		}
+		sum := 0.0
+		for _, w := range workloads {
+			sum += math.Log(m(w, who))
+		}
+		return math.Exp(sum / float64(len(workloads)))
 	}
-	return all
 }
 
-func (c *comparison) syntheticTargets(w *workload) (all []target) {
-	_, peerTime := c.bestPeer(func(who contender) float64 { return nsPerOp(w, who) }, "rmm-pool", "rmm-arena", "torch")
-	for _, name := range []string{"pool", "paged"} {
-		ratio := peerTime / nsPerOp(w, c.named(name))
-		all = append(all, target{name, fmt.Sprintf("on %s, faster than `rmm-pool`, `rmm-arena` and `torch`", w.name),
-			fmt.Sprintf("%.2f times", ratio), ratio > 1})
+// worst returns the highest figure over a set. A contender that lacks one of the workloads has none.
+func (c *comparison) worst(m metric, s set) figure {
+	return func(who contender) (highest float64) {
+		for _, w := range c.in(s) {
+			if m(w, who) == 0 {
+				return 0
+			}
+			highest = max(highest, m(w, who))
+		}
+		return highest
 	}
-	if w.name == "streams-4" {
-		_, least := c.bestPeer(func(who contender) float64 { return smallestDevice(w, who) })
-		own := smallestDevice(w, c.named("paged"))
-		goal := fmt.Sprintf("on %s, fits a smaller device than any peer, %.3f", w.name, least)
-		all = append(all, target{"paged", goal, fmt.Sprintf("%.3f", own), own < least})
-	}
-	return all
 }

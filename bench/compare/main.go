@@ -3,6 +3,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"flag"
@@ -35,13 +36,20 @@ func main() {
 func run(ctx context.Context, args []string, stdout, stderr io.Writer) error {
 	flags := flag.NewFlagSet("compare", flag.ContinueOnError)
 	flags.SetOutput(stderr)
-	quick := flags.Bool("quick", false, "make one short run of a few traces, and write no files")
-	docs := flags.String("docs", "docs", "the `folder` of performance.md and performance.svg")
+	quick := flags.Bool("quick", false, "make one short run of a few traces")
+	contenderNames := flags.String("contenders", "", "run only these `names`, with commas between")
+	traceNames := flags.String("traces", "", "run only these `names` of traces, or replay, streams or synthetic")
+	rounds := flags.Int("rounds", 0, "time each contender on each trace `n` times (default 5)")
+	noSearch := flags.Bool("no-search", false, "do not search for the smallest devices")
+	docs := flags.String("docs", "docs", "the `folder` of the page and the chart; only a full run writes them")
 	if err := flags.Parse(args); err != nil {
 		return err
 	}
 	if flags.NArg() > 0 {
 		return fmt.Errorf("unexpected argument %q", flags.Arg(0))
+	}
+	if *rounds < 0 {
+		return fmt.Errorf("the number of rounds, %d, is negative", *rounds)
 	}
 	peers, traces := os.Getenv("GPUMR_PEERS"), os.Getenv("GPUMR_TRACES")
 	if peers == "" || traces == "" {
@@ -50,19 +58,32 @@ func run(ctx context.Context, args []string, stdout, stderr io.Writer) error {
 	plan := fullPlan
 	if *quick {
 		plan = quickPlan
-	} else if _, _, err := readPage(*docs); err != nil { // now, and not after minutes of measuring
+	}
+	plan.rounds, plan.noSearch = cmp.Or(*rounds, plan.rounds), *noSearch
+	if *contenderNames != "" {
+		plan.contenders = strings.Split(*contenderNames, ",")
+	}
+	if *traceNames != "" {
+		plan.workloads = strings.Split(*traceNames, ",")
+	}
+	full := plan.contenders == nil && plan.workloads == nil && !plan.noSearch && plan.rounds >= fullPlan.rounds
+	if _, _, err := readPage(*docs); full && err != nil { // now, and not after minutes of measuring
+		return err
+	}
+	chosen, err := plan.choose(contenders(peers))
+	if err != nil {
 		return err
 	}
 	workloads, err := plan.load(ctx, traces, peers)
 	if err != nil {
 		return err
 	}
-	c := comparison{plan: plan, contenders: contenders(peers), workloads: workloads}
+	c := comparison{plan: plan, contenders: chosen, workloads: workloads}
 	if err := c.measure(ctx, stderr); err != nil {
 		return err
 	}
 	fmt.Fprint(stdout, c.tables())
-	if *quick {
+	if !full {
 		return nil
 	}
 	return c.publish(ctx, *docs)

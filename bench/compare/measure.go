@@ -5,33 +5,35 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"os"
-	"path/filepath"
 	"slices"
 	"strings"
 	"time"
 
 	"github.com/gpumr/gpumr/internal/lineup"
-	"github.com/gpumr/gpumr/internal/units"
 	"github.com/gpumr/gpumr/mr"
-	"github.com/gpumr/gpumr/mr/trace"
 )
 
 // A plan says how much to measure.
 type plan struct {
-	rounds   int
-	warmTime time.Duration
-	only     []string // the workloads to run; nil means all
+	rounds     int
+	warmTime   time.Duration
+	contenders []string // those to run; nil means all
+	workloads  []string // likewise, each by its own name or by its set's
+	noSearch   bool     // run nothing on small devices
 }
 
 var (
 	fullPlan  = plan{rounds: 5, warmTime: 60 * time.Millisecond}
-	quickPlan = plan{rounds: 1, warmTime: time.Millisecond, only: []string{"attention", "lm-infer", "pair"}}
+	quickPlan = plan{
+		rounds: 1, warmTime: time.Millisecond,
+		workloads: []string{"attention", "lm-infer", "fsdp2-train-3-streams", "pair"},
+	}
 )
 
 const (
-	leastPeak  = 100 * units.MiB // below it, a ratio shows only the size of an allocator's first chunk
-	manyBlocks = 50_000          // with more live blocks, one pass takes some peers seconds
+	jobPasses   = 100    // the warm passes of the priced job
+	leastPasses = 5      // in a run that is only timed, so that its median pass is not one in which a pool still grows
+	manyBlocks  = 50_000 // with more live blocks, one pass takes some peers seconds
 )
 
 // Pages are counted on devices that are so many times the live peak, for these two contenders.
@@ -40,67 +42,36 @@ var (
 	pagers             = []string{"paged", "torch-expandable"}
 )
 
-// A workload is a trace, with what has been measured on it.
-type workload struct {
-	name, path string
-	real       bool
-	trace      *trace.Trace
-	ops        int
-	peakLive   int64
-
-	samples       map[string][]sample       // by contender, one a round; only the first has a smallest capacity
-	onSmallDevice map[smallDeviceRun]sample // one that ran out of memory is absent
-}
-
 type smallDeviceRun struct {
 	contender string
 	factor    float64
 }
 
 type comparison struct {
-	plan
+	plan       plan
 	contenders []contender
 	workloads  []*workload
 }
 
-// load reads the real traces, and then the synthetic ones that come with the peers.
-func (p plan) load(ctx context.Context, traces, peers string) (workloads []*workload, err error) {
-	for i, dir := range []string{filepath.Join(traces, "replay"), filepath.Join(peers, "traces")} {
-		files, err := os.ReadDir(dir)
-		if err != nil {
-			return nil, err
-		}
-		for _, file := range files {
-			name, _, isLog := strings.Cut(file.Name(), ".csv")
-			if !isLog || p.only != nil && !slices.Contains(p.only, name) {
-				continue
-			}
-			w := &workload{name: name, path: filepath.Join(dir, file.Name()), real: i == 0}
-			if err := w.read(ctx); err != nil {
-				return nil, err
-			}
-			if !w.real || w.peakLive > leastPeak {
-				workloads = append(workloads, w)
-			}
-		}
-		if len(workloads) == 0 {
-			return nil, fmt.Errorf("%s has no trace to compare on", dir)
-		}
+// choose returns the contenders that the plan names.
+func (p plan) choose(all []contender) ([]contender, error) {
+	if p.contenders == nil {
+		return all, nil
 	}
-	return workloads, nil
+	var names []string
+	for _, who := range all {
+		names = append(names, who.name)
+	}
+	isLeftOut := func(who contender) bool { return !slices.Contains(p.contenders, who.name) }
+	return slices.DeleteFunc(all, isLeftOut), checkNames("contender", p.contenders, names)
 }
 
-func (w *workload) read(ctx context.Context) error {
-	file, err := os.Open(w.path)
-	if err != nil {
-		return err
+func checkNames(kind string, chosen, known []string) error {
+	for _, name := range chosen {
+		if !slices.Contains(known, name) {
+			return fmt.Errorf("unknown %s %q; try %s", kind, name, strings.Join(known, ", "))
+		}
 	}
-	defer file.Close()
-	if w.trace, err = trace.Read(ctx, file, trace.ReadOptions{Name: w.path}); err != nil {
-		return err
-	}
-	s := w.trace.Summary()
-	w.ops, w.peakLive = s.Allocations+s.Frees, s.PeakLive
 	return nil
 }
 
@@ -109,8 +80,8 @@ func (c *comparison) measure(ctx context.Context, log io.Writer) error {
 		w.samples, w.onSmallDevice = map[string][]sample{}, map[smallDeviceRun]sample{}
 	}
 	// Rounds are the outer loop, so that a busy moment spoils one sample of a trace and not all of them.
-	for round := range c.rounds {
-		fmt.Fprintf(log, "round %d of %d:", round+1, c.rounds)
+	for round := range c.plan.rounds {
+		fmt.Fprintf(log, "round %d of %d:", round+1, c.plan.rounds)
 		for _, w := range c.workloads {
 			fmt.Fprint(log, " ", w.name)
 			for _, who := range c.contenders {
@@ -124,21 +95,40 @@ func (c *comparison) measure(ctx context.Context, log io.Writer) error {
 	return nil
 }
 
+// takeTurn runs a contender once. In the first round it runs the priced job itself, so that a call which a pool makes
+// only while it settles counts once. Calls are the same in every run, so the other rounds only time the passes.
 func (c *comparison) takeTurn(ctx context.Context, w *workload, who contender, round int) error {
 	hasManyBlocks := w.trace.Slots > manyBlocks
 	if hasManyBlocks && !who.ours && (round > 0 || who.name == "rmm-pool-whole") {
 		return nil
 	}
-	s, err := who.run(ctx, w, job{lineup.DefaultCapacity, c.warmTime, round == 0 && !hasManyBlocks})
-	if err != nil {
+	if round > 0 && len(w.samples[who.name]) == 0 { // it ran out of memory
+		return nil
+	}
+	search := round == 0 && !hasManyBlocks && !c.plan.noSearch
+	t := trial{lineup.DefaultCapacity, leastPasses, c.plan.warmTime, search}
+	if w.set == synthetic {
+		t.warmPasses = 1
+	} else if round == 0 {
+		t.warmPasses, t.warmTime = jobPasses, 0
+	}
+	s, err := who.run(ctx, w, t)
+	if errors.Is(err, mr.ErrOutOfMemory) && round == 0 {
+		return nil // the tables show a dash
+	} else if err != nil {
 		return err
 	}
 	w.samples[who.name] = append(w.samples[who.name], s)
-	if round > 0 || !w.real || !slices.Contains(pagers, who.name) {
-		return nil
+	if search && w.set == oneStream && slices.Contains(pagers, who.name) {
+		return c.runOnSmallDevices(ctx, w, who)
 	}
+	return nil
+}
+
+func (c *comparison) runOnSmallDevices(ctx context.Context, w *workload, who contender) error {
 	for _, factor := range smallDeviceFactors {
-		s, err := who.run(ctx, w, job{capacity: int(factor * float64(w.peakLive)), warmTime: c.warmTime})
+		capacity := int(factor * float64(w.peakLive))
+		s, err := who.run(ctx, w, trial{capacity: capacity, warmPasses: 1, warmTime: c.plan.warmTime})
 		if err == nil {
 			w.onSmallDevice[smallDeviceRun{who.name, factor}] = s
 		} else if !errors.Is(err, mr.ErrOutOfMemory) {

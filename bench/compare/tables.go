@@ -3,9 +3,13 @@ package main
 import (
 	"fmt"
 	"runtime"
+	"slices"
 	"strings"
+	"time"
 
+	"github.com/gpumr/gpumr/internal/lineup"
 	"github.com/gpumr/gpumr/internal/units"
+	"github.com/gpumr/gpumr/mr/driver/sim"
 )
 
 // A page is Markdown in the making.
@@ -22,8 +26,8 @@ func (p *page) row(cells ...string) { fmt.Fprintf(p, "| %s |\n", strings.Join(ce
 
 func (c *comparison) tables() string {
 	var p page
-	fmt.Fprintf(&p, "Measured with %s on %s/%s with %d CPUs. A time is the median of %d interleaved runs of %v.\n",
-		runtime.Version(), runtime.GOOS, runtime.GOARCH, runtime.NumCPU(), c.rounds, c.warmTime)
+	fmt.Fprintf(&p, "Measured with %s on %s/%s with %d CPUs. A time is the median of %d interleaved runs.\n",
+		runtime.Version(), runtime.GOOS, runtime.GOARCH, runtime.NumCPU(), c.plan.rounds)
 	p.table("Targets", 3, "resource", "target", "outcome", "measured")
 	for _, t := range c.targets() {
 		outcome := "**missed**"
@@ -32,46 +36,71 @@ func (c *comparison) tables() string {
 		}
 		p.row("`"+t.resource+"`", t.goal, outcome, t.measured)
 	}
-	c.metricTable(&p, "Time: ns for an allocation or a free", nsPerOp, "%.1f")
-	c.metricTable(&p, "Peak reserved, over the live peak", reserved, "%.3f")
+	c.metricTable(&p, "The priced job, in ms", pricedJob, "%.1f")
+	c.metricTable(&p, "Driver allocations in the cold pass", coldAllocations, "%.0f")
+	c.metricTable(&p, "Warm time: ns for an allocation or a free", nsPerOp, "%.1f")
+	c.metricTable(&p, "Peak reserved in the cold pass, over the live peak", reserved, "%.3f")
+	c.metricTable(&p, "Peak reserved in the whole job, over the live peak", reservedInJob, "%.3f")
 	c.metricTable(&p, "Smallest device that works, over the live peak", smallestDevice, "%.3f")
 	c.pagesTable(&p)
+	pricesTable(&p)
 	return p.String() + "\n"
 }
 
+// metricTable has a column for each contender and a row for each workload that has the figure. The figures of a
+// contender that ignores streams are in brackets where the workload has several.
 func (c *comparison) metricTable(p *page, title string, m metric, format string) {
+	columns := slices.DeleteFunc(slices.Clone(c.contenders), func(who contender) bool {
+		return !slices.ContainsFunc(c.workloads, func(w *workload) bool { return m(w, who) > 0 })
+	})
+	if len(columns) == 0 {
+		return
+	}
 	headings := []string{"trace"}
-	for _, who := range c.contenders {
-		if c.worst(m, who) > 0 {
-			headings = append(headings, who.name)
-		}
+	for _, who := range columns {
+		headings = append(headings, who.name)
 	}
 	p.table(title, 1, headings...)
-	row := func(name, emphasis string, figure func(contender) float64) {
+	row := func(name, emphasis string, hasStreams bool, of figure) {
+		if !slices.ContainsFunc(columns, func(who contender) bool { return of(who) > 0 }) {
+			return
+		}
 		cells := []string{emphasis + name + emphasis}
-		for _, heading := range headings[1:] {
-			cell := "–"
-			if f := figure(c.named(heading)); f > 0 {
-				cell = emphasis + fmt.Sprintf(format, f) + emphasis
+		for _, who := range columns {
+			switch f := of(who); {
+			case f == 0:
+				cells = append(cells, "–")
+			case hasStreams && who.ignoresStreams:
+				cells = append(cells, "("+fmt.Sprintf(format, f)+")")
+			default:
+				cells = append(cells, emphasis+fmt.Sprintf(format, f)+emphasis)
 			}
-			cells = append(cells, cell)
 		}
 		p.row(cells...)
 	}
-	rows := func(realOnes bool) {
-		for _, w := range c.workloads {
-			if w.real == realOnes && m(w, c.contenders[0]) > 0 {
-				row(w.name, "", func(who contender) float64 { return m(w, who) })
-			}
+	for _, s := range sets {
+		for _, w := range c.in(s) {
+			row(w.name, "", w.streams > 1, m.on(w))
+		}
+		if s != synthetic {
+			row("geometric mean, "+s.about(), "**", s == manyStreams, c.mean(m, s))
+			row("worst, "+s.about(), "**", s == manyStreams, c.worst(m, s))
 		}
 	}
-	rows(true)
-	row("geometric mean", "**", func(who contender) float64 { return c.mean(m, who) })
-	row("worst", "**", func(who contender) float64 { return c.worst(m, who) })
-	rows(false)
+}
+
+func pricesTable(p *page) {
+	p.table("Prices", 4, "call", "in CUDA", "card", "source", "µs")
+	for _, price := range lineup.Prices {
+		p.row("`"+price.Call.String()+"`", "`"+price.CUDA+"`", price.Card, price.Source,
+			fmt.Sprint(float64(price.Time)/float64(time.Microsecond)))
+	}
 }
 
 func (c *comparison) pagesTable(p *page) {
+	if c.plan.noSearch || len(c.in(oneStream)) == 0 || !c.ran(pagers...) {
+		return
+	}
 	headings := []string{"trace"}
 	for _, factor := range smallDeviceFactors {
 		for _, name := range pagers {
@@ -79,7 +108,7 @@ func (c *comparison) pagesTable(p *page) {
 		}
 	}
 	p.table("Map calls (and bytes moved) in a warm pass, on a device little larger than the live peak", 1, headings...)
-	for _, w := range c.realWorkloads() {
+	for _, w := range c.in(oneStream) {
 		cells := []string{w.name}
 		for _, factor := range smallDeviceFactors {
 			for _, name := range pagers {
@@ -93,14 +122,15 @@ func (c *comparison) pagesTable(p *page) {
 
 func describeMoves(s sample, fitted bool, who contender) string {
 	const smallPage, largePage = 2 * units.MiB, 20 * units.MiB // PyTorch's
+	mapCalls := float64(s.WarmCalls.To(sim.CallMap)) / float64(s.WarmPasses)
 	switch {
 	case !fitted:
 		return "out of memory"
-	case s.mapCalls == 0:
+	case mapCalls == 0:
 		return "0"
 	case who.ours:
-		return fmt.Sprintf("%.1f (%s)", s.mapCalls, units.Format(int(s.moved)))
+		return fmt.Sprintf("%.1f (%s)", mapCalls, units.Format(int(s.moved)))
 	}
 	return fmt.Sprintf("%.1f (%s to %s)",
-		s.mapCalls, units.Format(int(s.mapCalls*smallPage)), units.Format(int(s.mapCalls*largePage)))
+		mapCalls, units.Format(int(mapCalls*smallPage)), units.Format(int(mapCalls*largePage)))
 }
