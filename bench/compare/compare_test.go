@@ -159,6 +159,20 @@ func TestAMissingFolderOrABadFlagIsNamed(t *testing.T) {
 	require.ErrorContains(t, run(t.Context(), []string{"-rounds=-1"}, io.Discard, io.Discard), "negative")
 }
 
+func TestAPeerThatIsStoppedEarlyIsStillChargedForEveryPass(t *testing.T) {
+	peers := os.Getenv("GPUMR_PEERS")
+	if peers == "" {
+		t.Skip("set GPUMR_PEERS to the folder of built peers")
+	}
+	w := &workload{path: filepath.Join(peers, "traces", "pair.csv")}
+	require.NoError(t, w.read(t.Context()))
+	const passes = 1 << 30
+	s, err := peer(peers, "rmm-pool").run(t.Context(), w, trial{capacity: units.GiB, warmPasses: passes})
+	require.NoError(t, err)
+	require.Equal(t, passes, s.WarmPasses)
+	require.Equal(t, lineup.Calls{"cudaEventRecord": passes * (w.ops / 2)}, s.WarmCalls, "one in every free")
+}
+
 func TestQuickRunBesideTheRealPeers(t *testing.T) {
 	if os.Getenv("GPUMR_PEERS") == "" || os.Getenv("GPUMR_TRACES") == "" {
 		t.Skip("set GPUMR_PEERS and GPUMR_TRACES to the folders of built peers and real traces")
