@@ -6,8 +6,11 @@ import (
 	"maps"
 	"slices"
 	"strings"
+	"time"
 
+	"github.com/gpumr/gpumr/internal/lineup"
 	"github.com/gpumr/gpumr/internal/units"
+	"github.com/gpumr/gpumr/mr/driver/sim"
 	"github.com/gpumr/gpumr/mr/trace"
 )
 
@@ -27,14 +30,16 @@ func (r *replayer) advise(ctx context.Context, t *trace.Trace, outcomes []outcom
 	}
 
 	fitting := map[int][]string{} // by capacity
+	var costs []string
 	for _, o := range candidates {
-		capacity, err := r.target.LastingCapacity(ctx, t, o.Resource, o.minCapacity, trace.ReplayOptions{
+		capacity, result, err := r.target.LastingCapacity(ctx, t, o.Resource, o.minCapacity, trace.ReplayOptions{
 			WarmPasses: warmPasses, WarmTime: r.warmTime, Progress: r.showing("repeating on " + o.Name),
 		})
 		if err != nil {
 			return "", fmt.Errorf("%s on %s: %w", plain(t.Name), o.Name, err)
 		}
 		fitting[capacity] = append(fitting[capacity], o.Name)
+		costs = append(costs, costOfTightFit(o.Resource, capacity, result)...)
 	}
 
 	var lines []string
@@ -48,6 +53,7 @@ func (r *replayer) advise(ctx context.Context, t *trace.Trace, outcomes []outcom
 	if len(lines) == 0 {
 		return "", nil
 	}
+	lines = append(lines, costs...)
 	if len(unpooled) > 0 {
 		names := strings.Join(unpooled, " or ")
 		lines = append(lines, "A real driver rounds and fragments, so expect "+names+" to take more.")
@@ -56,4 +62,14 @@ func (r *replayer) advise(ctx context.Context, t *trace.Trace, outcomes []outcom
 		lines = append(lines, "Add the "+size(unlisted)+" that the profile leaves out.")
 	}
 	return strings.Join(append(lines, "Leave room for the driver's context and for other programs."), "\n"), nil
+}
+
+// costOfTightFit warns of a pool that fits its smallest device only by taking or moving memory in every warm pass.
+func costOfTightFit(r lineup.Resource, capacity int, result trace.Result) []string {
+	calls, passes := lineup.Calls(result.WarmCalls), result.WarmPasses
+	if !r.Pooled || passes == 0 || calls.To(sim.CallAlloc, sim.CallMap) < passes {
+		return nil
+	}
+	return []string{fmt.Sprintf("At %s, %s spends %s a warm pass in the driver (modelled).",
+		units.Format(capacity), r.Name, duration(calls.ModelledTime()/time.Duration(passes)))}
 }

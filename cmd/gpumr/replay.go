@@ -45,8 +45,10 @@ func (a *app) replayCommand() *cobra.Command {
 		Long: `Run traces through each resource, and compare speed and memory. With no FILE,
 run two generated workloads: a training loop, and serving on several streams.
 
-A cold pass gives the peak of reserved bytes, and the median of the warm passes
-after it the time for one allocation or free.
+A cold pass gives the driver calls that a resource needs to grow, their time,
+and the peak of reserved bytes. On a GPU that time is measured, and on the
+simulator it is modelled from published prices. The median of the warm passes
+after it gives the time for one allocation or free.
 
 Resources:` + listResources(),
 		Example: `  gpumr replay
@@ -128,7 +130,11 @@ func (r *replayer) run(ctx context.Context, paths []string, deviceNamed bool) (e
 func (r *replayer) replay(ctx context.Context, t *trace.Trace) error {
 	outcomes := make([]outcome, len(r.resources))
 	for i, resource := range r.resources {
-		outcomes[i] = r.measure(ctx, t, resource, trace.ReplayOptions{WarmTime: r.warmTime}, r.minCapacity)
+		o := r.measure(ctx, t, resource, trace.ReplayOptions{WarmTime: r.warmTime}, r.minCapacity)
+		if o.err == nil && !r.target.Simulated() {
+			o.ColdCalls, o.err = r.target.ModelColdCalls(ctx, t, resource)
+		}
+		outcomes[i] = o
 		if ctx.Err() != nil {
 			return ctx.Err()
 		}

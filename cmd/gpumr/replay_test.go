@@ -38,7 +38,8 @@ func TestReplayWithNoFileRunsGeneratedWorkloads(t *testing.T) {
 	require.Regexp(t, `(?s)^Device: sim .*80 GiB.*\ntraining \(generated\)\n.*\nserving \(generated\)\n.*on 5 streams`,
 		out.stdout)
 	for _, name := range lineup.Names() {
-		rows := regexp.MustCompile(`\n  ` + name + ` +[\d.]+ GiB \([\d.]+x\) +[\d,.]+ +[\d.]+\n`)
+		rows := regexp.MustCompile(`\n  ` + name + ` +[\d,]+ +([\d,.]+ ms|no price)` +
+			` +[\d.]+ GiB \([\d.]+x\) +[\d,.]+ +[\d.]+\n`)
 		require.Len(t, rows.FindAllString(out.stdout, -1), 2, out.stdout)
 	}
 }
@@ -46,6 +47,8 @@ func TestReplayWithNoFileRunsGeneratedWorkloads(t *testing.T) {
 func TestReplayJSONHasTheFixedForm(t *testing.T) {
 	keys := []string{
 		"trace", "resource", "allocations", "frees", "peak_live", "peak_reserved", "ns_per_op", "driver_calls_per_op",
+		"cold_driver_calls", "cold_driver_allocations", "cold_calls_by_name", "cold_modelled_ns", "cold_measured_ns",
+		"warm_peak_reserved",
 	}
 	lines := decoded[map[string]any](t, replayOnSim(t, smallLog, "--json", "--resource", "paged,async,paged", "-"))
 	require.Len(t, lines, 2)
@@ -67,7 +70,7 @@ func TestRunningOutOfMemoryNamesTheRowAndWhatWouldFit(t *testing.T) {
 	for _, name := range lineup.Names() {
 		require.Contains(t, out.stderr, "stdin on "+name+": line 3: allocating 3 MiB: out of memory")
 	}
-	require.Regexp(t, `\n  paged +out of memory .* 6(\.0\d)? MiB`, out.stdout)
+	require.Regexp(t, `\n  paged +- +- +out of memory .* 6(\.0\d)? MiB`, out.stdout)
 	require.Regexp(t, `\n  Use [a-z ]+: this fits a device of [56]`, out.stdout)
 	require.Empty(t, replayOnSim(t, smallLog, "--capacity", "4MiB", "--json", "-").stdout)
 }

@@ -53,6 +53,9 @@ func count(n int, noun string) string {
 
 func size(bytes int64) string { return units.Format(int(bytes)) }
 
+// duration shows a time in milliseconds, so that those of a column compare at a glance.
+func duration(d time.Duration) string { return english.Sprintf("%.2f ms", d.Seconds()*1000) }
+
 // fileBehind describes the file that a standard stream is, or returns nil.
 func fileBehind(stream any) (info fs.FileInfo) {
 	if file, ok := stream.(*os.File); ok {

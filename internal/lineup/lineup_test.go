@@ -74,7 +74,7 @@ func TestLastingCapacityIsShownExactlyAndLasts(t *testing.T) {
 	var on lineup.Target
 	tr, r, warm := trace.GenerateServing(8), named(t, "pool"), trace.ReplayOptions{WarmPasses: 2}
 	tooLittle := int(tr.Summary().PeakLive) * 9 / 10
-	capacity, err := on.LastingCapacity(t.Context(), tr, r, tooLittle, warm)
+	capacity, _, err := on.LastingCapacity(t.Context(), tr, r, tooLittle, warm)
 	require.NoError(t, err)
 	shown, err := bytesize.Parse(units.Format(capacity))
 	require.NoError(t, err)

@@ -17,14 +17,14 @@ type Price struct {
 }
 
 const (
-	pagingSource = "github.com/nastyapple/zero-cuda-graph"
+	pagingSource = "github.com/napplesty/zero-cuda-graph, zero-cuda-graph.md"
 	eventSource  = "github.com/harrism/cuda_event_benchmark"
 )
 
 // Prices is the price list. A call that it lacks is free, and no price depends on the bytes.
 var Prices = []Price{
 	{sim.CallNewPage, "cuMemCreate", 10 * time.Microsecond, "H100", pagingSource},
-	{sim.CallMap, "cuMemMap", 77 * time.Microsecond, "H100", pagingSource + ", with the mapping's cuMemSetAccess"},
+	{sim.CallMap, "cuMemMap", 77 * time.Microsecond, "H100", pagingSource + "; it is that of cuMemSetAccess"},
 	{sim.CallUnmap, "cuMemUnmap", 36 * time.Microsecond, "H100", pagingSource},
 	{sim.CallReleasePage, "cuMemRelease", 36 * time.Microsecond, "H100", pagingSource},
 	{sim.CallAlloc, "cudaMalloc", 87 * time.Microsecond, "H100", "derived: cuMemCreate and cuMemMap"},

@@ -96,17 +96,37 @@ func (on Target) Model(capacity int) Target { return Target{Capacity: capacity, 
 // The cold pass's time and driver calls include those of making the instance, since a resource may take memory then.
 func (on Target) Replay(
 	ctx context.Context, t *trace.Trace, r Resource, opts trace.ReplayOptions,
-) (_ trace.Result, err error) {
-	dev, maxSize := on.real, on.Capacity
+) (trace.Result, error) {
 	if on.Simulated() {
-		on.model.Capacity, maxSize = cmp.Or(on.Capacity, DefaultCapacity), 0
-		gpu := sim.New(on.model)
-		if dev, err = mr.OpenDriver(gpu, 0); err != nil {
-			return trace.Result{}, err
-		}
-		defer func() { err = errors.Join(err, dev.Close(), gpu.Err()) }()
-		opts.CallsByName = gpu.CallsByName()
+		return on.replayOnModel(ctx, t, r, opts, cmp.Or(on.Capacity, DefaultCapacity), 0)
 	}
+	return replayOn(ctx, t, r, opts, on.real, on.Capacity)
+}
+
+// ModelColdCalls returns the driver calls of a cold pass on a simulator with the size and the abilities of the target's
+// real device, which does not count them.
+func (on Target) ModelColdCalls(ctx context.Context, t *trace.Trace, r Resource) (Calls, error) {
+	result, err := on.replayOnModel(ctx, t, r, trace.ReplayOptions{}, on.real.Info().Memory, on.Capacity)
+	return result.ColdCalls, err
+}
+
+func (on Target) replayOnModel(
+	ctx context.Context, t *trace.Trace, r Resource, opts trace.ReplayOptions, capacity, maxSize int,
+) (trace.Result, error) {
+	on.model.Capacity = capacity
+	gpu := sim.New(on.model)
+	dev, err := mr.OpenDriver(gpu, 0)
+	if err != nil {
+		return trace.Result{}, err
+	}
+	opts.CallsByName = gpu.CallsByName()
+	result, err := replayOn(ctx, t, r, opts, dev, maxSize)
+	return result, errors.Join(err, dev.Close(), gpu.Err())
+}
+
+func replayOn(
+	ctx context.Context, t *trace.Trace, r Resource, opts trace.ReplayOptions, dev *mr.Device, maxSize int,
+) (trace.Result, error) {
 	callsBefore, start := callsSoFar(opts), time.Now()
 	memory, closer, err := r.Open(dev, maxSize)
 	if err != nil {
@@ -141,23 +161,23 @@ func (on Target) MinCapacity(ctx context.Context, t *trace.Trace, r Resource, op
 	})
 }
 
-// LastingCapacity returns a capacity from least upwards at which r completes the passes that opts asks for. Warm passes
-// start from what the one before left, so they can need more than a cold one. The result is a figure that
-// [units.Format] shows exactly, since fitting is not monotonic, and what the user reads must be what was tried.
+// LastingCapacity returns a capacity from least upwards at which r completes the passes that opts asks for, and the
+// result of those passes. Warm passes start from what the one before left, so they can need more than a cold one.
+// [units.Format] shows the capacity exactly, since fitting is not monotonic, and the user must read what was tried.
 func (on Target) LastingCapacity(
 	ctx context.Context, t *trace.Trace, r Resource, least int, opts trace.ReplayOptions,
-) (int, error) {
+) (int, trace.Result, error) {
 	for capacity, rise := least, 0; ; capacity += rise {
 		shown, err := bytesize.Parse(units.Format(capacity))
 		if err != nil {
-			return 0, err
+			return 0, trace.Result{}, err
 		}
 		if shown < least {
 			rise = capacity/1000 + 1
 			continue
 		}
-		if _, err = on.Model(shown).Replay(ctx, t, r, opts); !errors.Is(err, mr.ErrOutOfMemory) {
-			return shown, err
+		if result, err := on.Model(shown).Replay(ctx, t, r, opts); !errors.Is(err, mr.ErrOutOfMemory) {
+			return shown, result, err
 		}
 		least, rise = shown+1, rise+rise/2+capacity/200
 	}
