@@ -11,10 +11,11 @@ import (
 )
 
 type join struct {
-	mu        sync.Mutex // guards the fields below; no other lock is taken under it
+	mu        sync.Mutex // guards the fields below; only an inbox's lock is taken under it
 	hold      error      // says who holds the join; nil once it is released
-	parts     []Fence    // replaced, never changed
+	parts     []Fence    // those that state has returned never change
 	onRelease []func() error
+	watchers  []*fenceInbox // told of the release before anyone else can see it
 }
 
 // joinFences returns a fence that completes when all the parts have.
@@ -28,19 +29,32 @@ func joinFences(parts []Fence) Fence {
 	return Fence{join: &join{parts: slices.Clone(parts)}}
 }
 
+// state first drops the leading parts that have passed, so that asking about a join again and again costs no more than
+// asking about each part once.
 func (j *join) state() (parts []Fence, hold error) {
 	j.mu.Lock()
 	defer j.mu.Unlock()
-	return j.parts, j.hold
+	for len(j.parts) > 0 && j.parts[0].forgettable() {
+		j.parts = j.parts[1:]
+	}
+	return slices.Clip(j.parts), j.hold
 }
 
-// add makes a held join wait for a simple fence too, which replaces those that it covers or that have passed.
+// forgettable reports whether f is a simple fence that has passed, and that the race detector needs no more.
+func (f Fence) forgettable() bool { return f.join == nil && f.stamp == nil && f.passed() }
+
+// add makes a held join wait for a simple fence too. That replaces the parts that it covers or that have passed: at
+// once if the parts are few, and otherwise when their number has doubled.
 func (j *join) add(f Fence) {
 	j.mu.Lock()
 	defer j.mu.Unlock()
-	j.parts = append(slices.DeleteFunc(slices.Clone(j.parts), func(old Fence) bool {
-		return old.line == f.line || old.stamp == nil && old.passed()
-	}), f)
+	covered := func(old Fence) bool { return old.line == f.line || old.forgettable() }
+	if len(j.parts) <= fewUses {
+		j.parts = slices.DeleteFunc(slices.Clone(j.parts), covered)
+	} else if len(j.parts) == cap(j.parts) {
+		j.parts = prune(latestOfEach(slices.Clone(j.parts)), covered)
+	}
+	j.parts = append(j.parts, f)
 }
 
 // release ends the hold, and runs the callbacks that waited for that. It is repeatable.
@@ -48,6 +62,7 @@ func (j *join) release() (err error) {
 	j.mu.Lock()
 	callbacks := j.onRelease
 	j.hold, j.onRelease = nil, nil
+	fenceSource{join: j}.announce(&j.watchers)
 	j.mu.Unlock()
 	for _, callback := range callbacks {
 		err = errors.Join(err, callback())

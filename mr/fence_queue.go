@@ -1,52 +1,50 @@
 package mr
 
 // A stream's fences complete in order. So the queue keeps a list for each stream, oldest first, and a sweep asks the
-// driver about the front of a list, not about every item. A fence of several parts waits in the list of its first
-// unfinished part, and moves on when that is done.
+// driver about the front of a list, not about every item. A fence of several parts waits in the list of one unfinished
+// part, and moves on when that is done. Held parts come first, so whatever is in a stream's list can be waited for.
+//
+// The streams' lists form a ring, and a sweep asks about a few of them in turn. It also reads the inbox, which names
+// the joins that have been released, and the streams that somebody else has seen advance.
 
 import (
+	"cmp"
+	"container/heap"
 	"context"
-	"errors"
 	"iter"
+	"math"
 	"slices"
 	"sync"
 
 	"github.com/gpumr/gpumr/internal/poll"
 )
 
-// listsPerSweep is how many unfinished lists a routine sweep looks at, and how many empty ones are kept for reuse.
-const listsPerSweep = 8
+const (
+	// listsPerSweep is how many unfinished lists a routine sweep asks about, and how many empty ones are kept for reuse.
+	listsPerSweep = 8
+	// listsPerPoll is how many a waiting caller asks about between two pauses.
+	listsPerPoll = 32
+)
 
 // A FenceQueue holds items, such as freed blocks, until their fences complete. It treats every fence as one from
 // [Stream.ReuseFence]. A slow stream holds up no other's items. The zero FenceQueue is empty.
+//
+// Only SweepAll, Remove, All and Fence cost more as the queue holds more streams, graphs or items.
 type FenceQueue[T any] struct {
-	mu       sync.Mutex // guards the fields below
-	lists    []*fenceList[T]
-	bySource map[fenceSource]*fenceList[T]
-	spare    []*fenceList[T]
-	next     int // the list at which the next sweep starts
-	ready    []T
-	length   int
-	swept    int           // counts the items that have left
-	changed  chan struct{} // closed when items leave or the lists change; nil while nobody waits for that
-	poller   chan struct{} // full while a caller polls on behalf of all who wait
-}
+	inbox fenceInbox
 
-// A fenceSource is a stream's timeline, or a held join.
-type fenceSource struct {
-	line *timeline
-	join *join
-}
-
-type fenceList[T any] struct {
-	source  fenceSource
-	entries []fenced[T]
-	err     error // from the last poll
-}
-
-type fenced[T any] struct {
-	item        T
-	fence, part Fence // the entry waits for part now
+	mu            sync.Mutex // guards the fields below
+	streams, held fenceRing[T]
+	bySource      map[fenceSource]*fenceList[T]
+	unreadable    int // the lists that have an error
+	spare         []*fenceList[T]
+	spareSources  []fenceSource
+	ready         []T
+	length        int
+	swept         int           // counts the items that have left
+	changed       chan struct{} // closed when a wait may be over; nil while nobody waits
+	frontChanged  chan struct{} // closed when a list has a new front; nil unless the poller sleeps on signals
+	poller        chan struct{} // full while a caller polls on behalf of all who wait
 }
 
 // Add holds item until f completes.
@@ -55,120 +53,197 @@ func (q *FenceQueue[T]) Add(f Fence, item T) {
 	defer q.mu.Unlock()
 	q.length++
 	if f = f.reuse(); f.line != nil {
-		q.insert(fenced[T]{item, f, f})
+		q.insert(fenced[T]{item: item, fence: f, part: f})
 	} else {
-		q.place(fenced[T]{item: item, fence: f})
+		q.place(fenced[T]{item: item, fence: f}, true)
 	}
 }
 
-// place puts an entry in the list of its first unfinished part, or among the ready items if it has none.
-func (q *FenceQueue[T]) place(e fenced[T]) {
+// place puts an entry in the list of a part that is held or else unfinished, or among the ready items if it has none.
+func (q *FenceQueue[T]) place(e fenced[T], mayBeHeld bool) {
+	if mayBeHeld {
+		if holder, _ := e.fence.holder(); holder != nil {
+			e.part = Fence{join: holder}
+			q.insert(e)
+			return
+		}
+	}
 	finished := e.fence.eachPart(func(part Fence) bool {
 		e.part = part
 		done, _ := part.Done() // the next sweep meets the error again
 		return done
 	})
-	if !finished {
+	if finished {
+		q.makeReady(e.item)
+	} else {
 		q.insert(e)
-		return
 	}
-	q.ready = append(q.ready, e.item)
-	q.wake()
+}
+
+func (q *FenceQueue[T]) makeReady(item T) {
+	q.ready = append(q.ready, item)
+	broadcast(&q.changed)
 }
 
 func (q *FenceQueue[T]) insert(e fenced[T]) {
-	source := fenceSource{e.part.line, e.part.join}
-	list := q.bySource[source]
+	list := q.bySource[e.part.source()]
 	if list == nil {
-		if last := len(q.spare) - 1; last >= 0 {
-			list, q.spare = q.spare[last], q.spare[:last]
-		} else {
-			list = new(fenceList[T])
-		}
-		if q.bySource == nil {
-			q.bySource = map[fenceSource]*fenceList[T]{}
-		}
-		list.source, q.bySource[source], q.lists = source, list, append(q.lists, list)
+		list = q.newList(e.part.source())
 	}
-	at := len(list.entries)
-	for at > 0 && list.entries[at-1].part.mark > e.part.mark {
-		at--
+	if len(list.entries) == 0 || e.part.mark < list.entries[0].part.mark {
+		broadcast(&q.frontChanged)
+		q.watch(list, e.part)
 	}
-	if list.entries = slices.Insert(list.entries, at, e); at == 0 {
-		q.wake()
+	list.add(e)
+}
+
+// watch has a list's source post its next change, unless every sweep asks about it anyway. If the ring grows later, the
+// lists that were spared are at its front, so the next sweep still reaches them.
+func (q *FenceQueue[T]) watch(list *fenceList[T], front Fence) {
+	if !list.watched && (list.source.join != nil || q.streams.len > listsPerSweep) {
+		list.watched = true
+		q.inbox.watch(front)
 	}
 }
 
-// Sweep removes items whose fences are complete, and calls done for each, which must not use the queue. It looks at
-// only a few busy streams, in turn, so its cost does not grow with their number. If a fence cannot be read, its item
-// stays, and the error is returned.
-func (q *FenceQueue[T]) Sweep(done func(T)) error { return q.sweep(false, done) }
+func (q *FenceQueue[T]) ringOf(source fenceSource) *fenceRing[T] {
+	if source.join != nil {
+		return &q.held
+	}
+	return &q.streams
+}
 
-// SweepAll is [FenceQueue.Sweep] over every stream, for a resource that is about to refuse a request.
-func (q *FenceQueue[T]) SweepAll(done func(T)) error { return q.sweep(true, done) }
+func (q *FenceQueue[T]) newList(source fenceSource) (list *fenceList[T]) {
+	if last := len(q.spare) - 1; last >= 0 {
+		list, q.spare = q.spare[last], q.spare[:last]
+	} else {
+		list = new(fenceList[T])
+	}
+	if q.bySource == nil {
+		q.bySource = map[fenceSource]*fenceList[T]{}
+	}
+	list.source, q.bySource[source] = source, list
+	q.ringOf(source).pushBack(list)
+	return list
+}
 
-func (q *FenceQueue[T]) sweep(all bool, done func(T)) error {
+// drop forgets an empty list.
+func (q *FenceQueue[T]) drop(list *fenceList[T]) {
+	q.setError(list, nil)
+	q.ringOf(list.source).remove(list)
+	delete(q.bySource, list.source)
+	if *list = (fenceList[T]{entries: list.entries}); len(q.spare) < listsPerSweep {
+		q.spare = append(q.spare, list)
+	}
+	if !q.waitable() {
+		broadcast(&q.changed)
+	}
+}
+
+func (q *FenceQueue[T]) setError(list *fenceList[T], err error) {
+	switch {
+	case list.err != nil && err == nil:
+		q.unreadable--
+	case list.err == nil && err != nil:
+		if q.unreadable++; !q.waitable() {
+			broadcast(&q.changed)
+		}
+	}
+	list.err = err
+}
+
+// Sweep removes items whose fences are complete, and calls done for each, which must not use the queue. It asks the
+// driver about only a few busy streams, in turn, so its cost does not grow with their number. It does find every item
+// whose stream has been synchronized, and stops short only if some other item is unfinished. If a fence cannot be read,
+// its item stays, and the error is returned.
+func (q *FenceQueue[T]) Sweep(done func(T)) error { return q.sweep(listsPerSweep, done) }
+
+// SweepAll is [FenceQueue.Sweep] with a question to the driver about every stream.
+func (q *FenceQueue[T]) SweepAll(done func(T)) error { return q.sweep(math.MaxInt, done) }
+
+func (q *FenceQueue[T]) sweep(busyLists int, done func(T)) error {
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	err := q.advance(all)
+	err := q.advance(busyLists)
 	if len(q.ready) > 0 {
 		for _, item := range q.ready {
 			done(item)
 		}
 		q.length, q.swept = q.length-len(q.ready), q.swept+len(q.ready)
 		q.ready = slices.Delete(q.ready, 0, len(q.ready))
-		q.wake()
+		broadcast(&q.changed)
 	}
 	return err
 }
 
-// advance polls the lists from where it last stopped, and drops those that have emptied.
-func (q *FenceQueue[T]) advance(all bool) (err error) {
-	if all {
-		q.next = 0
-	}
-	for left, busy := len(q.lists), 0; left > 0 && (all || busy < listsPerSweep); left-- {
-		q.next %= len(q.lists)
-		list := q.lists[q.next]
-		if q.advanceList(list); len(list.entries) > 0 {
-			err, q.next, busy = errors.Join(err, list.err), q.next+1, busy+1
-			continue
-		}
-		delete(q.bySource, list.source)
-		q.lists = slices.Delete(q.lists, q.next, q.next+1)
-		if list.source = (fenceSource{}); len(q.spare) < listsPerSweep {
-			q.spare = append(q.spare, list)
+// advance reads the inbox, and polls the ring from where it last stopped until it has met that many busy lists.
+// It returns the first error.
+func (q *FenceQueue[T]) advance(busyLists int) error {
+	err := q.readInbox()
+	for left := q.streams.len; left > 0 && busyLists > 0; left-- {
+		list := q.streams.front
+		q.streams.front = list.next
+		if q.advanceList(list) {
+			err = cmp.Or(err, list.err)
+			busyLists--
 		}
 	}
 	return err
 }
 
-func (q *FenceQueue[T]) advanceList(list *fenceList[T]) {
-	if last := len(list.entries) - 1; last > 1 { // if the newest is done, that one query answers for all
-		_, _ = list.entries[last].part.Done()
+// readInbox advances the lists whose sources have posted a change, and returns the first error.
+func (q *FenceQueue[T]) readInbox() (err error) {
+	if !q.inbox.filled.Load() {
+		return nil
 	}
-	var joined []fenced[T]
-	count := 0
-	for _, e := range list.entries {
-		var done bool
-		if list.source.join != nil {
-			done = !e.part.Held()
-		} else {
-			done, list.err = e.part.poll()
-		}
-		if !done {
-			break
-		}
-		count++
-		if e.fence.join == nil {
-			q.ready = append(q.ready, e.item)
-		} else {
-			joined = append(joined, e)
+	posted := q.inbox.take(q.spareSources)
+	// A source is posted twice if its list was dropped and made again. Two passes watch it only once.
+	for _, source := range posted {
+		if list := q.bySource[source]; list != nil {
+			list.watched = false
 		}
 	}
-	list.entries = slices.Delete(list.entries, 0, count)
-	for _, e := range joined {
-		q.place(e)
+	for _, source := range posted {
+		if list := q.bySource[source]; list != nil && !list.watched && q.advanceList(list) {
+			err = cmp.Or(err, list.err)
+		}
+	}
+	q.spareSources = slices.Delete(posted, 0, len(posted))
+	return err
+}
+
+// advanceList moves on the entries whose parts are done. It reports whether any are left, and drops the list if not.
+func (q *FenceQueue[T]) advanceList(list *fenceList[T]) (busy bool) {
+	held := list.source.join != nil // and so it has posted its release
+	if !held && len(list.entries) > 2 {
+		_, _ = list.newest.Done() // if the newest is done, that one query answers for all
+	}
+	for len(list.entries) > 0 {
+		if front := list.entries[0].part; !held {
+			done, err := front.poll()
+			if q.setError(list, err); !done {
+				q.watch(list, front)
+				return true
+			}
+		}
+		if e := list.takeOldest(); e.fence.join == nil {
+			q.makeReady(e.item)
+		} else {
+			q.place(e, held)
+		}
+	}
+	q.drop(list)
+	return false
+}
+
+// lists yields every list. The loop may drop the list that it is given.
+func (q *FenceQueue[T]) lists(yield func(*fenceList[T]) bool) {
+	for _, ring := range [...]*fenceRing[T]{&q.streams, &q.held} {
+		for list := range ring.all {
+			if !yield(list) {
+				return
+			}
+		}
 	}
 }
 
@@ -178,12 +253,16 @@ func (q *FenceQueue[T]) Remove(take func(T) bool) {
 	defer q.mu.Unlock()
 	q.ready = slices.DeleteFunc(q.ready, take)
 	left := len(q.ready)
-	for _, list := range q.lists {
+	for list := range q.lists {
 		list.entries = slices.DeleteFunc(list.entries, func(e fenced[T]) bool { return take(e.item) })
-		left += len(list.entries)
+		heap.Init(list)
+		// A held list stays until its release, or each one made in its place would add a watcher to the join.
+		if left += len(list.entries); len(list.entries) == 0 && list.source.join == nil {
+			q.drop(list)
+		}
 	}
 	q.length, q.swept = left, q.swept+q.length-left
-	q.wake()
+	broadcast(&q.changed)
 }
 
 // Len returns the number of items.
@@ -191,6 +270,14 @@ func (q *FenceQueue[T]) Len() int {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	return q.length
+}
+
+// AllHeld reports whether every item's fence is [Fence.Held], as is so if there are no items.
+func (q *FenceQueue[T]) AllHeld() bool {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	_ = q.readInbox() // the next sweep meets the error again
+	return len(q.ready)+q.streams.len == 0
 }
 
 // All yields each item with its fence, in no set order. The loop must not use the queue.
@@ -203,7 +290,7 @@ func (q *FenceQueue[T]) All() iter.Seq2[T, Fence] {
 				return
 			}
 		}
-		for _, list := range q.lists {
+		for list := range q.lists {
 			for _, e := range list.entries {
 				if !yield(e.item, e.fence) {
 					return
@@ -229,7 +316,7 @@ func (q *FenceQueue[T]) Fence() Fence {
 func (q *FenceQueue[T]) Waiter() func(context.Context) error {
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	if !q.waitable() {
+	if _ = q.readInbox(); !q.waitable() { // the next sweep meets the error again
 		return nil
 	}
 	swept := q.swept
@@ -244,13 +331,9 @@ func (q *FenceQueue[T]) Wait(ctx context.Context) error {
 }
 
 // waitable reports whether waiting would make an item ready. A fence that cannot be read would end every wait at once.
-func (q *FenceQueue[T]) waitable() bool {
-	return len(q.ready) > 0 || slices.ContainsFunc(q.lists, func(list *fenceList[T]) bool {
-		return list.err == nil && slices.ContainsFunc(list.entries, func(e fenced[T]) bool { return !e.fence.Held() })
-	})
-}
+func (q *FenceQueue[T]) waitable() bool { return len(q.ready) > 0 || q.streams.len > q.unreadable }
 
-// wait lets one caller poll the driver. The others sleep until the queue changes or the poller leaves.
+// wait lets one caller poll the driver. The others sleep until the wait may be over, or the poller leaves.
 // Over runs under mu, and says that there is no more point in waiting.
 func (q *FenceQueue[T]) wait(ctx context.Context, over func() bool) error {
 	var changed poll.Signal
@@ -258,15 +341,12 @@ func (q *FenceQueue[T]) wait(ctx context.Context, over func() bool) error {
 		q.mu.Lock()
 		defer q.mu.Unlock()
 		if polls {
-			_ = q.advance(true) // the sweep that follows reports it
+			_ = q.advance(listsPerPoll) // the sweep that follows reports it
 		}
 		if q.poller == nil {
 			q.poller = make(chan struct{}, 1)
 		}
-		if q.changed == nil {
-			q.changed = make(chan struct{})
-		}
-		changed = q.changed
+		changed = listen(&q.changed)
 		return len(q.ready) > 0 || over()
 	}
 	for !finished(false) {
@@ -278,28 +358,26 @@ func (q *FenceQueue[T]) wait(ctx context.Context, over func() bool) error {
 			defer func() { <-q.poller }()
 			return poll.Until(ctx,
 				func() (bool, error) { return finished(true), nil },
-				func() []poll.Signal { return append(q.signals(), changed) })
+				func() []poll.Signal { return append(q.signals(), changed, q.inbox.signal()) })
 		}
 	}
 	return nil
 }
 
-// signals returns a signal for the front of each list.
-func (q *FenceQueue[T]) signals() []poll.Signal {
+// signals returns a signal for the front of each stream's list, and one for a change of the fronts. If there are more
+// lists than one poll asks about, or one has no signal, it returns the nil signal, which has them polled.
+func (q *FenceQueue[T]) signals() (signals []poll.Signal) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	signals := make([]poll.Signal, len(q.lists), len(q.lists)+1)
-	for i, list := range q.lists {
-		if list.source.line != nil && list.err == nil && len(list.entries) > 0 {
-			signals[i] = list.entries[0].part.signal()
+	if q.streams.len > listsPerPoll || q.unreadable > 0 {
+		return []poll.Signal{nil}
+	}
+	for list := range q.streams.all {
+		signal := list.entries[0].part.signal()
+		if signal == nil {
+			return []poll.Signal{nil}
 		}
+		signals = append(signals, signal)
 	}
-	return signals
-}
-
-func (q *FenceQueue[T]) wake() {
-	if q.changed != nil {
-		close(q.changed)
-		q.changed = nil
-	}
+	return append(signals, listen(&q.frontChanged))
 }

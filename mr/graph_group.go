@@ -25,6 +25,7 @@ import (
 type GraphGroup struct {
 	mu         sync.Mutex            // guards the fields below, and is held throughout a launch
 	footprints map[*Graph]*footprint // for as long as each graph may run
+	running    FenceQueue[*Graph]    // the same graphs, until they are closed and done
 	lastLaunch Fence
 	frees      Uses // the work that a launch might overtake on blocks that have been freed
 }
@@ -62,6 +63,7 @@ func (gg *GraphGroup) Join(s *Stream, addr driver.Addr, size int) {
 			gg.footprints = map[*Graph]*footprint{}
 		}
 		gg.footprints[g] = new(footprint)
+		gg.running.Add(g.fence(), g)
 		g.mu.Lock()
 		g.groups = append(g.groups, gg)
 		g.mu.Unlock()
@@ -79,16 +81,25 @@ func (gg *GraphGroup) Follow(f Fence) {
 	gg.frees.AddFence(f)
 }
 
+// Active reports whether any graph of the group is open or still running. Its cost does not grow with their number.
+func (gg *GraphGroup) Active() bool {
+	gg.mu.Lock()
+	defer gg.mu.Unlock()
+	if len(gg.footprints) > 0 {
+		_ = gg.running.Sweep(gg.forget) // a graph whose fence cannot be read may still run
+	}
+	return len(gg.footprints) > 0
+}
+
+func (gg *GraphGroup) forget(g *Graph) { delete(gg.footprints, g) }
+
 // Graphs returns the fence of each graph that is open or still running, as [Stream.ReuseFence] gives it in a capture.
 func (gg *GraphGroup) Graphs() (fences []Fence) {
 	gg.mu.Lock()
 	defer gg.mu.Unlock()
+	_ = gg.running.SweepAll(gg.forget) // as in Active
 	for g := range gg.footprints {
-		if done, _ := g.fence().reuse().Done(); done { // a graph whose fence cannot be read may still run
-			delete(gg.footprints, g)
-		} else {
-			fences = append(fences, g.fence().reuse())
-		}
+		fences = append(fences, g.fence().reuse())
 	}
 	return fences
 }
@@ -97,6 +108,7 @@ func (gg *GraphGroup) Graphs() (fences []Fence) {
 func (gg *GraphGroup) Overwrites(addr driver.Addr, size int, except Fence) bool {
 	gg.mu.Lock()
 	defer gg.mu.Unlock()
+	_ = gg.running.SweepAll(gg.forget) // as in Active
 	for g, memory := range gg.footprints {
 		if &g.work != except.join && overlaps(&memory.all, addr, size) {
 			return true
@@ -311,6 +323,10 @@ func (l sharedLaunch) commit(launched Fence) {
 	launched = launched.in(tolerant) // graphs of several devices may share pinned memory
 	for _, group := range l.groups {
 		group.lastLaunch = launched
+		// Later launches follow this one, and so the frees that it has waited for, unless its device alone is lost.
+		group.frees.fences = slices.DeleteFunc(group.frees.fences, func(f Fence) bool {
+			return f.line != nil && launched.line != nil && f.line.dev == launched.line.dev
+		})
 	}
 	for _, a := range l.blocks {
 		block, effect := a.sharedUsage().shared, l.effects[a]

@@ -32,6 +32,8 @@ type timeline struct {
 	stamp   witness.Stamp // of the latest mark
 	closed  bool
 	lost    error // why pending marks were given up
+
+	watchers []*fenceInbox // told when passed next rises
 }
 
 // mark records the next fence.
@@ -111,6 +113,7 @@ func (t *timeline) poll(mark uint64) (bool, error) {
 	}
 	t.shedSpares()
 	t.passed.Store(mark)
+	fenceSource{line: t}.announce(&t.watchers)
 	return true, nil
 }
 

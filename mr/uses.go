@@ -7,11 +7,15 @@ import (
 	"github.com/gpumr/gpumr/mr/driver"
 )
 
+// fewUses is how far back a new use is compared with the others. Repeats from further back do no harm, and are dropped
+// when the slice is full, so adding a use takes constant time on average however many there are.
+const fewUses = 16
+
 // Uses is the account of who still uses a block: streams, graphs and exports. Buffers, arenas, pools and adaptors all
 // keep theirs in one. The zero Uses is empty. Its owner locks it.
 type Uses struct {
 	streams []*Stream   // their fences are taken when they are needed, so a use costs no driver call
-	fences  []Fence     // simple ones, at most one for each stream, and held joins
+	fences  []Fence     // simple ones, and held joins
 	addr    driver.Addr // of the block, if known, for the race detector
 }
 
@@ -27,12 +31,12 @@ func (u *Uses) Add(s *Stream) error {
 			return err
 		}
 	}
-	if slices.Contains(u.streams, s) {
+	if slices.Contains(lastFew(u.streams), s) {
 		return nil
 	}
 	// Closed streams are dropped, or a long-lived block would collect a stream for every request.
 	if len(u.streams) == cap(u.streams) {
-		u.streams = slices.DeleteFunc(u.streams, func(old *Stream) bool { return old.Closed() && u.Add(old) == nil })
+		u.streams = prune(distinct(u.streams), func(old *Stream) bool { return old.Closed() && u.Add(old) == nil })
 	}
 	u.streams = append(u.streams, s)
 	return nil
@@ -41,18 +45,54 @@ func (u *Uses) Add(s *Stream) error {
 // AddFence records that the block is in use until f completes.
 func (u *Uses) AddFence(f Fence) {
 	f.reuse().eachPart(func(part Fence) bool {
-		i := slices.IndexFunc(u.fences, func(old Fence) bool { return old.line == part.line && old.join == part.join })
-		switch {
+		recent := lastFew(u.fences)
+		switch i := slices.IndexFunc(recent, func(old Fence) bool { return old.source() == part.source() }); {
 		case i < 0:
 			if len(u.fences) == cap(u.fences) {
-				u.fences = slices.DeleteFunc(u.fences, u.finished)
+				u.fences = prune(latestOfEach(u.fences), u.finished)
 			}
 			u.fences = append(u.fences, part)
-		case u.fences[i].mark < part.mark:
-			u.fences[i] = part
+		case recent[i].mark < part.mark:
+			recent[i] = part
 		}
 		return true
 	})
+}
+
+func lastFew[T any](uses []T) []T { return uses[max(0, len(uses)-fewUses):] }
+
+// prune deletes from a full slice, and leaves room for as many uses as remain, which then pay for the next call.
+func prune[T any](uses []T, drop func(T) bool) []T {
+	uses = slices.DeleteFunc(uses, drop)
+	return slices.Grow(uses, len(uses))
+}
+
+// distinct deletes repeats in place.
+func distinct(streams []*Stream) []*Stream {
+	if len(streams) <= fewUses {
+		return streams
+	}
+	seen := make(map[*Stream]bool, len(streams))
+	return slices.DeleteFunc(streams, func(s *Stream) (repeat bool) {
+		repeat, seen[s] = seen[s], true
+		return repeat
+	})
+}
+
+// latestOfEach deletes in place all but the latest fence of each source.
+func latestOfEach(fences []Fence) []Fence {
+	if len(fences) <= fewUses {
+		return fences
+	}
+	kept, places := fences[:0], make(map[fenceSource]int, len(fences))
+	for _, f := range fences {
+		if i, repeat := places[f.source()]; !repeat {
+			places[f.source()], kept = len(kept), append(kept, f)
+		} else if kept[i].mark < f.mark {
+			kept[i] = f
+		}
+	}
+	return slices.Delete(fences, len(kept), len(fences))
 }
 
 // finished reports whether a use can be forgotten. An error counts as "not yet": it comes up again after the free.

@@ -95,7 +95,7 @@ func (e *engine) usedByGraphs() bool {
 	if e.private == nil {
 		return false
 	}
-	if len(e.private.graphs.Graphs()) > 0 {
+	if e.private.graphs.Active() {
 		return true
 	}
 	if e.private.anyCaptured {
