@@ -24,7 +24,8 @@ const (
 // Prices is the price list. A call that it lacks is free, and no price depends on the bytes.
 var Prices = []Price{
 	{sim.CallNewPage, "cuMemCreate", 10 * time.Microsecond, "H100", pagingSource},
-	{sim.CallMap, "cuMemMap", 77 * time.Microsecond, "H100", pagingSource + "; it is that of cuMemSetAccess"},
+	{sim.CallMap, "cuMemMap", 77 * time.Microsecond, "H100",
+		pagingSource + "; the time of the cuMemSetAccess that follows"},
 	{sim.CallUnmap, "cuMemUnmap", 36 * time.Microsecond, "H100", pagingSource},
 	{sim.CallReleasePage, "cuMemRelease", 36 * time.Microsecond, "H100", pagingSource},
 	{sim.CallAlloc, "cudaMalloc", 87 * time.Microsecond, "H100", "derived: cuMemCreate and cuMemMap"},
