@@ -7,6 +7,8 @@ import (
 	"fmt"
 	"log/slog"
 	"sync"
+	"sync/atomic"
+	"time"
 
 	"github.com/gpumr/gpumr/internal/units"
 	"github.com/gpumr/gpumr/mr"
@@ -19,6 +21,13 @@ type AsyncOptions struct {
 	InitialSize int
 	// MaxIdle is how many idle bytes the driver keeps when anything synchronizes. 0 means all.
 	MaxIdle int
+	// SoftLimit is a size beyond which idle memory is given back whenever the resource grows.
+	SoftLimit int
+	// Headroom is how much of the device to leave free for others. A request that is sure to take it is refused. The
+	// driver may still grow into it, by its own rounding or while other streams' frees are queued.
+	Headroom int
+	// IdleTimeout gives back memory that has not been needed for this long. That takes a goroutine, until Close.
+	IdleTimeout time.Duration
 	// Shared uses the device's default pool, with the settings that others gave it, in place of a pool of our own.
 	Shared bool
 	// Logger gets the warning if the driver has no pools. Nil means [slog.Default].
@@ -31,29 +40,45 @@ type Async struct {
 	plain mr.MemoryResource[Ptr]
 	pool  *driverPool // nil if the driver has none
 
+	headroom      int
+	softLimit     atomic.Int64
+	stopIdleTimer func() // nil without an idle timeout
+
 	blocks mr.BlockTable[Ptr, driver.Addr] // each with its address before alignment
-	held   mr.FenceQueue[driver.Addr]      // freed on a stream that could not take the free: a capturing or closed one
+	held   mr.FenceQueue[heldBlock]        // freed on a stream that could not take the free: a capturing or closed one
+
+	reading sync.Mutex // keeps the answers about the pool's size in order; taken before mu
 
 	mu     sync.Mutex // guards the fields below
 	open   bool
-	users  int      // blocks that have not gone back to the pool, and calls that use it outside the lock
-	unseen mr.Uses  // frees on volatile streams, which the device does not wait for
-	queued bool     // frees have been queued since the last wait
-	stats  mr.Stats // what the table does not count
+	users  int     // blocks that have not gone back to the pool, and calls that use it outside the lock
+	unseen mr.Uses // frees on volatile streams, which the device does not wait for
+	queued bool    // frees have been queued since the last wait
+	stats  mr.Stats
+	pooled pooledSums
+	active activeSums
 }
 
 // NewAsync returns a resource over the driver's pool. Where there is none, it warns once and acts as [New] does.
 // HIP's pool has known faults, which is why nothing uses it unasked.
 func NewAsync(dev *mr.Device, opts AsyncOptions) (*Async, error) {
-	if opts.InitialSize < 0 || opts.MaxIdle < 0 {
-		return nil, fmt.Errorf("%w: InitialSize and MaxIdle cannot be negative", mr.ErrInvalidLayout)
+	if min(opts.InitialSize, opts.MaxIdle, opts.SoftLimit, opts.Headroom) < 0 || opts.IdleTimeout < 0 {
+		return nil, fmt.Errorf("%w: an option of the async resource is negative", mr.ErrInvalidLayout)
 	}
-	a := &Async{plain: New(dev), open: true}
-	var err error
+	a := &Async{plain: New(dev), open: true, headroom: opts.Headroom}
+	a.softLimit.Store(int64(opts.SoftLimit))
+	err := a.makeRoom(opts.InitialSize, true)
+	if err != nil {
+		return nil, err
+	}
 	if a.pool, err = newDriverPool(dev, opts); errors.Is(err, mr.ErrUnsupported) {
 		cmp.Or(opts.Logger, slog.Default()).Warn("no stream-ordered pool; using plain allocation", "device", dev.String())
 	} else if err != nil {
 		return nil, err
+	}
+	a.readReserved()
+	if a.pool != nil && opts.IdleTimeout > 0 {
+		a.stopIdleTimer = a.startIdleTimer(opts.IdleTimeout)
 	}
 	return a, nil
 }
@@ -69,62 +94,105 @@ func (a *Async) Allocate(l mr.Layout, s *mr.Stream) (Ptr, error) {
 		return 0, errAsyncClosed
 	}
 	defer a.leave()
+	allocate := a.allocatePooled
 	if a.pool == nil || s == nil {
-		p, err := a.plain.Allocate(l, s)
-		return p, a.explain(err)
+		allocate = a.allocatePlain
 	}
+	p, err := allocate(l, s)
+	return p, a.explain(err)
+}
+
+func (a *Async) allocatePlain(l mr.Layout, s *mr.Stream) (Ptr, error) {
+	a.catchUp()
+	if err := a.makeRoom(paddedSize(l), false); err != nil {
+		return 0, err
+	}
+	p, err := a.plain.Allocate(l, s)
+	a.readReserved() // the driver may have taken the memory from its pool
+	if err == nil {
+		a.countPlain(l, (*mr.Gauge).Add)
+	}
+	return p, err
+}
+
+func (a *Async) allocatePooled(l mr.Layout, s *mr.Stream) (Ptr, error) {
 	if err := errors.Join(a.pool.dev.Accepts(mr.DeviceMemory, s), a.freeHeld(false)); err != nil {
 		return 0, err
 	}
+	size := pooledSize(l)
+	if err := a.makeRoom(size, true); err != nil {
+		return 0, err
+	}
+	ask := a.mustAskAfter(size)
 	var base driver.Addr
 	err := s.Enqueue(func(on driver.Stream) (err error) {
-		base, err = a.pool.AllocAsync(a.pool.handle, l.Size+max(0, l.Alignment()-mr.DefaultAlign), on)
+		base, err = a.pool.AllocAsync(a.pool.handle, paddedSize(l), on)
 		return err
 	})
+	grew := (ask || err != nil) && a.readReserved() > 0
 	if errors.Is(err, mr.ErrOutOfMemory) {
-		a.update(func() { a.stats.Failures++ })
-		return 0, a.explain(a.pool.dev.Refusal(l.Size, err))
+		return 0, a.pool.dev.Refusal(l.Size, err)
 	} else if err != nil {
 		return 0, err
 	}
 	p := Ptr(units.RoundUp(base, l.Alignment()))
 	a.update(func() {
 		a.users++
-		a.stats.Allocated.Add(units.RoundUp(l.Size, mr.DefaultAlign))
+		a.countBlock(l, size, (*mr.Gauge).Add)
+		a.pooled.allocated += size
+		a.pooled.recentPeak = max(a.pooled.recentPeak, a.pooled.allocated)
 	})
 	a.blocks.Add(p, l, base)
+	if grew {
+		a.afterGrowth()
+	}
 	return p, nil
 }
 
-// explain adds to a refusal the wait for queued frees, after which the driver can give their memory back.
+// explain counts a refusal, and adds the figures and the wait for queued frees, after which the driver can give their
+// memory back.
 func (a *Async) explain(err error) error {
 	refusal, ok := errors.AsType[*mr.OutOfMemoryError](err)
 	if !ok {
 		return err
 	}
+	amended, now := *refusal, a.figures()
+	amended.Live, amended.Cached, amended.Pending = now.Live.Current, now.Cached, now.Pending
+	amended.NoteReserved(now.Reserved.Current)
+	for b, f := range a.held.All() {
+		amended.NotePending(f, b.size)
+	}
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	if !a.queued && a.held.Waiter() == nil {
-		return err
+	a.stats.Failures++
+	if a.queued || a.held.Waiter() != nil {
+		amended.Wait = func(ctx context.Context) error {
+			a.update(func() { a.stats.Retries++ })
+			return a.Trim(ctx, 0)
+		}
 	}
-	amended := *refusal
-	amended.Wait = func(ctx context.Context) error { return a.Trim(ctx, 0) }
 	return &amended
 }
 
 // Deallocate implements [mr.MemoryResource]. It does not wait, except for a block that is a plain allocation.
 func (a *Async) Deallocate(p Ptr, l mr.Layout, s *mr.Stream) error {
 	if _, _, ours := a.blocks.Lookup(p); !ours {
-		return a.plain.Deallocate(p, l, s)
+		err := a.plain.Deallocate(p, l, s)
+		if err == nil && p != 0 {
+			a.countPlain(l, (*mr.Gauge).Remove)
+		}
+		return err
 	}
-	err := a.blocks.Free(p, l, func(base driver.Addr, _ mr.Uses) error { return a.free(base, s) })
+	size := pooledSize(l)
+	err := a.blocks.Free(p, l, func(base driver.Addr, _ mr.Uses) error { return a.free(heldBlock{base, size}, s) })
 	if err != nil {
 		return err
 	}
 	var open bool
 	a.update(func() {
 		open, a.queued = a.open, true
-		a.stats.Allocated.Remove(units.RoundUp(l.Size, mr.DefaultAlign))
+		a.countBlock(l, size, (*mr.Gauge).Remove)
+		a.pooled.allocated -= size
 	})
 	if !open && a.held.Len() > 0 { // no later call will come
 		_ = a.Trim(context.Background(), 0) // the free is done; if this fails, so will the next Close
@@ -135,6 +203,9 @@ func (a *Async) Deallocate(p Ptr, l mr.Layout, s *mr.Stream) error {
 // Close waits for queued work and gives the pool back. Live blocks are reported, and can still be freed.
 // So is a block that an open graph holds, for which Close can be called again.
 func (a *Async) Close() error {
+	if a.stopIdleTimer != nil {
+		a.stopIdleTimer()
+	}
 	var wasOpen bool
 	a.update(func() { wasOpen, a.open = a.open, false })
 	err := a.Trim(context.Background(), 0)
@@ -167,6 +238,9 @@ func (a *Async) leave() {
 	}
 	a.mu.Unlock()
 	if last {
+		a.reading.Lock()
+		a.noteReserved(0)
+		a.reading.Unlock()
 		_ = a.pool.dev.Undo(a.pool.undo.Run) // the caller's own work is done, and it could not try again
 	}
 }

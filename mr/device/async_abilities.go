@@ -31,27 +31,3 @@ func (a *Async) Lookup(p Ptr) (mr.Block[Ptr], bool) {
 func (a *Async) Properties() mr.Properties {
 	return mr.Properties{FreeWaits: mr.PropertiesOf(a.plain).FreeWaits, ReusesInStreamOrder: a.pool != nil}
 }
-
-// Stats implements [mr.StatsReporter]. Reserved is asked of the driver now, so its peak is the most that Stats has
-// seen.
-func (a *Async) Stats() mr.Stats {
-	reserved := 0
-	if a.pool != nil && a.enter(false) {
-		reserved, _ = a.pool.PoolReserved(a.pool.handle) // 0 stands for unknown
-		defer a.leave()
-	}
-	plain, _ := mr.StatsOf(a.plain)
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	a.stats.Reserved.Add(max(0, reserved-a.stats.Reserved.Current))
-	a.stats.Reserved.Remove(a.stats.Reserved.Current - reserved)
-	a.stats.Cached = max(0, reserved-a.stats.Allocated.Current)
-	return a.stats.Plus(a.blocks.Stats()).Plus(plain)
-}
-
-// ResetStats implements [mr.StatsResetter].
-func (a *Async) ResetStats(which mr.Reset) {
-	mr.ResetStats(a.plain, which)
-	a.blocks.ResetStats(which)
-	a.update(func() { a.stats.Reset(which) })
-}

@@ -12,16 +12,16 @@ import (
 )
 
 // free gives a block to the driver behind the work on s, or else holds it until that work is done.
-func (a *Async) free(base driver.Addr, s *mr.Stream) error {
+func (a *Async) free(b heldBlock, s *mr.Stream) error {
 	if err := a.pool.dev.Accepts(mr.DeviceMemory, s); err != nil {
 		return err
 	}
 	if s == nil {
-		return a.freeIdle(base)
+		return a.freeIdle(b.base)
 	}
 	err := s.Ready() // first, so that a stand-in makes no stream
 	if err == nil {
-		err = s.Enqueue(func(on driver.Stream) error { return a.pool.FreeAsync(base, on) })
+		err = s.Enqueue(func(on driver.Stream) error { return a.pool.FreeAsync(b.base, on) })
 	}
 	if err == nil {
 		if s.Volatile() {
@@ -34,7 +34,8 @@ func (a *Async) free(base driver.Addr, s *mr.Stream) error {
 	}
 	f, err := s.ReuseFence()
 	if err == nil {
-		a.held.Add(f, base)
+		a.countHeld(1, b.size)
+		a.held.Add(f, b)
 	}
 	return err
 }
@@ -50,16 +51,18 @@ func (a *Async) freeIdle(base driver.Addr) error {
 
 // freeHeld frees the held blocks that a sweep finds to be idle.
 func (a *Async) freeHeld(thorough bool) (err error) {
-	var idle []driver.Addr
-	if found := func(base driver.Addr) { idle = append(idle, base) }; thorough {
+	var idle []heldBlock
+	if found := func(b heldBlock) { idle = append(idle, b) }; thorough {
 		err = a.held.SweepAll(found)
 	} else {
 		err = a.held.Sweep(found)
 	}
-	for _, base := range idle {
-		if failure := a.pool.dev.Housekeep(func() error { return a.freeIdle(base) }); failure != nil {
-			a.held.Add(mr.Fence{}, base)
+	for _, b := range idle {
+		if failure := a.pool.dev.Housekeep(func() error { return a.freeIdle(b.base) }); failure != nil {
+			a.held.Add(mr.Fence{}, b)
 			err = cmp.Or(err, failure)
+		} else {
+			a.countHeld(-1, -b.size)
 		}
 	}
 	return err
@@ -71,10 +74,17 @@ func (a *Async) Trim(ctx context.Context, keep int) error {
 		return nil
 	}
 	defer a.leave()
-	a.update(func() { a.queued = false })
+	a.update(func() {
+		if a.queued {
+			a.stats.HostWaits++
+		}
+		a.queued = false
+	})
 	err := a.awaitFrees(ctx)
 	if err == nil {
+		a.catchUp()
 		err = errors.Join(a.freeHeld(true), a.pool.flush(), a.pool.TrimPool(a.pool.handle, keep))
+		a.readReserved()
 	}
 	if err != nil {
 		a.update(func() { a.queued = true })

@@ -17,9 +17,11 @@ type driverPool struct {
 	driver.AsyncAllocator
 	dev       *mr.Device
 	handle    driver.Pool
-	idle      driver.Stream // carries only frees of blocks that nothing uses
-	undo      undo.Steps    // destroys it
-	destroyed bool          // guarded by Async.mu
+	idle      driver.Stream         // carries only frees of blocks that nothing uses
+	peaks     driver.PoolPeakReader // nil if the driver keeps none, or others share the pool and may read its peak
+	shrinks   bool                  // the driver may give back idle memory whenever anything synchronizes
+	undo      undo.Steps            // destroys it
+	destroyed bool                  // guarded by Async.mu
 }
 
 func newDriverPool(dev *mr.Device, opts AsyncOptions) (_ *driverPool, err error) {
@@ -27,7 +29,7 @@ func newDriverPool(dev *mr.Device, opts AsyncOptions) (_ *driverPool, err error)
 	if err != nil {
 		return nil, err
 	}
-	p := &driverPool{dev: dev}
+	p := &driverPool{dev: dev, shrinks: opts.Shared || opts.MaxIdle > 0}
 	p.undo.Add(release)
 	defer func() {
 		if err != nil {
@@ -42,6 +44,7 @@ func newDriverPool(dev *mr.Device, opts AsyncOptions) (_ *driverPool, err error)
 		p.handle, err = p.DefaultPool()
 	} else if p.handle, err = p.NewPool(cmp.Or(opts.MaxIdle, math.MaxInt)); err == nil {
 		p.undo.Add(func() error { return p.DestroyPool(p.handle) })
+		p.peaks, _ = dev.Driver().(driver.PoolPeakReader)
 	}
 	if err != nil {
 		return nil, err

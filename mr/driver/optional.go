@@ -93,6 +93,12 @@ type AsyncAllocator interface {
 	PoolReserved(p Pool) (int, error)
 }
 
+// A PoolPeakReader is an [AsyncAllocator] that keeps the peak size of its pools.
+type PoolPeakReader interface {
+	// TakePoolPeak returns the most bytes that the pool has held since the last call.
+	TakePoolPeak(p Pool) (int, error)
+}
+
 // Page is the handle of a piece of physical memory, which is mapped whole or not at all.
 type Page uintptr
 

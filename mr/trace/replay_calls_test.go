@@ -26,7 +26,7 @@ func TestReplayNamesTheResourcesDriverCallsAndNotItsOwn(t *testing.T) {
 		require.NoError(t, err)
 		require.NoError(t, async.Close())
 
-		require.Equal(t, map[string]int{"AllocAsync": 3, "FreeAsync": 2}, result.ColdCalls)
+		require.Equal(t, map[string]int{"AllocAsync": 3, "FreeAsync": 2, "PoolReserved": 3}, result.ColdCalls)
 		require.Equal(t, map[string]int{"AllocAsync": 9, "FreeAsync": 6}, result.WarmCalls)
 		require.Equal(t, 1.0, result.DriverCallsPerOp)
 		for _, own := range []sim.Call{sim.CallNewStream, sim.CallWait} {

@@ -33,6 +33,7 @@ const (
 
 	poolReleaseThreshold = 4
 	poolReservedNow      = 5
+	poolReservedPeak     = 6
 
 	captureRelaxed = 2
 	captureNone    = 0

@@ -176,6 +176,7 @@ var numbers = map[string]uintptr{
 	"CU_MEM_ALLOC_GRANULARITY_MINIMUM":         granularityMinimum,
 	"CU_MEMPOOL_ATTR_RELEASE_THRESHOLD":        poolReleaseThreshold,
 	"CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT":     poolReservedNow,
+	"CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH":        poolReservedPeak,
 	"CU_STREAM_CAPTURE_MODE_RELAXED":           captureRelaxed,
 	"CU_STREAM_CAPTURE_STATUS_NONE":            captureNone,
 	"CU_POINTER_ATTRIBUTE_MEMORY_TYPE":         pointerMemoryType,

@@ -69,3 +69,15 @@ func (d *Device) PoolReserved(p driver.Pool) (int, error) {
 		return int(reserved), err
 	})
 }
+
+// TakePoolPeak implements [driver.PoolPeakReader].
+func (d *Device) TakePoolPeak(p driver.Pool) (int, error) {
+	return ask(d, func(t *thread) (int, error) {
+		peak, err := t.result(t.call(poolGet, uintptr(p), poolReservedPeak, t.out(0)))
+		if err != nil {
+			return 0, err
+		}
+		t.results[0] = 0 // the only value that the drivers accept, which restarts the peak
+		return int(peak), t.call(poolSet, uintptr(p), poolReservedPeak, address(&t.results[0]))
+	})
+}
