@@ -33,6 +33,12 @@ const (
 	AllocateFailed
 	FreeFailed // takes back the Freed record that has the same address and time
 	Annotated
+
+	// A [SegmentChange] of the pool below, for the sinks that ask for those.
+	SegmentAllocated
+	SegmentFreed
+	SegmentMapped
+	SegmentUnmapped
 )
 
 // String returns the action as logs spell it.
@@ -48,6 +54,14 @@ func (a Action) String() string {
 		return "free failure"
 	case Annotated:
 		return "annotate"
+	case SegmentAllocated:
+		return "segment allocate"
+	case SegmentFreed:
+		return "segment free"
+	case SegmentMapped:
+		return "segment map"
+	case SegmentUnmapped:
+		return "segment unmap"
 	}
 	return fmt.Sprintf("Action(%d)", uint8(a))
 }

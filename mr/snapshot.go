@@ -1,11 +1,28 @@
 package mr
 
-import "github.com/gpumr/gpumr/mr/driver"
+import (
+	"time"
+
+	"github.com/gpumr/gpumr/mr/driver"
+)
 
 // A Snapshot is the state of a resource, and the history that led to it. Package trace writes it to a file.
 type Snapshot struct {
 	Segments []Segment
-	Records  []Record // oldest first
+	Records  []Record   // oldest first, for each device
+	Settings []Settings // of each caching allocator, if the snapshot is one of theirs
+}
+
+// Settings are those of a device's caching allocator at the time of a [Snapshot]. A limit that is 0 is off.
+type Settings struct {
+	Device  int
+	Backing string // "pages", "chunks" or "async"
+	Caching bool
+	Text    string // as given in the options and the environment, in the grammar of PYTORCH_CUDA_ALLOC_CONF
+
+	MemoryFraction, CollectionThreshold        float64
+	MaxSize, SoftLimit, Headroom, MaxSplitSize int // the first two with the fraction and the threshold applied
+	IdleTimeout                                time.Duration
 }
 
 // A Segment is a chunk from an upstream, or a run of mapped pages.
@@ -48,6 +65,19 @@ type SegmentChange struct {
 	Size  int
 	Added bool
 	Paged bool // it is a mapping of pages, not a chunk
+}
+
+// Action returns the action of the change's [Record].
+func (c SegmentChange) Action() Action {
+	switch {
+	case c.Paged && c.Added:
+		return SegmentMapped
+	case c.Paged:
+		return SegmentUnmapped
+	case c.Added:
+		return SegmentAllocated
+	}
+	return SegmentFreed
 }
 
 // A SegmentWatcher is a resource that reports changes to its segments.

@@ -14,7 +14,7 @@ func Log[P mr.Pointer](r mr.MemoryResource[P], logger *slog.Logger) mr.MemoryRes
 	return Observe(r, LogSink(logger))
 }
 
-// LogSink returns a sink that logs allocations and frees at [slog.LevelDebug], annotations at [slog.LevelInfo], and
+// LogSink returns a sink that logs blocks and segments at [slog.LevelDebug], annotations at [slog.LevelInfo], and
 // failures, with their cause, at [slog.LevelWarn]. A level that is off costs no Go allocation.
 // A nil logger means [slog.Default].
 func LogSink(logger *slog.Logger) Sink {
@@ -28,12 +28,12 @@ type logSink struct{ handler slog.Handler }
 
 func logLevel(a mr.Action) slog.Level {
 	switch a {
-	case mr.Allocated, mr.Freed:
-		return slog.LevelDebug
+	case mr.AllocateFailed, mr.FreeFailed:
+		return slog.LevelWarn
 	case mr.Annotated:
 		return slog.LevelInfo
 	}
-	return slog.LevelWarn
+	return slog.LevelDebug
 }
 
 func (l *logSink) Wants(a mr.Action, _ driver.Addr, _ int) Detail {

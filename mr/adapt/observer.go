@@ -26,6 +26,7 @@ type observerState struct {
 	kind     mr.Kind
 	device   int
 	owned    bool // an owner below may end the blocks
+	refusals atomic.Int64
 
 	mu     sync.Mutex // guards labels, and orders changes to attached
 	labels map[mr.StreamID][]*string
@@ -59,6 +60,43 @@ func (o *Observer[P]) Attach(sink Sink) (detach func()) {
 	return func() {
 		o.edit(func(list []*attachment) []*attachment { return without(list, added) })
 	}
+}
+
+// AttachWithSegments is Attach for a sink that also wants the changes to the segments of the pool below, as records of
+// [mr.SegmentAllocated] and the like. They are the whole pool's, whoever caused them. A segment's record comes before
+// those of its blocks, and that of its end comes after them.
+func (o *Observer[P]) AttachWithSegments(sink Sink) (detach func()) {
+	if sink == nil {
+		return func() {}
+	}
+	only := []*attachment{{sink}}
+	stopSegments := mr.WatchSegments(o.upstream, func(c mr.SegmentChange) {
+		o.report(only, event[P]{action: c.Action(), ptr: P(c.Addr), layout: mr.Layout{Size: c.Size}}, time.Time{})
+	})
+	stopBlocks := o.Attach(sink)
+	return func() {
+		stopBlocks()
+		stopSegments()
+	}
+}
+
+// Refusals returns how many requests have been refused for lack of memory that waiting could not cure. They are the
+// ones that [OnOutOfMemory] hears of, but they are counted with no sink attached too.
+func (o *Observer[P]) Refusals() int { return int(o.refusals.Load()) }
+
+// ResetStats implements [mr.StatsResetter].
+func (o *Observer[P]) ResetStats(which mr.Reset) {
+	if which&mr.Totals != 0 {
+		o.refusals.Store(0)
+	}
+}
+
+// countRefusal counts err if it is a final refusal, and returns it.
+func (a *observerState) countRefusal(err error) error {
+	if refusal, ok := refusalIn(err, mr.Layout{}); ok && refusal.Wait == nil {
+		a.refusals.Add(1)
+	}
+	return err
 }
 
 // SinkOf returns the first sink of type T, such as *History, that is attached to an observer from r downwards.
@@ -113,15 +151,22 @@ func (o *Observer[P]) IsEqual(other mr.MemoryResource[P]) bool {
 
 // Allocate implements [mr.MemoryResource].
 func (o *Observer[P]) Allocate(l mr.Layout, s *mr.Stream) (P, error) {
-	if o.attached.Load() == nil && !o.owned {
-		return o.upstream.Allocate(l, s)
+	if o.attached.Load() != nil || o.owned {
+		return o.allocate(l, s)
 	}
-	return o.allocate(l, s)
+	p, err := o.upstream.Allocate(l, s)
+	if err != nil {
+		return 0, o.countRefusal(err)
+	}
+	return p, nil
 }
 
 func (o *Observer[P]) allocate(l mr.Layout, s *mr.Stream) (P, error) {
 	ticket := ticketIf(o.owned, o.upstream)
 	p, err := o.upstream.Allocate(l, s)
+	if err != nil {
+		err = o.countRefusal(err)
+	}
 	switch sinks := o.sinks(); {
 	case sinks == nil:
 	case err != nil:
@@ -173,8 +218,8 @@ type event[P mr.Pointer] struct {
 	err    error
 }
 
-// firstWanting returns the first sink that wants an event, and how much it wants. A profile wants few, so the calls that
-// succeed ask this before they build anything.
+// firstWanting returns the first sink that wants an event, and how much it wants. A profile wants few, so the calls
+// that succeed ask this before they build anything.
 func firstWanting(sinks []*attachment, a mr.Action, addr driver.Addr, size int) (int, Detail) {
 	for i, sink := range sinks {
 		if detail := sink.Wants(a, addr, size); detail != NoRecord {

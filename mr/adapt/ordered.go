@@ -28,6 +28,8 @@ type Ordered[P mr.Pointer] struct {
 	recorded  atomic.Int64  // the blocks in live and putOff, so that a call with none takes no lock
 	given     atomic.Uint64 // counts the frees that were put off and have reached the upstream
 	inFlight  atomic.Int64  // those that are on their way there
+	rounded   atomic.Int64  // the bytes in putOff, as a pool would round them
+	hostWaits atomic.Int64
 
 	live    liveBlocks[P, struct{}]
 	putOff  mr.BlockTable[P, struct{}] // freed here, but not yet upstream
@@ -201,16 +203,28 @@ func (o *Ordered[P]) Lookup(p P) (mr.Block[P], bool) {
 func (o *Ordered[P]) Stats() mr.Stats {
 	_ = o.collect(true, o.hidesWait != mr.WaitsForDevice) // Trim and Close report it
 	stats, known := mr.StatsOf(o.upstream)
+	stats.HostWaits += int(o.hostWaits.Load())
 	putOff := o.putOff.Stats()
 	if !known {
 		stats.Blocks.Current, stats.Pending = o.live.table.Stats().Blocks.Current, putOff.Live.Current
 		stats.Live.Current = max(0, int(o.liveBytes.Load()))
 		return stats
 	}
-	bytes := min(putOff.Live.Current, stats.Live.Current, stats.Allocated.Current) // a free may be landing just now
-	stats.Blocks.Remove(min(putOff.Blocks.Current, stats.Blocks.Current))
+	stats.Blocks.Remove(min(putOff.Blocks.Current, stats.Blocks.Current)) // a free may be landing just now
 	stats.Live.Remove(min(putOff.Live.Current, stats.Live.Current))
+	// The upstream may round less than a pool does, or more.
+	bytes := max(0, stats.Allocated.Current-stats.Live.Current)
+	if stats.Blocks.Current > 0 || putOff.Blocks.Current == 0 {
+		bytes = min(bytes, int(o.rounded.Load()))
+	}
 	stats.Allocated.Remove(bytes)
 	stats.Pending += bytes
 	return stats
+}
+
+// ResetStats implements [mr.StatsResetter].
+func (o *Ordered[P]) ResetStats(which mr.Reset) {
+	if which&mr.Totals != 0 {
+		o.hostWaits.Store(0)
+	}
 }

@@ -27,6 +27,7 @@ func (o *Ordered[P]) putOffFree(block mr.Block[P], s *mr.Stream) error {
 	f, err := fenceBehind(s, below)
 	if err == nil {
 		o.putOff.Add(block.Ptr, block.Layout, struct{}{})
+		o.rounded.Add(int64(units.RoundUp(block.Layout.Size, mr.DefaultAlign)))
 		o.waiting.Add(f, block)
 	}
 	return err
@@ -109,6 +110,7 @@ func (o *Ordered[P]) giveBack(b mr.Block[P]) error {
 		return o.dev.Housekeep(func() error { return o.upstream.Deallocate(b.Ptr, b.Layout, nil) })
 	})
 	if err == nil {
+		o.rounded.Add(-int64(units.RoundUp(b.Layout.Size, mr.DefaultAlign)))
 		o.given.Add(1)
 		o.recorded.Add(-1)
 	}
@@ -117,6 +119,9 @@ func (o *Ordered[P]) giveBack(b mr.Block[P]) error {
 
 // drain waits and collects until enough says so, or the frees from before the call have all been carried out.
 func (o *Ordered[P]) drain(ctx context.Context, enough func() bool) error {
+	if o.waiting.Len() > 0 && !enough() {
+		o.hostWaits.Add(1)
+	}
 	for earlier := o.waiting.Fence(); ; {
 		last, _ := earlier.Done() // the collection meets the same error
 		wait := o.waiting.Waiter()
@@ -166,6 +171,10 @@ func (o *Ordered[P]) explain(err error, given uint64) error {
 	amended.Live, amended.Pending = max(0, refusal.Live-pending), refusal.Pending+pending
 	if tooLarge := refusal.Limit > 0 && refusal.Requested > refusal.Limit; helps && !tooLarge {
 		amended.Wait = waitForEither(refusal.Wait, func(ctx context.Context) error { return o.drain(ctx, progress) })
+	} else {
+		for b, f := range o.waiting.All() {
+			amended.NotePending(f, b.Layout.Size)
+		}
 	}
 	return &amended
 }

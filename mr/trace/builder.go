@@ -237,4 +237,7 @@ func (b *builder) makeRoomForPreexisting(n int) {
 	for i := range t.segmentChanges {
 		t.segmentChanges[i].event += n
 	}
+	for i := range t.annotations {
+		t.annotations[i].event += n
+	}
 }

@@ -237,6 +237,11 @@ func (s *snapshotReader) playSegment(dict pickle.Value, pendingIsFree bool) (inH
 		small:      f.doc.Get(dict, key("segment_type")) == key("small"),
 		expandable: f.doc.Get(dict, key("is_expandable")) == pickle.True,
 	}
+	if id := f.doc.Get(dict, key("segment_pool_id")); id.IsList() && len(f.doc.Items(id)) == len(seg.pool) {
+		for i, part := range f.doc.Items(id) {
+			seg.pool[i], _ = f.doc.Int(part)
+		}
+	}
 	s.t.segments = append(s.t.segments, seg)
 	next := seg.addr
 	for _, block := range f.list(dict, key("blocks")) {

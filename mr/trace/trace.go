@@ -13,6 +13,8 @@ import (
 	"fmt"
 	"math"
 	"time"
+
+	"github.com/gpumr/gpumr/mr"
 )
 
 // A Trace is the history of one device's memory. Treat it as read-only; it is then safe for concurrent use.
@@ -42,6 +44,8 @@ type Trace struct {
 
 	segments       []segment       // at the end, by address
 	segmentChanges []segmentChange // oldest first
+	annotations    []annotation    // oldest first
+	settings       *mr.Settings    // of the recorded allocator, if it was a running one
 }
 
 // Format names a kind of file.
@@ -156,7 +160,8 @@ func (s span) end() uint64 { return s.addr + uint64(s.size) }
 // A segment is memory that the recorded allocator held from the driver.
 type segment struct {
 	span
-	stream     uint64 // a handle, since Trace.Streams lists only the streams of events
+	stream     uint64   // a handle, since Trace.Streams lists only the streams of events
+	pool       [2]int64 // PyTorch's name for the private pool that owns it, or zero
 	stack      int32
 	small      bool
 	expandable bool
@@ -168,6 +173,13 @@ type segmentChange struct {
 	event   int
 	time    time.Duration
 	release bool
+}
+
+// An annotation is a note that the program made just before an event.
+type annotation struct {
+	text  string
+	event int
+	time  time.Duration
 }
 
 // maxLive bounds the sum of live sizes, so that sums, also rounded ones, cannot overflow.

@@ -17,16 +17,18 @@ func (t *Trace) Write(ctx context.Context, w io.Writer, format Format) error {
 		return err
 	}
 	if w == nil {
-		return errors.New("the writer is nil")
+		return errNilWriter
 	}
 	switch format {
 	case RMMLog:
 		return t.writeRMMLog(ctx, w)
 	case PyTorchSnapshot:
-		return t.writeSnapshot(ctx, w)
+		return writeSnapshot(ctx, w, t)
 	}
 	return fmt.Errorf("cannot write the format %q, only %q and %q", format, RMMLog, PyTorchSnapshot)
 }
+
+var errNilWriter = errors.New("the writer is nil")
 
 // handle returns the source's handle for an Event.Stream.
 func (t *Trace) handle(stream int32) uint64 {

@@ -5,67 +5,125 @@ import (
 	"context"
 	"fmt"
 	"io"
+	"maps"
+	"math"
+	"slices"
 	"time"
 
 	"github.com/gpumr/gpumr/internal/units"
+	"github.com/gpumr/gpumr/mr"
 	"github.com/gpumr/gpumr/mr/trace/internal/pickle"
 )
 
+// snapshotNote is the annotation that adapt.SnapshotOf leaves. PyTorch has an action for it.
+const snapshotNote = "snapshot"
+
+// WriteSnapshot writes a running program's snapshot as a [PyTorchSnapshot], with every device in the one file.
+func WriteSnapshot(ctx context.Context, w io.Writer, s mr.Snapshot) error {
+	if w == nil {
+		return errNilWriter
+	}
+	var start time.Time // the devices share a clock
+	for _, r := range s.Records {
+		if start.IsZero() || !r.Time.IsZero() && r.Time.Before(start) {
+			start = r.Time
+		}
+	}
+	var traces []*Trace
+	for _, device := range slices.Sorted(maps.Keys(activityByDevice(s))) {
+		t, err := fromSnapshot(s, ReadOptions{Device: &device}, start)
+		if err = cmp.Or(err, ctx.Err()); err != nil {
+			return err
+		}
+		traces = append(traces, t)
+	}
+	return writeSnapshot(ctx, w, traces...)
+}
+
+// A snapshotWriter writes one device's parts of a snapshot.
 type snapshotWriter struct {
 	*pickle.Encoder
-	t       *Trace
-	addrs   []uint64 // by event
-	changes []segmentChange
+	t        *Trace
+	addrs    []uint64 // by event
+	segments []segment
+	blocks   []placedBlock
+	changes  []segmentChange
+	madeUp   bool // the segments are there only for the viewer
 
 	frameRefs, stackRefs []pickle.Ref
 }
 
-func (t *Trace) writeSnapshot(ctx context.Context, out io.Writer) error {
+func newSnapshotWriter(out *pickle.Encoder, t *Trace) (*snapshotWriter, error) {
 	if t.Device < 0 || t.Device > maxDevice {
-		return fmt.Errorf("the trace's device is %d, outside 0 to %d", t.Device, maxDevice)
+		return nil, fmt.Errorf("the trace's device is %d, outside 0 to %d", t.Device, maxDevice)
 	}
 	addrs, own, err := t.addresses()
-	if err = cmp.Or(err, ctx.Err()); err != nil {
-		return err
+	if err != nil {
+		return nil, err
 	}
 	w := &snapshotWriter{
-		Encoder: pickle.NewEncoder(out), t: t, addrs: addrs, changes: t.segmentChanges,
+		Encoder: out, t: t, addrs: addrs, blocks: t.finalBlocks(addrs), changes: t.segmentChanges,
 		frameRefs: make([]pickle.Ref, len(t.Frames)), stackRefs: make([]pickle.Ref, max(len(t.Stacks), 1)),
 	}
-	segments, blocks := t.segments, t.finalBlocks(addrs)
-	if !own {
-		segments = nil
+	if own {
+		w.segments = t.segments
 	}
-	madeUp := !own || !t.segmentsHoldBlocks(blocks)
-	if madeUp {
-		segments, w.changes = t.coveringSegments(addrs, segments), nil
+	if w.madeUp = !own || !t.segmentsHoldBlocks(w.blocks); w.madeUp {
+		w.segments, w.changes = t.coveringSegments(addrs, w.segments), nil
 	}
-	w.Dict(func() {
-		w.Field("segments").List(func(next func()) {
-			for _, seg := range segments {
-				n := 0
-				for n < len(blocks) && blocks[n].addr < seg.end() {
-					n++
+	return w, nil
+}
+
+// writeSnapshot writes traces of different devices, in the order of those.
+func writeSnapshot(ctx context.Context, out io.Writer, traces ...*Trace) error {
+	file, madeUp := pickle.NewEncoder(out), false
+	var devices []*snapshotWriter
+	for _, t := range traces {
+		w, err := newSnapshotWriter(file, t)
+		if err = cmp.Or(err, ctx.Err()); err != nil {
+			return err
+		}
+		devices, madeUp = append(devices, w), madeUp || w.madeUp
+	}
+	file.Dict(func() {
+		file.Field("segments").List(func(next func()) {
+			for _, w := range devices {
+				w.finalSegments(next)
+			}
+		})
+		file.Field("device_traces").List(func(next func()) {
+			index := 0
+			for _, w := range devices {
+				for ; index < w.t.Device; index++ {
+					next()
+					file.List(func(func()) {})
 				}
 				next()
-				w.segment(seg, blocks[:n])
-				blocks = blocks[n:]
+				file.List(func(next func()) { w.history(ctx, next) })
+				index++
 			}
 		})
-		w.Field("device_traces").List(func(next func()) {
-			for range t.Device {
-				next()
-				w.List(func(func()) {})
-			}
-			next()
-			w.List(func(next func()) { w.history(ctx, next) })
-		})
-		w.Field(madeUpSegmentsKey).Bool(madeUp)
+		writeAnnotations(file, traces)
+		writeSettings(file, traces)
+		file.Field(madeUpSegmentsKey).Bool(madeUp)
 	})
 	if err := ctx.Err(); err != nil {
 		return err
 	}
-	return w.Close()
+	return file.Close()
+}
+
+func (w *snapshotWriter) finalSegments(next func()) {
+	blocks := w.blocks
+	for _, seg := range w.segments {
+		n := 0
+		for n < len(blocks) && blocks[n].addr < seg.end() {
+			n++
+		}
+		next()
+		w.segment(seg, blocks[:n])
+		blocks = blocks[n:]
+	}
 }
 
 // segment writes a segment, tiled by its live blocks and the gaps between them.
@@ -81,7 +139,7 @@ func (w *snapshotWriter) segment(seg segment, blocks []placedBlock) {
 		} else {
 			w.String("large")
 		}
-		w.Field("segment_pool_id").Pair(0, 0)
+		w.Field("segment_pool_id").Pair(seg.pool[0], seg.pool[1])
 		w.Field("is_expandable").Bool(seg.expandable)
 		w.frames(seg.stack)
 		w.Field("blocks").List(func(next func()) {
@@ -139,12 +197,21 @@ func (w *snapshotWriter) history(ctx context.Context, next func()) {
 			w.origin(e)
 		})
 	}
+	notes := w.t.annotations
+	snapshotsUntil := func(event int, at time.Duration) {
+		for ; len(notes) > 0 && notes[0].event <= event && notes[0].time < at; notes = notes[1:] {
+			if notes[0].text == snapshotNote {
+				entry("snapshot", span{}, 0, notes[0].time, &Event{})
+			}
+		}
+	}
 	for i := 0; ctx.Err() == nil; i++ {
 		for ; len(w.changes) > 0 && w.changes[0].event <= i; w.changes = w.changes[1:] {
 			c := &w.changes[0]
+			snapshotsUntil(i, c.time)
 			entry(c.action(), c.span, c.stream, c.time, &Event{Stack: c.stack})
 		}
-		if i == len(w.t.Events) {
+		if snapshotsUntil(i, math.MaxInt64); i == len(w.t.Events) {
 			return
 		}
 		e := &w.t.Events[i]

@@ -79,6 +79,11 @@ func (e *Encoder) Int(n int64) {
 	}
 }
 
+// Float writes a floating-point number.
+func (e *Encoder) Float(x float64) {
+	e.write(binary.BigEndian.AppendUint64(append(e.w.AvailableBuffer(), opBinFloat), math.Float64bits(x)))
+}
+
 // String writes a string, once however often it is used. Python accepts only valid UTF-8, so other bytes are replaced.
 func (e *Encoder) String(s string) {
 	ref := e.strings[s]
