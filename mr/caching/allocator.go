@@ -13,6 +13,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 	"sync"
 
 	"github.com/gpumr/gpumr/mr"
@@ -31,7 +32,10 @@ type Allocator[P mr.Pointer] struct {
 	dev        *mr.Device
 	properties mr.Properties
 
-	mu       sync.Mutex // guards fraction, and keeps the cache's cap in step with it
+	threshold    float64 // the share of the cap that is the soft limit, or 0
+	settingsText string
+
+	mu       sync.Mutex // guards fraction, and keeps the cache's limits in step with it
 	fraction float64
 }
 
@@ -53,7 +57,7 @@ func (c *config) forDevice(dev *mr.Device) (*Allocator[device.Ptr], error) {
 		return nil, err
 	}
 	a := compose(cache, c.Device, device.New(dev), c.neverOn)
-	a.fraction = c.fraction
+	a.fraction, a.threshold, a.settingsText = c.fraction, c.threshold, strings.Join(c.texts, ",")
 	return a, nil
 }
 
@@ -121,6 +125,7 @@ func (a *Allocator[P]) Caching() bool { return !a.cache.off.Load() }
 
 // SetMemoryFraction caps the bytes reserved at a share of the device's memory: 1 is no cap, and 0 allows nothing.
 // Lowering it stops growth, and frees nothing. The pool's MaxSize option, if it is lower, still holds.
+// A garbage collection threshold is a share of the cap, and moves with it.
 func (a *Allocator[P]) SetMemoryFraction(fraction float64) error {
 	if P(0).Kind() != mr.DeviceMemory {
 		return fmt.Errorf("%w: a memory fraction needs an allocator of device memory", mr.ErrUnsupported)
@@ -131,10 +136,13 @@ func (a *Allocator[P]) SetMemoryFraction(fraction float64) error {
 	}
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	if err = a.cache.setCap(size); err == nil {
-		a.fraction = fraction
+	if err = a.cache.setCap(size); err != nil {
+		return err
 	}
-	return err
+	if a.fraction = fraction; a.threshold == 0 {
+		return nil
+	}
+	return a.cache.setSoftLimit(softLimitOf(a.dev, a.threshold, size, 0))
 }
 
 // MemoryFraction returns the share of the device's memory that may be reserved.

@@ -40,7 +40,7 @@ const (
 	Automatic Backing = iota // pages where they are known to be safe
 	Pages                    // pages even where they are opt-in, as on HIP
 	Chunks                   // plain allocations
-	Async                    // the driver's own pool; of Options.Device, only InitialSize and MaxSize apply
+	Async                    // the driver's own pool; it ignores the options for rounding and chunks
 )
 
 // config is Options with the settings and the environment applied.
@@ -49,6 +49,7 @@ type config struct {
 	fraction  float64
 	threshold float64 // the share of the cap that is the pool's soft limit, or 0
 	neverOn   bool
+	texts     []string // the settings that were applied, in order
 }
 
 func configure(opts Options) (config, error) {
@@ -70,6 +71,9 @@ func (c *config) apply(source, text string) error {
 	s, err := allocconf.Parse(text)
 	if err != nil {
 		return fmt.Errorf("%s: %w", source, err)
+	}
+	if text = strings.Trim(text, ", \t\n"); text != "" {
+		c.texts = append(c.texts, text)
 	}
 	for _, key := range slices.Sorted(maps.Keys(s.Unneeded)) {
 		c.notice(key, s.Unneeded[key])

@@ -2,6 +2,7 @@ package caching
 
 import (
 	"cmp"
+	"fmt"
 	"slices"
 
 	"github.com/gpumr/gpumr/mr"
@@ -10,52 +11,69 @@ import (
 // Stats returns the allocator's figures, the largest free block among them. [mr.ResetStats] starts them afresh.
 func (a *Allocator[P]) Stats() mr.Stats { return a.streams.Stats() }
 
+// CacheInfo returns the size of the largest cached block, of any stream or private pool, or atLeast if that is more.
+// If atLeast is 0, the device's free memory takes its place. The result is a hint for sizing a workspace.
+func (a *Allocator[P]) CacheInfo(atLeast int) (largest int, err error) {
+	if atLeast < 0 {
+		return 0, fmt.Errorf("%w: the size %d is negative", mr.ErrInvalidLayout, atLeast)
+	}
+	if atLeast == 0 && P(0).Kind() == mr.DeviceMemory {
+		if atLeast, err = a.dev.FreeMemory(); err != nil {
+			return 0, err
+		}
+	}
+	s := a.Stats()
+	if largest = max(atLeast, s.LargestFree); a.cache.pool == nil {
+		largest = max(largest, s.Cached) // the driver tells no sizes, but it can map its idle pages anew
+	}
+	for _, private := range a.cache.privatePools() {
+		largest = max(largest, private.Stats.LargestFree)
+	}
+	return largest, nil
+}
+
 // TorchStats returns the figures under the keys of torch.cuda.memory_stats, such as "reserved_bytes.all.peak".
 // Keys with no meaning here are left out, such as those of the small and large pools: there is only one.
 // It walks every block.
 func (a *Allocator[P]) TorchStats() map[string]int {
 	// Below the layer that puts off the free of a block used on other streams, that block is still live: it is active.
-	s, active := a.Stats(), a.cache.stats()
-	pending, stranded := countSpans(mr.SegmentsOf(a))
+	s, below := a.Stats(), a.cache.figures()
+	taken, given := a.cache.driverCalls(s)
 	view := map[string]int{
-		"inactive_split.all.current":       stranded,
+		"inactive_split.all.current":       countStranded(mr.SegmentsOf(a)),
 		"inactive_split_bytes.all.current": s.Fragmented,
 		"max_split_size":                   cmp.Or(a.cache.opts.MaxSplitSize, -1),
 		"num_alloc_retries":                s.Retries,
-		"num_ooms":                         s.Failures,
+		"num_ooms":                         a.observer.Refusals(),
 		"num_oom_rejections":               int(a.cache.rejections.Load()),
 		"num_sync_all_streams":             s.HostWaits,
-		"num_device_alloc":                 s.Segments.Added,
-		"num_device_free":                  s.Segments.Removed,
+		"num_device_alloc":                 taken,
+		"num_device_free":                  given,
 	}
-	for name, g := range map[string]mr.Gauge{
-		"allocation": s.Blocks, "allocated_bytes": s.Allocated, "requested_bytes": active.Live,
-		"active": withPending(active.Blocks, pending), "active_bytes": withPending(active.Allocated, active.Pending),
+	gauges := map[string]mr.Gauge{
+		"allocation": s.Blocks, "allocated_bytes": s.Allocated, "requested_bytes": below.Live,
+		"active": below.activeBlocks, "active_bytes": below.activeBytes,
 		"segment": s.Segments, "reserved_bytes": s.Reserved,
-	} {
+	}
+	for _, private := range a.cache.privatePools() {
+		gauges[fmt.Sprintf("reserved_bytes_by_private_pools.0_%d", private.Number)] = private.Stats.Reserved
+	}
+	for name, g := range gauges {
 		view[name+".all.current"], view[name+".all.peak"] = g.Current, g.Peak
 		view[name+".all.allocated"], view[name+".all.freed"] = g.Added, g.Removed
 	}
 	return view
 }
 
-// withPending takes back the frees that the pool itself is holding.
-func withPending(g mr.Gauge, pending int) mr.Gauge {
-	g.Restore(pending)
-	return g
-}
-
-// countSpans counts the pending blocks, and the cached ones in chunks that are partly in use.
-func countSpans(segments []mr.Segment) (pending, stranded int) {
+// countStranded counts the cached blocks in chunks that are partly in use.
+func countStranded(segments []mr.Segment) (stranded int) {
 	for _, segment := range segments {
 		inUse := slices.ContainsFunc(segment.Spans, func(s mr.Span) bool { return s.State != mr.SpanCached })
 		for _, span := range segment.Spans {
-			if span.State == mr.SpanPending {
-				pending++
-			} else if span.State == mr.SpanCached && inUse && !segment.Paged {
+			if span.State == mr.SpanCached && inUse && !segment.Paged {
 				stranded++
 			}
 		}
 	}
-	return pending, stranded
+	return stranded
 }

@@ -3,10 +3,8 @@ package caching
 import (
 	"cmp"
 	"errors"
-	"math"
 
 	"github.com/gpumr/gpumr/mr"
-	"github.com/gpumr/gpumr/mr/adapt"
 	"github.com/gpumr/gpumr/mr/device"
 	"github.com/gpumr/gpumr/mr/driver"
 	"github.com/gpumr/gpumr/mr/pool"
@@ -16,16 +14,22 @@ import (
 type store[P mr.Pointer] struct {
 	name     string
 	resource mr.MemoryResource[P]
-	pool     *pool.Pool[P]        // the same, or nil if the pool is the driver's
-	setCap   func(size int) error // 0 means none
-	release  func() error
+	pool     *pool.Pool[P] // the same, or nil if the pool is the driver's
+
+	setCap, setSoftLimit func(size int) error // 0 means none
+	children             func() []pool.Child
+	active               func() (count, bytes mr.Gauge)
+	release              func() error
 }
 
 func poolStore[P mr.Pointer](name string, p *pool.Pool[P], err error) (store[P], error) {
 	if err != nil {
 		return store[P]{}, err
 	}
-	return store[P]{name: name, resource: p, pool: p, setCap: p.SetMaxSize, release: p.Close}, nil
+	return store[P]{
+		name: name, resource: p, pool: p, setCap: p.SetMaxSize, setSoftLimit: p.SetSoftLimit,
+		children: p.Children, active: p.Active, release: p.Close,
+	}, nil
 }
 
 func (c *config) newStore(dev *mr.Device) (_ store[device.Ptr], err error) {
@@ -33,9 +37,7 @@ func (c *config) newStore(dev *mr.Device) (_ store[device.Ptr], err error) {
 	if opts.MaxSize, err = capOf(dev, c.fraction, c.Device.MaxSize); err != nil {
 		return store[device.Ptr]{}, err
 	}
-	if c.threshold > 0 {
-		opts.SoftLimit = int(c.threshold * float64(cmp.Or(opts.MaxSize, dev.Info().Memory)))
-	}
+	opts.SoftLimit = softLimitOf(dev, c.threshold, opts.MaxSize, opts.SoftLimit)
 	if c.Backing == Async {
 		return c.asyncStore(dev, opts)
 	}
@@ -57,19 +59,10 @@ func sizesChunks(opts pool.Options) bool {
 	return opts.MaxSplitSize != 0 || opts.MaxUnsplitWaste != 0 || opts.ChunkSize != 0
 }
 
-// asyncStore caps the bytes in use, since what the driver reserves is out of reach.
-func (c *config) asyncStore(dev *mr.Device, opts pool.Options) (store[device.Ptr], error) {
-	if sizesChunks(opts) || opts.Round != nil || opts.SoftLimit != 0 || opts.Headroom != 0 || opts.IdleTimeout != 0 {
-		c.notice("the pool's options, but for its initial and maximum sizes", "the driver's own pool is in use")
+// softLimitOf returns the threshold's share of the cap or of the device, if there is a threshold.
+func softLimitOf(dev *mr.Device, threshold float64, maxSize, otherwise int) int {
+	if threshold == 0 {
+		return otherwise
 	}
-	limitOf := func(size int) int { return cmp.Or(size, math.MaxInt) }
-	budget, err := adapt.NewBudget(limitOf(opts.MaxSize), adapt.BudgetOptions{})
-	if err != nil {
-		return store[device.Ptr]{}, err
-	}
-	async, err := device.NewAsync(dev, device.AsyncOptions{InitialSize: opts.InitialSize, Logger: c.Logger})
-	return store[device.Ptr]{
-		name: "async", resource: adapt.Charge(async, budget), release: async.Close,
-		setCap: func(size int) error { return budget.SetLimit(limitOf(size)) },
-	}, err
+	return max(int(threshold*float64(cmp.Or(maxSize, dev.Info().Memory))), 1)
 }

@@ -22,39 +22,61 @@ type cacheSwitch[P mr.Pointer] struct {
 	off, closed atomic.Bool
 	uncached    atomic.Int64 // live blocks of direct
 	rejections  atomic.Int64 // refusals by the memory fraction
+
+	periods  periods
+	watchers roster[func(mr.SegmentChange)]
 }
 
-func (c *cacheSwitch[P]) Allocate(l mr.Layout, s *mr.Stream) (p P, err error) {
-	if !c.off.Load() {
-		p, err = c.resource.Allocate(l, s)
-	} else if p, err = c.direct.Allocate(l, s); p != 0 {
-		c.uncached.Add(1)
+func (c *cacheSwitch[P]) Allocate(l mr.Layout, s *mr.Stream) (P, error) {
+	if c.off.Load() {
+		return c.allocateUncached(l, s)
 	}
+	p, err := c.resource.Allocate(l, s)
 	if err != nil {
-		return 0, c.explain(err)
+		return 0, c.explain(err, c.pool == nil || c.uncached.Load() > 0)
 	}
 	return p, nil
 }
 
-// explain adds to a refusal what the layer that made it cannot know.
-func (c *cacheSwitch[P]) explain(err error) error {
+func (c *cacheSwitch[P]) allocateUncached(l mr.Layout, s *mr.Stream) (P, error) {
+	p, err := c.direct.Allocate(l, s)
+	if c.endPeriod(); err != nil {
+		return 0, c.explain(err, true)
+	}
+	if p != 0 {
+		c.uncached.Add(1)
+		c.segmentChanged(p, l, true)
+	}
+	return p, nil
+}
+
+// explain adds to a refusal what the layer that made it cannot know. Unless that layer is a pool of ours that has
+// all the blocks, the figures are filled in too.
+func (c *cacheSwitch[P]) explain(err error, fill bool) error {
 	refusal, ok := errors.AsType[*mr.OutOfMemoryError](err)
 	if !ok {
 		return err
 	}
-	amended, dev := *refusal, mr.DeviceOf(c.direct)
-	if refusal.Layer == "device" {
-		if free, err := dev.FreeMemory(); err == nil {
-			amended.Free = free // a paged pool tells what was left before it gave back the pages that it did get
-		}
-	} else if c.byFraction(refusal) {
+	amended := *refusal
+	if refusal.Layer != "device" && c.byFraction(refusal) {
 		amended.Layer = "memory fraction"
 		c.rejections.Add(1)
 	}
-	if c.off.Load() {
-		now := c.stats()
+	if refusal.Layer != "device" && !fill {
+		return &amended
+	}
+	now := c.Stats()
+	if refusal.Layer == "device" {
+		if free, err := mr.DeviceOf(c.direct).FreeMemory(); err == nil {
+			amended.Free = free // a paged pool tells what was left before it gave back the pages that it did get
+		}
+		amended.NoteReserved(now.Reserved.Current)
+	}
+	if fill {
 		amended.Live, amended.Pending = now.Live.Current, now.Pending
-		amended.Cached, amended.LargestFree = now.Cached, now.LargestFree
+		amended.Cached, amended.LargestFree, amended.PrivatePools = now.Cached, now.LargestFree, c.privatePools()
+	}
+	if c.off.Load() {
 		idle := now.Cached + now.Pending - now.Fragmented
 		amended.TrimmingHelps = idle > 0 && (amended.Limit == 0 || amended.Free+idle >= amended.Requested)
 	}
@@ -66,18 +88,47 @@ func (c *cacheSwitch[P]) byFraction(refusal *mr.OutOfMemoryError) bool {
 	if refusal.Limit == 0 || refusal.Limit == c.opts.MaxSize {
 		return false
 	}
-	return c.opts.Headroom == 0 || c.stats().Reserved.Current+refusal.Requested > refusal.Limit
+	return c.opts.Headroom == 0 || c.pool == nil || c.Stats().Reserved.Current+refusal.Requested > refusal.Limit
 }
 
 func (c *cacheSwitch[P]) Deallocate(p P, l mr.Layout, s *mr.Stream) error {
 	if c.uncached.Load() == 0 || !c.isUncached(p) {
 		return c.resource.Deallocate(p, l, s)
 	}
-	err := c.direct.Deallocate(p, l, s)
-	if err == nil {
-		c.uncached.Add(-1)
+	return c.deallocateUncached(p, l, s)
+}
+
+func (c *cacheSwitch[P]) deallocateUncached(p P, l mr.Layout, s *mr.Stream) error {
+	block, _ := mr.Lookup(c.direct, p)
+	if err := errors.Join(l.Check(), block.CheckFree(p, l)); err != nil {
+		return err
 	}
-	return err
+	c.segmentChanged(p, l, false) // first, since the driver may hand out the address again before it returns
+	if err := c.direct.Deallocate(p, l, s); err != nil {
+		c.segmentChanged(p, l, true)
+		return err
+	}
+	c.uncached.Add(-1)
+	c.endPeriod()
+	return nil
+}
+
+// WatchSegments reports the store's segments, and each uncached block as a segment of its own.
+func (c *cacheSwitch[P]) WatchSegments(watch func(mr.SegmentChange)) (stop func()) {
+	if watch == nil {
+		return func() {}
+	}
+	stopStored, stopUncached := mr.WatchSegments(c.resource, watch), c.watchers.add(watch)
+	return func() {
+		stopStored()
+		stopUncached()
+	}
+}
+
+func (c *cacheSwitch[P]) segmentChanged(p P, l mr.Layout, added bool) {
+	for _, watch := range c.watchers.all() {
+		watch(mr.SegmentChange{Addr: driver.Addr(p), Size: l.Size, Added: added})
+	}
 }
 
 func (c *cacheSwitch[P]) isUncached(p P) bool {
@@ -99,17 +150,6 @@ func (c *cacheSwitch[P]) Source(addr driver.Addr) mr.Link {
 
 // Properties are the store's. That a free waits while the cache is off is the point of switching it off.
 func (c *cacheSwitch[P]) Properties() mr.Properties { return mr.PropertiesOf(c.resource) }
-
-func (c *cacheSwitch[P]) stats() mr.Stats {
-	stats, _ := mr.StatsOf[P](c)
-	return stats
-}
-
-func (c *cacheSwitch[P]) ResetStats(which mr.Reset) {
-	if which&mr.Totals != 0 {
-		c.rejections.Store(0)
-	}
-}
 
 func (c *cacheSwitch[P]) close() error {
 	err := c.release()

@@ -27,6 +27,8 @@ type Child struct {
 	Describe func() mr.PrivatePool
 	// Segments, if set, returns the child's segments, for snapshots.
 	Segments func() []mr.Segment
+	// ResetStats, if set, starts the child's figures afresh, for a parent that reports them among its own.
+	ResetStats func(mr.Reset)
 }
 
 // AddChild implements [Parent].
@@ -47,7 +49,7 @@ func (p *Pool[P]) Children() []Child {
 func (p *Private[P]) asChild() Child {
 	return Child{
 		Trim: func(ctx context.Context) error { return p.Trim(ctx, 0) }, Yield: p.yield,
-		Describe: p.describe, Segments: p.Segments,
+		Describe: p.describe, Segments: p.Segments, ResetStats: p.ResetStats,
 	}
 }
 

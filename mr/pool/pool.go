@@ -22,7 +22,7 @@ package pool
 //	chunks.go         the backing that takes memory from an upstream; upstream_calls.go tracks the calls to it
 //	pages.go          the backing that maps pages; remap.go moves and releases them
 //	tight_packing.go  packing better when memory is short
-//	inspect.go        statistics, statistics and segments; active.go keeps the peak of what is live or pending
+//	inspect.go        statistics and segments; active.go keeps the peak of what is live or pending
 //	children.go       the private pools over a pool, and who holds its memory; watch.go reports segments as they change
 //	private.go        what a Private pool adds for graphs; checkpoint.go saves and restores its live blocks
 
