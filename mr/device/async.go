@@ -119,6 +119,9 @@ func (a *Async) allocatePooled(l mr.Layout, s *mr.Stream) (Ptr, error) {
 	if err := errors.Join(a.pool.dev.Accepts(mr.DeviceMemory, s), a.freeHeld(false)); err != nil {
 		return 0, err
 	}
+	if a.pool.shrinks {
+		a.readReserved() // or growing back would look like no change
+	}
 	size := pooledSize(l)
 	if err := a.makeRoom(size, true); err != nil {
 		return 0, err

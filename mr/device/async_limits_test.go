@@ -29,12 +29,14 @@ func TestAsyncKnowsItsPeakThoughTheDriverShrankUnasked(t *testing.T) {
 	synchronize := map[string]string{"cuda": "cuStreamSynchronize", "hip": "hipStreamSynchronize"}
 	testgpu.EachFake(t, func(t *testing.T, g testgpu.GPU) {
 		a, s := newAsync(t, g.Device(0), device.AsyncOptions{MaxIdle: 1}), g.Stream(0)
-		useBriefly(t, a, 8*mib, s)
-		require.NoError(t, g.Device(0).Do(func() error {
-			assert.Zero(t, g.Fake.Call(synchronize[g.Driver.Name()], uintptr(s.Handle())))
-			return nil
-		}))
-		assert.Equal(t, mr.Gauge{Peak: 8 * mib, Added: 8 * mib, Removed: 8 * mib}, a.Stats().Reserved)
+		for range 2 {
+			useBriefly(t, a, 8*mib, s)
+			require.NoError(t, g.Device(0).Do(func() error {
+				assert.Zero(t, g.Fake.Call(synchronize[g.Driver.Name()], uintptr(s.Handle())))
+				return nil
+			}))
+		}
+		assert.Equal(t, mr.Gauge{Peak: 8 * mib, Added: 16 * mib, Removed: 16 * mib}, a.Stats().Reserved)
 	})
 }
 

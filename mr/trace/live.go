@@ -184,7 +184,8 @@ func (l *liveReader) playSegments(segments []mr.Segment) error {
 			continue
 		}
 		seg := segment{
-			span: span{uint64(from.Addr), int64(from.Size)}, expandable: from.Paged, pool: [2]int64{0, int64(from.Pool)},
+			span: span{uint64(from.Addr), int64(from.Size)}, expandable: from.Paged,
+			pool: [2]int64{0, int64(from.Pool)},
 		}
 		for _, block := range from.Spans {
 			if block.State != mr.SpanLive {
