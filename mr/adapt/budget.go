@@ -10,6 +10,7 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"github.com/gpumr/gpumr/internal/minheap"
 	"github.com/gpumr/gpumr/mr"
 )
 
@@ -27,14 +28,15 @@ type Budget struct {
 	// tree.mu guards the rest.
 	closed       bool
 	limit, floor int
-	used         int    // its own blocks, and what its children hold
-	standing     int    // the part of used that no free gives back: the floors below it, bar reservations
-	contested    uint64 // equals tree.round while a waiter has first call on its room
-	reusable     map[reuser][]*pendingCharge
+	used         int // its own blocks, and what its children hold
+	standing     int // the part of used that no free gives back: the floors below it, bar reservations
+	reusable     map[reuser]*reusableCharges
+	budgetQueue
 
 	// These take in the descendants.
 	live, pending, peak        int
 	refused, refusals, waiting int
+	awaitable                  int // the pending charges that no graph or export holds
 }
 
 type budgetTree struct {
@@ -42,11 +44,12 @@ type budgetTree struct {
 	floors  atomic.Int64                  // how many children, bar reservations, have a floor; written under mu
 	pending mr.FenceQueue[*pendingCharge] // its lock is taken before mu
 
-	mu           sync.Mutex         // guards the budgets, and the fields below
-	round        uint64             // counts the times that the queue was served, from 1
-	queue        []*waiter          // in order of arrival
-	frees        int                // counts the charges that have become pending
-	stopWatching context.CancelFunc // nil unless a goroutine looks at the fences for the queue
+	mu           sync.Mutex            // guards the budgets, and the fields below
+	turns        int                   // counts the waiters that have arrived
+	due          minheap.Heap[*waiter] // those that a change may have moved, by turn; empty while mu is free
+	looks        int                   // counts the waiters taken from due, which is the work that the queue has cost
+	frees        int                   // counts the charges that have become pending
+	stopWatching context.CancelFunc    // nil unless a goroutine looks at the fences for the queue
 }
 
 // BudgetOptions are the options of [NewBudget].
@@ -78,7 +81,7 @@ func NewBudget(limit int, opts BudgetOptions) (*Budget, error) {
 		countPending: opts.CountPending, uncleared: opts.Uncleared,
 	}
 	if b.parent == nil {
-		b.tree = &budgetTree{root: b, round: 1}
+		b.tree = &budgetTree{root: b}
 	} else {
 		b.tree, b.countPending = b.parent.tree, b.countPending || b.parent.countPending
 	}
@@ -120,7 +123,7 @@ func (b *Budget) SetLimit(bytes int) error {
 	b.tree.mu.Lock()
 	defer b.tree.mu.Unlock()
 	b.limit = bytes
-	b.tree.serve()
+	b.review()
 	return nil
 }
 
@@ -142,16 +145,14 @@ func (b *Budget) SetFloor(bytes int) error {
 		return b.parent.refuse(full, more).err()
 	}
 	b.moveFloor(bytes)
+	b.review()
 	return nil
 }
 
 // The methods from here to Close need tree.mu.
 
 func (b *Budget) moveFloor(floor int) {
-	if floor == b.floor {
-		return
-	}
-	contested := b.parent.hold(max(floor, b.used) - max(b.floor, b.used))
+	b.parent.hold(max(floor, b.used) - max(b.floor, b.used))
 	if !b.reservation && b.parent != nil {
 		b.tree.floors.Add(int64(min(floor, 1) - min(b.floor, 1)))
 		change := max(floor, b.standing) - max(b.floor, b.standing)
@@ -163,8 +164,13 @@ func (b *Budget) moveFloor(floor int) {
 		}
 	}
 	b.floor = floor
-	if contested || !b.reservation {
-		b.tree.serve()
+}
+
+// review brings the queue up to date with a change to b's limit or floor, or its closing.
+func (b *Budget) review() {
+	if b.tree.root.waiting > 0 {
+		b.failHopeless()
+		b.serve()
 	}
 }
 
@@ -177,17 +183,18 @@ func (b *Budget) passedUp(from, change int) int {
 func (b *Budget) hold(change int) (contested bool) {
 	for a := b; a != nil && change != 0; a = a.parent {
 		a.used, change = a.used+change, a.passedUp(a.used, change)
-		contested = contested || a.isContested()
+		contested = contested || a.contestedBefore(lastTurn)
 	}
 	return contested
 }
 
-func (b *Budget) isContested() bool { return b.contested == b.tree.round }
-
 // shortOf returns the first budget from b upwards that cannot give bytes now, or nil.
-func (b *Budget) shortOf(bytes int) *Budget {
+func (b *Budget) shortOf(bytes int) *Budget { return b.shortInTurn(bytes, lastTurn) }
+
+// shortInTurn is shortOf for a waiter, which only earlier ones hold up.
+func (b *Budget) shortInTurn(bytes, turn int) *Budget {
 	for a := b; a != nil && bytes > 0; a = a.parent {
-		if bytes > a.limit-a.used || a.isContested() {
+		if bytes > a.limit-a.used || a.contestedBefore(turn) {
 			return a
 		}
 		bytes = a.passedUp(a.used, bytes)
@@ -222,9 +229,7 @@ func (b *Budget) Close() error {
 	wasClosed, live := b.closed, b.live
 	b.closed = true
 	b.moveFloor(0)
-	if b.waiting > 0 {
-		b.tree.serve()
-	}
+	b.review()
 	b.tree.mu.Unlock()
 	if wasClosed {
 		return nil

@@ -189,13 +189,12 @@ func (b *Budget) chargeOrRefuse(bytes, requested int, by reuser) (takenOver bool
 		b.tree.mu.Unlock()
 		return takenOver, nil
 	}
-	short, pendingIsTheCause := b.refuse(full, bytes), b.fitsWithoutPending(full, bytes)
+	short, waitingHelps := b.refuse(full, bytes), b.fitsWithoutPending(full, bytes) && full.awaitable > 0
 	b.tree.mu.Unlock()
 
 	refusal := short.err()
 	refusal.Requested = requested
-	// If what was pending has been collected since, the wait returns at once.
-	if pendingIsTheCause && (full.canAwaitPending() || full.Stats().Pending == 0) {
+	if waitingHelps {
 		refusal.Wait = func(ctx context.Context) error { return b.awaitRoom(ctx, full, bytes) }
 	}
 	return false, refusal
@@ -216,7 +215,7 @@ func (b *Budget) refund(bytes int, served bool) {
 	b.tree.mu.Lock()
 	defer b.tree.mu.Unlock()
 	if b.dropLive(bytes, served); b.hold(-bytes) {
-		b.tree.serve()
+		b.serve()
 	}
 }
 
