@@ -10,21 +10,14 @@ package mr
 import (
 	"cmp"
 	"container/heap"
-	"context"
 	"iter"
 	"math"
 	"slices"
 	"sync"
-
-	"github.com/gpumr/gpumr/internal/poll"
 )
 
-const (
-	// listsPerSweep is how many unfinished lists a routine sweep asks about, and how many empty ones are kept for reuse.
-	listsPerSweep = 8
-	// listsPerPoll is how many a waiting caller asks about between two pauses.
-	listsPerPoll = 32
-)
+// listsPerSweep is how many unfinished lists a routine sweep asks about, and how many empty ones are kept for reuse.
+const listsPerSweep = 8
 
 // A FenceQueue holds items, such as freed blocks, until their fences complete. It treats every fence as one from
 // [Stream.ReuseFence]. A slow stream holds up no other's items. The zero FenceQueue is empty.
@@ -41,10 +34,8 @@ type FenceQueue[T any] struct {
 	spareSources  []fenceSource
 	ready         []T
 	length        int
-	swept         int           // counts the items that have left
-	changed       chan struct{} // closed when a wait may be over; nil while nobody waits
-	frontChanged  chan struct{} // closed when a list has a new front; nil unless the poller sleeps on signals
-	poller        chan struct{} // full while a caller polls on behalf of all who wait
+	swept         int // counts the items that have left
+	fenceWaiters
 }
 
 // Add holds item until f completes.
@@ -81,8 +72,11 @@ func (q *FenceQueue[T]) place(e fenced[T], mayBeHeld bool) {
 }
 
 func (q *FenceQueue[T]) makeReady(item T) {
-	q.ready = append(q.ready, item)
-	broadcast(&q.changed)
+	if q.ready = append(q.ready, item); len(q.ready) == 1 {
+		q.endWaits(wakeBatch)
+	} else {
+		q.endWaits(1)
+	}
 }
 
 func (q *FenceQueue[T]) insert(e fenced[T]) {
@@ -136,7 +130,7 @@ func (q *FenceQueue[T]) drop(list *fenceList[T]) {
 		q.spare = append(q.spare, list)
 	}
 	if !q.waitable() {
-		broadcast(&q.changed)
+		q.endWaits(wakeBatch)
 	}
 }
 
@@ -146,7 +140,7 @@ func (q *FenceQueue[T]) setError(list *fenceList[T], err error) {
 		q.unreadable--
 	case list.err == nil && err != nil:
 		if q.unreadable++; !q.waitable() {
-			broadcast(&q.changed)
+			q.endWaits(wakeBatch)
 		}
 	}
 	list.err = err
@@ -171,7 +165,6 @@ func (q *FenceQueue[T]) sweep(busyLists int, done func(T)) error {
 		}
 		q.length, q.swept = q.length-len(q.ready), q.swept+len(q.ready)
 		q.ready = slices.Delete(q.ready, 0, len(q.ready))
-		broadcast(&q.changed)
 	}
 	return err
 }
@@ -261,8 +254,10 @@ func (q *FenceQueue[T]) Remove(take func(T) bool) {
 			q.drop(list)
 		}
 	}
-	q.length, q.swept = left, q.swept+q.length-left
-	broadcast(&q.changed)
+	if left < q.length {
+		q.length, q.swept = left, q.swept+q.length-left
+		q.endWaits(wakeBatch)
+	}
 }
 
 // Len returns the number of items.
@@ -309,75 +304,4 @@ func (q *FenceQueue[T]) Fence() Fence {
 		}
 	}
 	return joinFences(uses.fences)
-}
-
-// Waiter returns the Wait function for an [OutOfMemoryError], or nil if no item can be waited for. The function returns
-// once an item is ready, or has been swept since this call, or none can be waited for any more.
-func (q *FenceQueue[T]) Waiter() func(context.Context) error {
-	q.mu.Lock()
-	defer q.mu.Unlock()
-	if _ = q.readInbox(); !q.waitable() { // the next sweep meets the error again
-		return nil
-	}
-	swept := q.swept
-	return func(ctx context.Context) error {
-		return q.wait(ctx, func() bool { return q.swept != swept || !q.waitable() })
-	}
-}
-
-// Wait waits until an item is ready for a sweep, however long that takes, or until ctx ends.
-func (q *FenceQueue[T]) Wait(ctx context.Context) error {
-	return q.wait(ctx, func() bool { return false })
-}
-
-// waitable reports whether waiting would make an item ready. A fence that cannot be read would end every wait at once.
-func (q *FenceQueue[T]) waitable() bool { return len(q.ready) > 0 || q.streams.len > q.unreadable }
-
-// wait lets one caller poll the driver. The others sleep until the wait may be over, or the poller leaves.
-// Over runs under mu, and says that there is no more point in waiting.
-func (q *FenceQueue[T]) wait(ctx context.Context, over func() bool) error {
-	var changed poll.Signal
-	finished := func(polls bool) bool {
-		q.mu.Lock()
-		defer q.mu.Unlock()
-		if polls {
-			_ = q.advance(listsPerPoll) // the sweep that follows reports it
-		}
-		if q.poller == nil {
-			q.poller = make(chan struct{}, 1)
-		}
-		changed = listen(&q.changed)
-		return len(q.ready) > 0 || over()
-	}
-	for !finished(false) {
-		select {
-		case <-ctx.Done():
-			return ctx.Err()
-		case <-changed:
-		case q.poller <- struct{}{}:
-			defer func() { <-q.poller }()
-			return poll.Until(ctx,
-				func() (bool, error) { return finished(true), nil },
-				func() []poll.Signal { return append(q.signals(), changed, q.inbox.signal()) })
-		}
-	}
-	return nil
-}
-
-// signals returns a signal for the front of each stream's list, and one for a change of the fronts. If there are more
-// lists than one poll asks about, or one has no signal, it returns the nil signal, which has them polled.
-func (q *FenceQueue[T]) signals() (signals []poll.Signal) {
-	q.mu.Lock()
-	defer q.mu.Unlock()
-	if q.streams.len > listsPerPoll || q.unreadable > 0 {
-		return []poll.Signal{nil}
-	}
-	for list := range q.streams.all {
-		signal := list.entries[0].part.signal()
-		if signal == nil {
-			return []poll.Signal{nil}
-		}
-		signals = append(signals, signal)
-	}
-	return append(signals, listen(&q.frontChanged))
 }

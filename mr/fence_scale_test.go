@@ -107,6 +107,57 @@ func TestAWaitAsksTheDriverNoMoreOftenWithMoreStreamsOrWaiters(t *testing.T) {
 	assert.LessOrEqual(t, callsInASecond(1000), callsInASecond(40))
 }
 
+func TestOneItemWakesAFewWaitersAtOnceAndTheOthersSoonAfter(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		const n = 320
+		g := testgpu.Polled(t, sim.Config{})
+		streams, release := g.BusyStreams(2)
+		q := queueOfStreams(streams)
+		returned := make(chan error, n)
+		for range n {
+			go func() { returned <- q.Waiter()(t.Context()) }()
+		}
+		synctest.Wait()
+		release[0]()
+		require.NoError(t, streams[0].Synchronize(t.Context()))
+		require.Len(t, sweptOnce(t, q), 1)
+		synctest.Wait()
+		assert.Len(t, returned, 17)
+		time.Sleep(n / 16 * time.Millisecond)
+		assert.Len(t, returned, n)
+	})
+}
+
+func TestSomebodyPollsWhicheverWaitersGiveUp(t *testing.T) {
+	for seed := range uint64(20) {
+		synctest.Test(t, func(t *testing.T) {
+			g := testgpu.Polled(t, sim.Config{})
+			streams, release := g.BusyStreams(2)
+			q := queueOfStreams(streams)
+			var waiters sync.WaitGroup
+			cancels := make([]context.CancelFunc, 60)
+			for i := range cancels {
+				var ctx context.Context
+				ctx, cancels[i] = context.WithCancel(t.Context())
+				waiters.Go(func() { _ = q.Wait(ctx) })
+				synctest.Wait()
+			}
+			if seed%2 == 0 { // which wakes them all in vain
+				q.Remove(func(i int) bool { return i == 0 })
+			}
+			order := rand.New(rand.NewPCG(seed, 0)).Perm(len(cancels))
+			for _, i := range order[1:] {
+				cancels[i]()
+			}
+			release[1]()
+			start := time.Now()
+			time.AfterFunc(time.Second, cancels[order[0]])
+			waiters.Wait()
+			assert.Less(t, time.Since(start), time.Second)
+		})
+	}
+}
+
 func TestAWaitOnSignalsNoticesAStreamThatIsAddedLater(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		dev, gpu := mrtest.Device(t)
