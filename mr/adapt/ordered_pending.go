@@ -59,7 +59,7 @@ func (o *Ordered[P]) makeRoom(l mr.Layout) error {
 	return cmp.Or[error](l.Check(), &mr.OutOfMemoryError{
 		Layer: "stream-ordered adaptor", Requested: l.Size, TrimmingHelps: true,
 		Live: max(0, int(o.liveBytes.Load())), Pending: o.pendingBytes(),
-		Wait: func(ctx context.Context) error { return o.drain(ctx, func() bool { return !o.overfull() }) },
+		Wait: o.waitFunc(func() bool { return !o.overfull() }),
 	})
 }
 
@@ -76,7 +76,7 @@ func (o *Ordered[P]) readyNow() (blocks, bytes int) {
 
 func (o *Ordered[P]) collectAfterFree() {
 	if o.closed.Load() { // no later call will come
-		_ = o.drain(context.Background(), func() bool { return false })
+		_ = o.drain(context.Background(), never)
 	} else {
 		_ = o.collect(false, o.hidesWait != mr.WaitsForDevice)
 	}
@@ -117,15 +117,26 @@ func (o *Ordered[P]) giveBack(b mr.Block[P]) error {
 	return err
 }
 
-// drain waits and collects until enough says so, or the frees from before the call have all been carried out.
+// drain waits and collects until enough says so, or the frees from before the call have all been carried out. It asks
+// about every stream when it begins and when it ends, and about a few after each wait in between.
 func (o *Ordered[P]) drain(ctx context.Context, enough func() bool) error {
-	if o.waiting.Len() > 0 && !enough() {
-		o.hostWaits.Add(1)
+	o.countWait(enough)
+	earlier := o.waiting.Fence()
+	if err := o.collectPatiently(ctx, true); err != nil || enough() {
+		return err
 	}
-	for earlier := o.waiting.Fence(); ; {
-		last, _ := earlier.Done() // the collection meets the same error
-		wait := o.waiting.Waiter()
-		if err := o.collectPatiently(ctx); err != nil || enough() {
+	return o.collectUntil(ctx, enough, func() bool {
+		done, _ := earlier.Done() // the collection meets the same error
+		return done
+	})
+}
+
+// collectUntil waits and collects until enough says so, or nothing can be waited for, or over has said so before a
+// collection.
+func (o *Ordered[P]) collectUntil(ctx context.Context, enough, over func() bool) error {
+	for {
+		last, wait := over(), o.waiting.Waiter()
+		if err := o.collectPatiently(ctx, last); err != nil || enough() {
 			return err
 		}
 		if last || wait == nil { // what is left is in the hands of other goroutines
@@ -137,20 +148,37 @@ func (o *Ordered[P]) drain(ctx context.Context, enough func() bool) error {
 	}
 }
 
+// waitFunc returns the Wait function of a refusal, which collects until enough says so.
+func (o *Ordered[P]) waitFunc(enough func() bool) func(context.Context) error {
+	return func(ctx context.Context) error {
+		o.countWait(enough)
+		return o.collectUntil(ctx, enough, never)
+	}
+}
+
+// countWait counts a call that is about to wait for queued work.
+func (o *Ordered[P]) countWait(enough func() bool) {
+	if o.waiting.Len() > 0 && !enough() {
+		o.hostWaits.Add(1)
+	}
+}
+
+func never() bool { return false }
+
 // collectPatiently is collect for a caller who may wait. The driver's own wait for the device cannot be cancelled, so
 // that wait is made here first.
-func (o *Ordered[P]) collectPatiently(ctx context.Context) error {
+func (o *Ordered[P]) collectPatiently(ctx context.Context, thorough bool) error {
 	if o.hidesWait != mr.WaitsForDevice || ctx.Done() == nil {
-		return o.collect(true, true)
+		return o.collect(thorough, true)
 	}
-	err := o.collect(true, false)
+	err := o.collect(thorough, false)
 	if ready, _ := o.readyNow(); ready == 0 {
 		return err
 	}
 	if failure := o.dev.AwaitIdle(ctx); failure != nil && ctx.Err() != nil { // the free reports any other
 		return failure
 	}
-	return errors.Join(err, o.collect(true, true))
+	return errors.Join(err, o.collect(thorough, true))
 }
 
 // explain adds to the upstream's refusal what is held here. The count of frees is from before the request.
@@ -160,7 +188,7 @@ func (o *Ordered[P]) explain(err error, given uint64) error {
 		return err
 	}
 	// A block moves on from each of these states to the next, so none is missed by looking at them in this order.
-	waitable := o.waiting.Fence() != mr.Fence{} || o.waiting.Waiter() != nil // the wait reports an unreadable fence
+	waitable := !o.waiting.AllHeld() // the wait reports an unreadable fence
 	ready, _ := o.readyNow()
 	progress := func() bool { return o.given.Load() != given }
 	pending, helps := o.pendingBytes(), waitable || ready > 0 || o.inFlight.Load() > 0 || progress()
@@ -170,8 +198,8 @@ func (o *Ordered[P]) explain(err error, given uint64) error {
 	amended := *refusal
 	amended.Live, amended.Pending = max(0, refusal.Live-pending), refusal.Pending+pending
 	if tooLarge := refusal.Limit > 0 && refusal.Requested > refusal.Limit; helps && !tooLarge {
-		amended.Wait = waitForEither(refusal.Wait, func(ctx context.Context) error { return o.drain(ctx, progress) })
-	} else {
+		amended.Wait = waitForEither(refusal.Wait, o.waitFunc(progress))
+	} else if !waitable { // so graphs and exports hold all that is pending
 		for b, f := range o.waiting.All() {
 			amended.NotePending(f, b.Layout.Size)
 		}
