@@ -142,6 +142,25 @@ func SegmentsOf[P Pointer](r MemoryResource[P]) (segments []Segment) {
 	return segments
 }
 
+// A SegmentFinder is a [SegmentLister] that can answer for one address without listing its segments.
+type SegmentFinder interface {
+	// InSegment reports whether addr lies in this layer's memory, live or not.
+	InSegment(addr driver.Addr) bool
+}
+
+// InSegment reports whether p lies in one of [SegmentsOf] r. It lists the segments only of a layer that is no
+// [SegmentFinder].
+func InSegment[P Pointer](r MemoryResource[P], p P) (found bool) {
+	topmost(LinkTo(r), func(lister SegmentLister) {
+		if finder, ok := lister.(SegmentFinder); ok {
+			found = found || finder.InSegment(driver.Addr(p))
+		} else {
+			found = found || slices.ContainsFunc(lister.Segments(), func(s Segment) bool { return p-P(s.Addr) < P(s.Size) })
+		}
+	})
+	return found
+}
+
 // A PeerGranter is a resource whose memory the driver's peer switch does not cover.
 type PeerGranter interface {
 	// GrantPeer lets peer read and write this layer's present and future memory.

@@ -37,6 +37,18 @@ func (m *Map[V]) At(position int) (Span[V], bool) {
 	return Span[V]{}, false
 }
 
+// AtOrBelow returns the highest span that starts at or below a position.
+func (m *Map[V]) AtOrBelow(position int) (highest Span[V], found bool) {
+	for n := m.root; n != nil; {
+		if n.Lo <= position {
+			highest, found, n = n.Span, true, n.right
+		} else {
+			n = n.left
+		}
+	}
+	return highest, found
+}
+
 // FirstFit returns the lowest span of at least the given length.
 func (m *Map[V]) FirstFit(length int) (Span[V], bool) {
 	for n := m.root; n != nil && n.longest >= length; {

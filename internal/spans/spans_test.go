@@ -53,6 +53,16 @@ func TestMapAgreesWithAnArray(t *testing.T) {
 
 		all, length := slices.Collect(m.All()), 1+random.IntN(20)
 		require.True(t, slices.IsSortedFunc(all, func(a, b spans.Span[int]) int { return a.Lo - b.Lo }))
+		var highest spans.Span[int]
+		for _, s := range all {
+			if s.Lo <= lo {
+				highest = s
+			}
+		}
+		below, found := m.AtOrBelow(lo)
+		require.Equal(t, highest, below)
+		require.Equal(t, highest.Hi > 0, found)
+
 		want := slices.IndexFunc(all, func(s spans.Span[int]) bool { return s.Hi-s.Lo >= length })
 		fit, found := m.FirstFit(length)
 		if require.Equal(t, want >= 0, found); found {

@@ -1,14 +1,13 @@
 package pool
 
 import (
-	"sort"
-
 	"github.com/gpumr/gpumr/mr"
+	"github.com/gpumr/gpumr/mr/driver"
 	"github.com/gpumr/gpumr/mr/pool/internal/blocks"
 )
 
-// Lookup returns the live block that holds ptr. That takes constant time for a block's start, and otherwise a walk
-// along its segment.
+// Lookup returns the live block that holds ptr. That takes constant time for a block's start, and otherwise
+// logarithmic time on average.
 func (p *typedEngine[P]) Lookup(ptr P) (mr.Block[P], bool) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -25,21 +24,24 @@ func blockOf[P mr.Pointer](b *blocks.Block) mr.Block[P] {
 
 // blockContaining returns the live block that addr points into, or 0.
 func (e *engine) blockContaining(addr int) blocks.ID {
-	if id := e.table.Find(addr); id != 0 {
-		return id
-	}
-	segments := e.backing.segments()
-	after := sort.Search(len(segments), func(i int) bool { return e.table.At(e.table.First(segments[i])).Addr > addr })
-	if after == 0 {
+	id := e.table.BlockAt(addr)
+	if b := e.table.At(id); b.Owner != blocks.Live || addr >= b.Addr+b.Want {
 		return 0
 	}
-	for id := range e.table.Blocks(segments[after-1]) {
-		if b := e.table.At(id); addr < b.End() {
-			if b.Owner == blocks.Live && addr < b.Addr+b.Want {
-				return id
-			}
-			break
-		}
-	}
-	return 0
+	return id
+}
+
+// InSegment implements [mr.SegmentFinder].
+func (e *engine) InSegment(addr driver.Addr) bool {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	id := e.table.BlockAt(int(addr))
+	return id != 0 && e.table.At(id).Owner != blocks.Gap
+}
+
+// InSegment implements [mr.SegmentFinder].
+func (a *Arena[P]) InSegment(addr driver.Addr) bool {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	return a.hasChunk && P(addr)-a.base < P(a.layout.Size)
 }

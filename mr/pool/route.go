@@ -102,8 +102,7 @@ func (r *router[P]) Source(addr driver.Addr) mr.Link {
 func (r *router[P]) Lookup(p P) (mr.Block[P], bool) {
 	// A target's idle memory may lie in a live block of another, which a free without a size would then take from it.
 	for _, target := range r.targets {
-		if _, live := mr.Lookup(target, p); !live &&
-			slices.ContainsFunc(mr.SegmentsOf(target), func(s mr.Segment) bool { return p-P(s.Addr) < P(s.Size) }) {
+		if _, live := mr.Lookup(target, p); !live && mr.InSegment(target, p) {
 			return mr.Block[P]{}, false
 		}
 	}

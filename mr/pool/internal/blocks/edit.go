@@ -15,6 +15,7 @@ func (t *Table) AddSegment(addr, size int) (Segment, ID) {
 	header, id := t.newRecord(), t.newRecord()
 	*t.At(header) = Block{Addr: addr, Right: id}
 	*t.At(id) = Block{Addr: addr, Size: size, Left: header, Owner: Held}
+	t.index.segments.Put(addr, addr+1, Segment(header))
 	return Segment(header), id
 }
 
@@ -24,6 +25,7 @@ func (t *Table) RemoveSegment(s Segment) {
 		t.Hold(id)
 		t.recycle(id, t.At(id))
 	}
+	t.index.segments.Delete(t.At(ID(s)).Addr, t.At(ID(s)).Addr+1)
 	t.recycle(ID(s), t.At(ID(s)))
 }
 

@@ -70,6 +70,7 @@ type Table struct {
 	heaps   []*Heap
 	common  Heap
 	gaps    Heap
+	index   addressIndex
 }
 
 // Counts are running sums over live blocks. They are all that the fast path pays for statistics.
