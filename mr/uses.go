@@ -200,6 +200,30 @@ func (u *Uses) queued() (Fence, error) {
 	return joinFences(parts), err
 }
 
+// Condense is for uses that many streams will each have to follow. If there are many fences, it drops the finished
+// ones, and replaces those of each device by that of one closed stream that waits for them. If that fails, they stay.
+func (u *Uses) Condense() {
+	if len(u.fences) <= fewUses {
+		return
+	}
+	byDevice := map[*Device][]Fence{}
+	u.fences = slices.DeleteFunc(u.fences, func(f Fence) bool {
+		if f.join == nil && !u.finished(f) {
+			u.declare(f)
+			byDevice[f.line.dev] = append(byDevice[f.line.dev], f)
+		}
+		return f.join == nil
+	})
+	for dev, fences := range byDevice {
+		if len(fences) > 1 {
+			if relay, err := dev.relay(joinFences(fences)); err == nil {
+				fences = []Fence{relay.reuse()}
+			}
+		}
+		u.fences = append(u.fences, fences...)
+	}
+}
+
 // Empty reports whether there is no use on record.
 func (u *Uses) Empty() bool { return len(u.streams)+len(u.fences) == 0 }
 

@@ -27,7 +27,7 @@ type Arena[P mr.Pointer] struct {
 	used     int                        // bytes from the front
 	uses     mr.Uses                    // the uses of the chunk since the last reset
 	before   mr.Uses                    // unfinished work on the chunk from before the last reset
-	ordered  []*mr.Stream               // the streams that follow that work
+	ordered  map[*mr.Stream]bool        // the streams that follow that work
 	held     mr.FenceQueue[mr.Block[P]] // freed blocks that a graph or an export still uses
 	skipped  []mr.Block[P]              // the blocks ahead of used that outlasted the last reset, in address order
 	stats    mr.Stats                   // what the table does not count
@@ -48,7 +48,7 @@ func NewArena[P mr.Pointer](upstream mr.MemoryResource[P], size int) (*Arena[P],
 	if err != nil {
 		return nil, err
 	}
-	a.open, a.hasChunk = true, true
+	a.open, a.hasChunk, a.ordered = true, true, map[*mr.Stream]bool{}
 	a.stats.Reserved.Add(size)
 	a.stats.Segments.Add(1)
 	if err := ticket.ClaimWith(a.base, a.endChunk); err != nil {
@@ -98,9 +98,10 @@ func (a *Arena[P]) orderAfterReset(l mr.Layout, s *mr.Stream) error {
 	if P(0).Kind().HostVisible() {
 		s = nil
 	}
-	if slices.Contains(a.ordered, s) {
+	if a.before.Empty() || a.ordered[s] {
 		return nil
 	}
+	a.before.Condense()
 	f, err := a.before.Beyond(s)
 	switch {
 	case err != nil:
@@ -118,7 +119,7 @@ func (a *Arena[P]) orderAfterReset(l mr.Layout, s *mr.Stream) error {
 		}
 		a.stats.StreamWaits++
 	}
-	a.ordered = append(a.ordered, s)
+	a.ordered[s] = true
 	return nil
 }
 
@@ -220,7 +221,7 @@ func (a *Arena[P]) fenceUses() error {
 	if err == nil {
 		a.before.AddFence(f)
 		a.uses.Clear()
-		a.ordered = slices.Delete(a.ordered, 0, len(a.ordered))
+		clear(a.ordered)
 	}
 	return err
 }
