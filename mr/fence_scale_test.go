@@ -149,6 +149,7 @@ func TestSomebodyPollsWhicheverWaitersGiveUp(t *testing.T) {
 			for _, i := range order[1:] {
 				cancels[i]()
 			}
+			synctest.Wait()
 			release[1]()
 			start := time.Now()
 			time.AfterFunc(time.Second, cancels[order[0]])
@@ -173,6 +174,7 @@ func TestAWaitOnSignalsNoticesAStreamThatIsAddedLater(t *testing.T) {
 		q.Add(quick, 2)
 		release()
 		assert.NoError(t, <-woken)
+		assert.NoError(t, ctx.Err())
 	})
 }
 

@@ -32,5 +32,9 @@ func TestOneGoroutineFiresEveryTimerWhenItIsDue(t *testing.T) {
 		reading = a.reading
 		a.mu.Unlock()
 	}
-	assert.True(t, last.Stop(), "after a failure a timer is left to itself")
+	select {
+	case <-last.C:
+		t.Error("a timer was fired early, where a failure should leave it to itself")
+	default:
+	}
 }

@@ -78,7 +78,7 @@ func outcomeOf(err error) string {
 }
 
 func TestTheQueueServesAsAPassOverAllWaitersWould(t *testing.T) {
-	for seed := range uint64(300) {
+	for seed := range uint64(1000) {
 		random := rand.New(rand.NewPCG(seed, 0))
 		model := scanner{contested: map[*Budget]bool{}, outcomes: map[*Budget]any{}}
 		twin := map[*Budget]*Budget{} // from the tree under test to the model's

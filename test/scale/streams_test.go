@@ -142,7 +142,7 @@ func TestATrimMakesFewDriverCallsForEachStreamThatItWaitsFor(t *testing.T) {
 		var trim sync.WaitGroup
 		trim.Go(func() { assert.NoError(t, mr.Trim(t.Context(), f.r, 0)) })
 		for i, s := range f.streams {
-			synctest.Wait()
+			time.Sleep(10 * time.Millisecond) // the longest pause between two polls
 			f.release[i]()
 			require.NoError(t, s.Synchronize(t.Context()))
 		}
