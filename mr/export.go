@@ -36,7 +36,9 @@ func Export[P Pointer](r MemoryResource[P], p P) (pages []Mapping, end func() er
 		if exporter, ok := l.layer.(Exporter); ok {
 			var mapped []Mapping
 			mapped, err = exporter.Export(addr, Fence{join: export}.reuse())
-			pages, supported = append(pages, mapped...), true
+			if supported = true; pages == nil { // a layer further up knows better how far the block reaches
+				pages = mapped
+			}
 		}
 		return err == nil
 	})

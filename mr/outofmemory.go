@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+	"sync/atomic"
 
 	"github.com/gpumr/gpumr/internal/units"
 )
@@ -163,7 +164,7 @@ func AllocateContext[P Pointer](ctx context.Context, r MemoryResource[P], l Layo
 		return 0, err
 	}
 	for {
-		p, err := r.Allocate(l, s)
+		p, err := allocateHeeding(ctx, r, l, s)
 		if err == nil {
 			return p, nil
 		}
@@ -179,5 +180,28 @@ func AllocateContext[P Pointer](ctx context.Context, r MemoryResource[P], l Layo
 		}
 	}
 }
+
+// allocateHeeding is Allocate, during which [Stream.AllocatesWithContext] reports true if ctx can end.
+func allocateHeeding[P Pointer](ctx context.Context, r MemoryResource[P], l Layout, s *Stream) (P, error) {
+	if ctx.Done() != nil {
+		s.callsWithContext().Add(1)
+		defer s.callsWithContext().Add(-1)
+	}
+	return r.Allocate(l, s)
+}
+
+// AllocatesWithContext reports whether [AllocateContext] is calling a resource for the stream, with a context that can
+// end. A resource that would block in Allocate should then soon refuse with a Wait function, which is given the context.
+func (s *Stream) AllocatesWithContext() bool { return s.callsWithContext().Load() > 0 }
+
+func (s *Stream) callsWithContext() *atomic.Int32 {
+	if s == nil {
+		return &nilStreamWithContext
+	}
+	return &s.withContext
+}
+
+// nilStreamWithContext is the nil stream's Stream.withContext.
+var nilStreamWithContext atomic.Int32
 
 var errNoResource = errors.New("the resource is nil")

@@ -27,6 +27,8 @@ type Stream struct {
 	line     timeline
 	standIn  *standIn // set, in place of a handle, in a stream from Uses.FreeStream
 
+	withContext atomic.Int32 // the calls of AllocateContext on the stream that have a context to heed
+
 	// gate is read-locked to name the handle to the driver, and locked to change the fields below.
 	gate     sync.RWMutex
 	open     atomic.Bool

@@ -63,7 +63,11 @@ func TestTheSearchRunsOnAModelOfTheRealDevice(t *testing.T) {
 	tr := trace.GenerateServing(0)
 	for _, r := range on.Resources() {
 		_, err = on.Replay(t.Context(), tr, r, trace.ReplayOptions{})
-		require.ErrorIs(t, err, mr.ErrOutOfMemory, r.Name)
+		if r.Name == "paged" {
+			require.ErrorContains(t, err, "at least one page")
+		} else {
+			require.ErrorIs(t, err, mr.ErrOutOfMemory, r.Name)
+		}
 	}
 	least, err := on.MinCapacity(t.Context(), tr, named(t, "paged"), trace.ReplayOptions{})
 	require.NoError(t, err)

@@ -243,7 +243,8 @@ func TestBlocksOutliveASwitchOfTheCache(t *testing.T) {
 
 func TestBaseAllocationLargestFreeBlockAndMappedSizes(t *testing.T) {
 	eachBacking(t, func(t *testing.T, backing caching.Backing) {
-		r := newRig(t, sim.Config{}, caching.Options{Backing: backing, Device: pool.Options{InitialSize: 16 * mib}})
+		small := sim.Config{Capacity: 256 * mib} // so that the pieces are single pages
+		r := newRig(t, small, caching.Options{Backing: backing, Device: pool.Options{InitialSize: 16 * mib}})
 		var (
 			blocks [4]device.Ptr
 			frees  [4]func()

@@ -131,7 +131,6 @@ func (r rig) freeInCapture(t *testing.T, size int) *mr.Graph {
 
 func TestDriverCallsAreCountedAsPyTorchDoes(t *testing.T) {
 	everyBacking(t, func(t *testing.T, backing caching.Backing) {
-		skipPages(t, backing)
 		r := newRig(t, sim.Config{}, caching.Options{Backing: backing})
 		r.cycle(t, 40*mib, r.s)
 		r.SetCaching(false)

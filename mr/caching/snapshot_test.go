@@ -60,7 +60,6 @@ func (c *segmentChecker) record(r mr.Record) {
 
 func TestASinkHearsOfSegmentsInOrderWithTheirBlocks(t *testing.T) {
 	eachBacking(t, func(t *testing.T, backing caching.Backing) {
-		skipPages(t, backing)
 		r := newRig(t, sim.Config{}, caching.Options{Backing: backing})
 		checker, detach := checkSegments(t, r.allocator)
 		var workers sync.WaitGroup
@@ -151,7 +150,6 @@ func TestASnapshotLooksInsidePrivatePools(t *testing.T) {
 
 func TestAMachinesSnapshotGoesIntoOneFile(t *testing.T) {
 	eachBacking(t, func(t *testing.T, backing caching.Backing) {
-		skipPages(t, backing)
 		gpu := sim.New(sim.Config{Devices: 3, Capacity: 256 * mib})
 		m, err := caching.OpenDriver(gpu, caching.Options{
 			Backing: backing, MemoryFraction: 0.5, Settings: "garbage_collection_threshold:0.75",
@@ -190,11 +188,4 @@ func TestAMachinesSnapshotGoesIntoOneFile(t *testing.T) {
 			assert.EqualValues(t, gpu.Peak(ordinal), tr.Summary().PeakReserved)
 		}
 	})
-}
-
-// skipPages leaves out the paged backing while it does not report its mappings.
-func skipPages(t *testing.T, backing caching.Backing) {
-	if backing == caching.Pages {
-		t.Skip("the paged backing does not report its mappings")
-	}
 }

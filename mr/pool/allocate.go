@@ -7,8 +7,9 @@ package pool
 //  3. more memory from the backing, which is better than making one stream wait for another;
 //  4. step 2 again, now ignoring the stream caches' allowances;
 //  5. blocks of other stream caches, behind a wait on the stream;
-//  6. more memory, paid for with free memory: chunks are given back, pages are moved;
-//  7. steps 2 to 6 again after the pressure callbacks, in refusal.go.
+//  6. more memory, paid for with free memory: chunks are given back, pieces are moved;
+//  7. steps 4 to 6 again, with ever more stream caches, and at last with the device's margin; see room.go;
+//  8. all of that again after the pressure callbacks, in refusal.go.
 
 import (
 	"errors"
@@ -27,23 +28,28 @@ type request struct {
 	size, align  int // multiples of the unit
 	tag          blocks.Tag
 	stream       *mr.Stream
-	growthFailed bool  // so every cache is collected, and MaxSplitSize no longer counts
+	reach        int   // how many stream caches it looks at
+	growthFailed bool  // so MaxSplitSize no longer counts
 	fenceErr     error // from reading or taking a fence; it may explain a refusal
 
+	upstreamRefused bool // the last chunk that was asked for
 	upstreamMayHelp bool // waiting for calls to the upstream may still help
 }
 
-// errFull is a backing's refusal to grow past the pool's cap or into its headroom.
+// errFull is a backing's refusal to grow by more than there is room for.
 var errFull = fmt.Errorf("the pool is %w", mr.ErrOutOfMemory)
+
+// rounded applies Options.Round, which is the user's code, so the caller does not hold the lock.
+func (e *engine) rounded(size int) int { return max(size, min(e.opts.Round(size), maxBlock)) }
 
 func (e *engine) newRequest(l mr.Layout, s *mr.Stream) request {
 	size := l.Size
 	if e.opts.Round != nil {
-		size = max(size, min(e.opts.Round(size), maxBlock))
+		size = e.rounded(size)
 	}
 	return request{
 		want: l.Size, size: units.RoundUp(size, blocks.Unit), align: max(l.Align, blocks.Unit),
-		tag: tagOf(l.Align), stream: s,
+		tag: tagOf(l.Align), stream: s, reach: reachFor(size),
 	}
 }
 
@@ -63,20 +69,38 @@ func (e *engine) allocate(l mr.Layout, s *mr.Stream) (int, error) {
 		return 0, err
 	}
 	if e.table.Full() {
-		return 0, e.refusal(&r, errors.New("a pool holds at most 22 million blocks"))
+		return 0, e.refusal(new(r), errors.New("a pool holds at most 22 million blocks"))
 	}
 	graph, err := e.noteGraphs(s)
 	if err != nil {
 		return 0, err
 	}
-	if e.packing.requests > 0 {
-		e.packBeforeRequest(&r)
+	if r.size >= e.packing.slowFrom {
+		if e.packBeforeRequest(&r); e.closed {
+			return 0, e.ready()
+		}
 	}
-	e.cacheOf(s).missed = true
-	id := e.takeFit(&r)
-	if id == 0 {
-		if id, err = e.findWithRetries(&r); err != nil {
+	if max(r.size, r.align) > maxBlock {
+		return 0, e.refusal(new(r), errFull)
+	}
+	e.cacheOf(s).allocated = true
+	var id blocks.ID
+	if len(e.expected) > 0 {
+		if id, err = e.pagedBacking().placeExpected(new(r)); err != nil {
 			return 0, err
+		}
+	}
+	if id == 0 {
+		id = e.takeFit(&r)
+	}
+	if id == 0 {
+		e.noteMiss(e.cacheOf(s))
+		if id = e.collectAndFit(&r, false); id == 0 {
+			// Only the copy goes to Go's heap, so a request that gets no further allocates nothing there.
+			if id, err = e.findWithRetries(new(r)); err != nil {
+				e.finishClose()
+				return 0, err
+			}
 		}
 		e.adoptIdleBlocks(e.cacheOf(s))
 	}
@@ -99,63 +123,84 @@ func (e *engine) checkStream(s *mr.Stream) error {
 	return s.Ready()
 }
 
-// findOrGrow takes steps 2 to 6 once, and returns a held block for r.
+// findOrGrow takes steps 3 to 7 once, and returns a held block for r.
 func (e *engine) findOrGrow(r *request) (blocks.ID, error) {
-	if max(r.size, r.align) > maxBlock {
-		return 0, errFull
+	if id, err := e.prepareToGrow(r); id != 0 || err != nil {
+		return id, err
 	}
-	overSoftLimit := e.opts.SoftLimit > 0 && e.stats.Reserved.Current+r.size > e.opts.SoftLimit
-	if id := e.collectUntilFit(r); id != 0 {
-		return id, nil
+	e.noteGrowth(r)
+	id, err := e.backing.grow(r)
+	if !errors.Is(err, mr.ErrOutOfMemory) {
+		return id, err
 	}
-	if id := e.collectAndFit(r, overSoftLimit); id != 0 {
-		return id, nil
-	}
-	if overSoftLimit && !e.calls.freeWaits {
-		r.fenceErr = e.collect(nil, true)
-		if err := e.backing.shrink(max(e.opts.SoftLimit-r.size, 0)); err != nil {
+	return e.findWhenFull(r, err)
+}
+
+// prepareToGrow takes the steps before a growth that release the lock. It returns a held block if one has turned up.
+func (e *engine) prepareToGrow(r *request) (blocks.ID, error) {
+	if limit := e.opts.SoftLimit; limit > 0 && e.stats.Reserved.Current+r.size > limit {
+		if id := e.collectAndFit(r, true); id != 0 {
+			return id, nil
+		}
+		r.fenceErr = e.collect(nil, r.reach)
+		if err := e.backing.shrinkUnasked(max(limit-r.size, 0), maxBlock); err != nil {
 			return 0, err
 		}
 	}
-	e.noteGrowth(r)
-	id, err := e.backing.grow(*r)
-	if !errors.Is(err, mr.ErrOutOfMemory) {
-		return e.cutFromNew(id, r), err
+	if err := e.backing.tidy(r); err != nil {
+		return 0, err
 	}
+	if err := e.askFreeMemory(r.size); err != nil {
+		return 0, err
+	}
+	for {
+		if err := e.ready(); err != nil {
+			return 0, err
+		}
+		if id := e.takeFitOrRun(r); id != 0 || !e.shareGrowth(r) {
+			return id, nil
+		}
+	}
+}
 
+// findWhenFull takes steps 4 to 7 for a request that the backing has refused for the given cause.
+func (e *engine) findWhenFull(r *request, cause error) (blocks.ID, error) {
 	r.growthFailed = true
 	if e.contention > 0 && e.reusesAtOnce {
 		e.startTightPacking()
 	}
-	if id := e.collectAndFit(r, true); id != 0 {
-		return id, nil
+	for ; ; r.reach *= 4 {
+		if err := e.ready(); err != nil {
+			return 0, err
+		}
+		if r.size-e.room(true) > e.stats.Reserved.Current-e.table.Bytes.Current {
+			return 0, cause // it would not fit if every free had finished
+		}
+		if r.reach >= len(e.busy) {
+			r.reach = everyCache
+		}
+		if id := e.collectAndFit(r, true); id != 0 {
+			return id, nil
+		}
+		if id, err := e.takeFromOtherStreams(r); id != 0 || err != nil {
+			return id, err
+		}
+		id, err := e.backing.reclaimAndGrow(r, r.reach == everyCache)
+		if !errors.Is(err, mr.ErrOutOfMemory) {
+			return id, err
+		}
+		if !errors.Is(err, errFull) || errors.Is(err, errCaptureBegan) {
+			cause = err
+		}
+		if r.reach == everyCache {
+			return 0, cause
+		}
 	}
-	if id, failure := e.takeFromOtherStreams(r); id != 0 || failure != nil {
-		return id, failure
-	}
-	if r.size > max(e.maxSize, e.stats.Reserved.Current)-e.table.Bytes.Current || e.cached() == 0 {
-		return 0, err
-	}
-	id, err = e.backing.reclaimAndGrow(*r)
-	return e.cutFromNew(id, r), err
 }
 
 // cached returns the bytes in free blocks.
 func (e *engine) cached() int {
 	return e.stats.Reserved.Current - e.table.Bytes.Current - e.stats.Pending
-}
-
-// room returns how many bytes the pool may still take, within its cap and its headroom.
-func (e *engine) room() (int, error) {
-	room := e.maxSize - e.stats.Reserved.Current
-	if e.opts.Headroom > 0 {
-		free, err := e.dev.FreeMemory()
-		if err != nil {
-			return 0, err
-		}
-		room = min(room, free-e.opts.Headroom)
-	}
-	return max(room-e.calls.incoming, 0), nil
 }
 
 // reserveInitial grows a new pool to Options.InitialSize. It takes the lock.
@@ -169,8 +214,11 @@ func (e *engine) reserveInitial() error {
 	}
 	e.mu.Lock()
 	defer e.mu.Unlock()
+	if err := e.askFreeMemory(size); err != nil {
+		return err
+	}
 	r := request{size: size, align: blocks.Unit} // with want 0, the backing adds no spare room
-	id, err := e.backing.grow(r)
+	id, err := e.backing.reclaimAndGrow(&r, true)
 	if errors.Is(err, mr.ErrOutOfMemory) {
 		r.want = size
 		return e.refusal(&r, err)

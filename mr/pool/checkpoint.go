@@ -17,7 +17,7 @@ import (
 // A Checkpoint records which blocks of a [Private] pool were live, but not their contents.
 type Checkpoint struct {
 	pool *engine
-	live map[*chunk][]blocks.Block // by address
+	live []blocks.Block // by address
 }
 
 // Live returns the pool's live blocks in address order.
@@ -41,14 +41,12 @@ func (e *engine) liveIn(ch *chunk) (live []blocks.Block) {
 func (p *Private[P]) Checkpoint() (Checkpoint, error) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	c := Checkpoint{pool: &p.engine, live: map[*chunk][]blocks.Block{}}
+	c := Checkpoint{pool: &p.engine}
 	if err := p.checkRestorable(c); err != nil {
 		return Checkpoint{}, err
 	}
 	for _, ch := range p.private.chunks.list {
-		if live := p.liveIn(ch); live != nil {
-			c.live[ch] = live
-		}
+		c.live = append(c.live, p.liveIn(ch)...)
 	}
 	return c, nil
 }
@@ -64,9 +62,9 @@ func (e *engine) checkRestorable(c Checkpoint) error {
 	case c.pool != e:
 		return errors.New("the checkpoint is not of this pool")
 	}
-	for ch := range c.live {
-		if !e.private.chunks.has(ch) {
-			return fmt.Errorf("%w: the checkpoint's chunk at %#x has been given back", mr.ErrInvalidPointer, ch.addr)
+	for _, b := range c.live {
+		if e.table.BlockAt(b.Addr) == 0 || e.private.chunks.chunkAt(b.Addr).end() < b.End() {
+			return fmt.Errorf("%w: the checkpoint's chunk at %#x has been given back", mr.ErrInvalidPointer, b.Addr)
 		}
 	}
 	return nil
@@ -124,7 +122,7 @@ func (p *Private[P]) Restore(c Checkpoint, s *mr.Stream) (freed, created []mr.Bl
 // leaves out the blocks whose fences a graph or an export holds.
 func (e *engine) orderAfterAllFrees(s *mr.Stream) error {
 	own := e.cacheOf(s)
-	if err := e.collect(own, true); err != nil {
+	if err := e.collect(own, everyCache); err != nil {
 		return err
 	}
 	for _, cache := range e.caches {
@@ -207,26 +205,25 @@ func (e *engine) restore(c Checkpoint, plan *spans.Map[placement], s *mr.Stream)
 			plan.Put(b.Addr, b.End(), placement{*b, f})
 		}
 	}
-	for ch, live := range c.live {
-		for _, b := range live {
-			var graphs mr.Uses
-			for held := range plan.Within(b.Addr, b.End()) {
-				// Graphs that share memory overwrite each other's blocks anyway, like the branches of a graph tree.
-				if !ch.captured && (held.Value.Addr != b.Addr || held.Value.Size != b.Size) {
-					return fmt.Errorf("%w: an open graph uses memory at %#x that the checkpoint needs",
-						mr.ErrCapturing, held.Lo)
-				}
-				graphs.AddFence(held.Value.heldBy)
+	for _, b := range c.live {
+		ch := e.private.chunks.chunkAt(b.Addr)
+		var graphs mr.Uses
+		for held := range plan.Within(b.Addr, b.End()) {
+			// Graphs that share memory overwrite each other's blocks anyway, like the branches of a graph tree.
+			if !ch.captured && (held.Value.Addr != b.Addr || held.Value.Size != b.Size) {
+				return fmt.Errorf("%w: an open graph uses memory at %#x that the checkpoint needs",
+					mr.ErrCapturing, held.Lo)
 			}
-			heldBy, _ := graphs.Fence(nil) // it has no streams, whose fences might fail
-			queued := heldBy.Queued()
-			if done, _ := queued.Done(); !done {
-				if err := s.WaitFor(queued); err != nil {
-					return err
-				}
-			}
-			plan.Put(b.Addr, b.End(), placement{b, heldBy})
+			graphs.AddFence(held.Value.heldBy)
 		}
+		heldBy, _ := graphs.Fence(nil) // it has no streams, whose fences might fail
+		queued := heldBy.Queued()
+		if done, _ := queued.Done(); !done {
+			if err := s.WaitFor(queued); err != nil {
+				return err
+			}
+		}
+		plan.Put(b.Addr, b.End(), placement{b, heldBy})
 	}
 	e.records.EndUnclaimed(func(mr.Block[address], blockNote, mr.Uses) bool { return true })
 	e.takePending(func(*blocks.Block) bool { return true })
@@ -239,6 +236,7 @@ func (e *engine) restore(c Checkpoint, plan *spans.Map[placement], s *mr.Stream)
 // rebuild tiles a chunk afresh with the planned blocks. s's cache gets the rest.
 func (e *engine) rebuild(ch *chunk, plan *spans.Map[placement], s *mr.Stream) {
 	rest := e.cacheOf(s).heap.Young()
+	e.markDue(e.cacheOf(s))
 	e.table.RemoveSegment(ch.segment)
 	var id blocks.ID
 	ch.segment, id = e.table.AddSegment(ch.addr, ch.layout.Size)

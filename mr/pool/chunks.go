@@ -1,9 +1,10 @@
 package pool
 
-// Chunks come from an upstream resource, and go back to it whole. Blocks never merge across them.
+// Chunks come from an upstream resource, and go back to it whole. Blocks never merge across them, but see adjoin.go.
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"slices"
 
@@ -21,7 +22,12 @@ const (
 
 type chunks struct {
 	*engine
-	list []*chunk // by address
+	list          []*chunk // by address
+	last          *chunk   // the newest, which may have gone since
+	parent        *pages   // set in a private pool over a paged one
+	leaving       int      // how many chunks are on their way back
+	orderedBelow  bool     // the upstream has a use for a request's stream
+	stopShrinking func()   // ends the goroutine that waits to give back chunks; nil if there is none
 
 	// These call the upstream without its pointer type. An owner below the pool ends a chunk by calling end.
 	allocateChunk func(l mr.Layout, s *mr.Stream, end func(*mr.Stream) error) (int, error)
@@ -31,9 +37,12 @@ type chunks struct {
 type chunk struct {
 	addr     int
 	layout   mr.Layout
+	parts    []mr.Layout // the upstream's allocations, in address order, once there has been more than one
 	segment  blocks.Segment
 	captured bool // a graph may use its free blocks
 }
+
+func (ch *chunk) end() int { return ch.addr + ch.layout.Size }
 
 // initChunks initializes the engine with a backing of chunks from upstream, and returns that backing.
 func (p *typedEngine[P]) initChunks(upstream mr.MemoryResource[P], opts Options) (*chunks, error) {
@@ -45,9 +54,12 @@ func (p *typedEngine[P]) initChunks(upstream mr.MemoryResource[P], opts Options)
 		return nil, err
 	}
 	p.calls.freeWaits = below.FreeWaits == mr.WaitsForDevice
+	if below.FreeWaits != mr.WaitsForNothing && p.kind == mr.DeviceMemory && p.dev != nil { // no pool is below
+		p.leaveMargin()
+	}
 	p.properties.Ending = below.Ending
 	p.properties.Fills = below.Fills && p.reusesAtOnce // otherwise it takes its chunks in host order
-	c := &chunks{engine: &p.engine}
+	c := &chunks{engine: &p.engine, orderedBelow: below.ReusesInStreamOrder || below.Fills}
 	c.allocateChunk = func(l mr.Layout, s *mr.Stream, end func(*mr.Stream) error) (int, error) {
 		var ptr P
 		ticket := mr.TicketFor(upstream)
@@ -71,7 +83,11 @@ func (c *chunks) preferredSize(r *request) int {
 	if r.want == 0 || c.keepsWhole(r) {
 		return r.size
 	}
-	share := min(c.stats.Reserved.Current/chunkShare, largestSharedChunk)
+	poolSize := c.stats.Reserved.Current
+	if c.orderedBelow { // the rest of each chunk is one stream's, so busy streams would feed each other's chunks
+		poolSize = c.table.Bytes.Current
+	}
+	share := min(poolSize/chunkShare, largestSharedChunk, c.roomAhead())
 	size := max(r.size, share/r.size*r.size)
 	if c.opts.ChunkSize > 0 {
 		size = units.RoundUp(max(size, c.opts.ChunkSize), blocks.Unit)
@@ -84,48 +100,65 @@ func (c *chunks) preferredSize(r *request) int {
 	return size
 }
 
-func (c *chunks) grow(r request) (blocks.ID, error) {
-	for size := c.preferredSize(&r); ; size = r.size {
-		room, err := c.room()
-		if err != nil {
-			return 0, err
-		}
-		if size = min(size, room&^(blocks.Unit-1)); size < r.size {
+func (c *chunks) grow(r *request) (blocks.ID, error) {
+	id, err := c.growInPlace(r)
+	if r.upstreamRefused = errors.Is(err, mr.ErrOutOfMemory); id != 0 || err != nil {
+		return id, err
+	}
+	return c.growWithin(r, false)
+}
+
+func (c *chunks) growWithin(r *request, withMargin bool) (blocks.ID, error) {
+	for size := c.preferredSize(r); ; size = r.size {
+		if size = min(size, c.room(withMargin)&^(blocks.Unit-1)); size < r.size {
 			return 0, errFull
 		}
-		id, err := c.addChunk(size, &r)
-		if size == r.size || !errors.Is(err, mr.ErrOutOfMemory) {
+		id, err := c.addChunk(size, r)
+		r.upstreamRefused = errors.Is(err, mr.ErrOutOfMemory)
+		if size == r.size || !r.upstreamRefused {
 			return id, err
 		}
 	}
 }
 
-func (c *chunks) addChunk(size int, r *request) (id blocks.ID, err error) {
-	ch := &chunk{layout: mr.Layout{Size: size}}
+func (c *chunks) addChunk(size int, r *request) (blocks.ID, error) {
+	l := mr.Layout{Size: size}
 	if r.align > mr.DefaultAlign {
-		ch.layout.Align = r.align
+		l.Align = r.align
 	}
 	// The upstream may order the chunk behind work on the stream, which the cache's next fence then covers. A volatile
 	// stream has no such fence, a graph may run on any stream, and the rest of a chunk that the CPU can touch is idle
-	// at once. So in those cases the pool asks for memory that any stream can use.
-	s := r.stream
-	if s.Volatile() || c.private != nil || !c.reusesAtOnce {
-		s = nil
+	// at once. So in those cases the pool asks for memory that any stream can use, as it does if that costs nothing.
+	s, spare := r.stream, 0
+	if s == nil || s.Volatile() || c.private != nil || !c.reusesAtOnce || !c.orderedBelow {
+		s, spare = nil, shareable(size-r.size, r)
 	}
-	var addr int
-	end := func(ownerStream *mr.Stream) error { return c.endChunk(ch, ownerStream) }
-	c.callUpstream(size, func() {
-		if addr, err = c.allocateChunk(ch.layout, s, end); err == nil {
-			c.segmentChanged(addr, size, true)
-		}
-	})
+	ch, err := c.takeChunk(l, s, spare)
 	if err != nil {
 		return 0, err
 	}
+	c.last = ch
+	return c.cut(c.insert(ch), r, c.ownerOfRest(r, s != nil)), nil
+}
+
+// takeChunk takes a chunk from the upstream, of which spare bytes will be idle.
+func (c *chunks) takeChunk(l mr.Layout, s *mr.Stream, spare int) (*chunk, error) {
+	ch := &chunk{layout: l}
+	var addr int
+	var err error
+	end := func(ownerStream *mr.Stream) error { return c.endChunk(ch, ownerStream) }
+	defer c.beginCall(l.Size, spare)()
+	c.unlocked(func() {
+		if addr, err = c.allocateChunk(l, s, end); err == nil {
+			c.segmentChanged(addr, l.Size, true)
+		}
+	})
+	if err != nil {
+		return nil, err
+	}
 	ch.addr = addr
-	c.stats.Reserved.Add(size)
-	c.stats.Segments.Add(1)
-	return c.insert(ch), nil
+	c.noteReserved(l.Size)
+	return ch, nil
 }
 
 // insert adds a chunk to the list and the block table, and returns its one block, which is held.
@@ -144,38 +177,77 @@ func (c *chunks) indexAfter(addr int) int {
 // chunkAt returns the chunk of a block.
 func (c *chunks) chunkAt(addr int) *chunk { return c.list[c.indexAfter(addr)-1] }
 
-func (c *chunks) reclaimAndGrow(r request) (blocks.ID, error) {
-	if !c.calls.freeWaits && c.anyIdle() {
-		c.stats.Retries++
-		if err := c.shrink(0); err != nil {
+func (c *chunks) reclaimAndGrow(r *request, withMargin bool) (blocks.ID, error) {
+	before := c.stats.Reserved.Current
+	if !c.calls.freeWaits {
+		if err := c.shrink(context.Background(), 0); err != nil {
 			return 0, err
 		}
+	} else if withMargin && c.room(false) < r.size && r.size <= min(c.room(true), c.deviceFree()) {
+		c.shrinkIfDeviceIsIdle(0, maxBlock) // a request that is refused leaves this to its wait function
 	}
-	return c.grow(r)
+	if c.stats.Reserved.Current < before {
+		c.stats.Retries++
+	} else if r.upstreamRefused {
+		return 0, errFull // it would only refuse again
+	}
+	if err := c.ready(); err != nil {
+		return 0, err
+	}
+	return c.growWithin(r, withMargin)
 }
 
 // Chunks are plain allocations, which cannot move, and which the upstream exports and grants to peers.
 
-func (*chunks) canMoveBusy(*mr.Stream) bool             { return false }
-func (*chunks) mappings(int, int) ([]mr.Mapping, error) { return nil, nil }
-func (*chunks) pageSize() int                           { return 0 }
-func (*chunks) grantPeer(*mr.Device) error              { return nil }
-func (*chunks) compact(*mr.Stream)                      {}
+func (*chunks) canMoveBusy(*mr.Stream) bool { return false }
+func (*chunks) pageSize() int               { return 0 }
+func (*chunks) grantPeer(*mr.Device) error  { return nil }
+func (*chunks) compact(*mr.Stream)          {}
 
 func (c *chunks) shrinkWaits() bool { return c.calls.freeWaits && c.anyIdle() }
 
-// isIdle reports whether a chunk is one idle block.
+// isIdle reports whether a chunk is one idle block, and one allocation.
 func (c *chunks) isIdle(ch *chunk) bool {
 	b := c.table.At(c.table.First(ch.segment))
-	return b.Owner == c.idle.heap.Young() && b.Right == 0
+	return b.Owner == c.idle.heap.Young() && b.Right == 0 && len(ch.parts) < 2
 }
 
 func (c *chunks) anyIdle() bool { return !c.usedByGraphs() && slices.ContainsFunc(c.list, c.isIdle) }
 
-func (c *chunks) shrink(keep int) (err error) {
+func (c *chunks) shrink(ctx context.Context, keep int) error {
+	return c.shrinkHeeding(ctx, keep, maxBlock)
+}
+
+// shrinkHeeding is shrinkBelow that returns when ctx ends, even from a free that is waiting for the device. That free
+// then finishes by itself.
+func (c *chunks) shrinkHeeding(ctx context.Context, keep, size int) (err error) {
+	if ctx.Done() == nil || !c.shrinkWaits() || c.stats.Reserved.Current <= keep {
+		return c.shrinkBelow(ctx, keep, size)
+	}
+	result := make(chan error, 1)
+	go func() {
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		result <- c.shrinkBelow(ctx, keep, size)
+	}()
+	c.unlocked(func() {
+		select {
+		case err = <-result:
+		case <-ctx.Done():
+			err = ctx.Err()
+		}
+	})
+	return err
+}
+
+// shrinkBelow is shrink for the chunks of fewer than size bytes.
+func (c *chunks) shrinkBelow(ctx context.Context, keep, size int) (err error) {
+	if c.parent != nil && c.stats.Reserved.Current > keep && !c.usedByGraphs() {
+		c.separateIdleParts()
+	}
 	var idle []*chunk
 	for _, ch := range c.list {
-		if c.isIdle(ch) {
+		if c.isIdle(ch) && ch.layout.Size < size {
 			idle = append(idle, ch)
 		}
 	}
@@ -184,6 +256,9 @@ func (c *chunks) shrink(keep int) (err error) {
 	for _, ch := range idle {
 		if c.stats.Reserved.Current <= keep || c.usedByGraphs() {
 			break
+		}
+		if ctx.Err() != nil {
+			return errors.Join(err, ctx.Err())
 		}
 		if c.has(ch) && c.isIdle(ch) { // checked again, since giveBack releases the lock
 			err = errors.Join(err, c.giveBack(ch, nil))
@@ -205,17 +280,18 @@ func (c *chunks) giveBack(ch *chunk, s *mr.Stream) (err error) {
 	c.list = slices.Delete(c.list, i-1, i)
 	c.table.RemoveSegment(ch.segment)
 	gone := false
+	c.leaving++
+	defer c.beginCall(0, 0)()
 	defer func() {
-		if gone {
-			c.stats.Reserved.Remove(ch.layout.Size)
-			c.stats.Segments.Remove(1)
+		if c.leaving--; gone {
+			c.noteReleased(ch.layout.Size)
 		} else {
 			f, _ := s.ReuseFence()
 			c.holdUntil(f, c.insert(ch), s)
-			_ = c.collectPending(false) // which makes the chunk idle again, if no work uses it
+			_ = c.collectPending(leastReach) // which makes the chunk idle again, if no work uses it
 		}
 	}()
-	c.callUpstream(0, func() {
+	c.unlocked(func() {
 		c.segmentChanged(ch.addr, ch.layout.Size, false)
 		if err = c.freeChunk(ch.addr, ch.layout, s); err != nil {
 			c.segmentChanged(ch.addr, ch.layout.Size, true)

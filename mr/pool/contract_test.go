@@ -79,6 +79,6 @@ func TestPoolsKeepTheContractOnEachGPU(t *testing.T) {
 
 type deviceResource = mr.MemoryResource[device.Ptr]
 
-const mib = 1 << 20
+const kib, mib, gib = 1 << 10, 1 << 20, 1 << 30
 
 var likeHIP = sim.Config{FreeWaits: true, NoPageAlias: true, OptIn: true}

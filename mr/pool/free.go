@@ -81,8 +81,8 @@ func (e *engine) freeBehind(id blocks.ID, s *mr.Stream, uses mr.Uses, scratch bo
 	cache, size := e.cacheOf(s), e.table.At(id).Size
 	cache.noteFence(f)
 	e.table.Put(id, cache.heap.Young())
-	if cache.onlyFrees {
-		e.fenceAheadOfNeed(cache, size)
+	if cache.credit -= size; cache.credit < 0 {
+		e.noteCreditSpent(cache)
 	}
 	return nil
 }

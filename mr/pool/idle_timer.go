@@ -39,7 +39,7 @@ func (e *engine) releaseIdle() {
 	}
 	if e.stats.Reserved.Current > needed {
 		// There is no caller to report a failure to. It loses no memory, and the next Trim or Close meets it again.
-		_ = e.collect(nil, true)
-		_ = e.backing.shrink(needed + e.stats.Pending)
+		_ = e.collect(nil, everyCache)
+		_ = e.backing.shrink(context.Background(), needed+e.stats.Pending)
 	}
 }

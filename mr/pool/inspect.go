@@ -15,7 +15,7 @@ func (e *engine) Stats() mr.Stats {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	// Frees that have finished are no longer pending. Those whose fences fail still are.
-	_ = e.collectPending(true)
+	_ = e.collectPending(everyCache)
 	return e.snapshot()
 }
 

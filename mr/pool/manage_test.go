@@ -97,6 +97,7 @@ func statisticsAddUp[P mr.Pointer](t *testing.T, build maker[P]) {
 	assert.Equal(t, mr.Stats{
 		Blocks: gone(3, 4), Live: gone(9000, 9100), Allocated: gone(9216, 9472),
 		Reserved: gone(2*mib, 2*mib), Segments: gone(1, 1), Failures: 1, MapCalls: r.gpu.CallsTo(sim.CallMap),
+		UnmapCalls: r.gpu.CallsTo(sim.CallUnmap),
 	}, s)
 }
 

@@ -34,9 +34,9 @@ type modelBlock[P mr.Pointer] struct {
 	stream *mr.Stream // the last to use it
 }
 
-// marks returns the ranges that carry a block's value: its ends, and a little of each page between.
+// marks returns the ranges that carry a block's value: its ends, and a little of the pages between.
 func (b modelBlock[P]) marks() (marks []sim.Range) {
-	for offset := 0; offset < b.layout.Size; offset += 2 * mib {
+	for offset := 0; offset < b.layout.Size; offset += max(2*mib, b.layout.Size/16&^(2*mib-1)) {
 		marks = append(marks, sim.RangeOf(b.ptr+P(offset), min(b.layout.Size-offset, 16)))
 	}
 	return append(marks, sim.RangeOf(b.ptr+P(b.layout.Size-1), 1))
@@ -51,6 +51,7 @@ type model[P mr.Pointer] struct {
 	live    []modelBlock[P]
 	made    byte
 	corrupt atomic.Bool
+	scale   int // multiplies the sizes
 }
 
 func (m *model[P]) anyStream(t *rapid.T) *mr.Stream {
@@ -60,7 +61,7 @@ func (m *model[P]) anyStream(t *rapid.T) *mr.Stream {
 func (m *model[P]) allocate(t *rapid.T) {
 	unit := rapid.SampledFrom([]int{700, 300_000, mib, 2 * mib}).Draw(t, "unit")
 	l := mr.Layout{
-		Size:  unit * rapid.IntRange(1, 4).Draw(t, "units"),
+		Size:  m.scale * unit * rapid.IntRange(1, 4).Draw(t, "units"),
 		Align: rapid.SampledFrom([]int{0, 0, 0, 0, 16, 64 << 10}).Draw(t, "align"),
 	}
 	user := m.anyStream(t)
@@ -70,6 +71,7 @@ func (m *model[P]) allocate(t *rapid.T) {
 	}
 	repair := func() {}
 	faults := []sim.Call{sim.CallMap, sim.CallGrant, sim.CallUnmap, sim.CallAlloc, sim.CallRecord, sim.CallWait}
+	faults = append(faults, sim.CallNewPage, sim.CallReleasePage, sim.CallFreeMemory, sim.CallDone)
 	faulty := rapid.IntRange(0, 9).Draw(t, "luck") == 7
 	if faulty {
 		repair = m.gpu.Inject(sim.Fault{Call: rapid.SampledFrom(faults).Draw(t, "fault")})
@@ -136,21 +138,24 @@ func (m *model[P]) check(t *rapid.T) {
 		taken = below.Live.Current
 	}
 	require.Equal(t, taken, stats.Reserved.Current)
-	require.LessOrEqual(t, stats.Reserved.Peak, modelCap)
+	require.LessOrEqual(t, stats.Reserved.Peak, m.scale*modelCap)
 	require.GreaterOrEqual(t, min(stats.Pending, stats.Fragmented, stats.Cached-stats.LargestFree), 0)
 	require.NoError(t, m.gpu.Err())
 }
 
-func runModel[P mr.Pointer](t *testing.T, build maker[P], config sim.Config) {
-	config.Races, config.Capacity = true, 16*modelCap
+// runModel checks a pool with a cap. With a scale above 1, the pool starts with large pieces, and gets its cap later.
+func runModel[P mr.Pointer](t *testing.T, build maker[P], config sim.Config, scale int) {
+	limit := scale * modelCap
+	config.Races, config.Capacity = true, 16*scale*limit
 	rapid.Check(t, func(t *rapid.T) {
-		m := &model[P]{gpu: sim.New(config)}
+		m := &model[P]{gpu: sim.New(config), scale: scale}
 		defer m.gpu.ReleaseAll()
 		var err error
 		m.dev, err = mr.OpenDriver(m.gpu, 0)
 		require.NoError(t, err)
-		m.pool, err = build(m.dev, pool.Options{MaxSize: modelCap})
+		m.pool, err = build(m.dev, pool.Options{InitialSize: min(scale-1, 1) * limit * 3 / 4})
 		require.NoError(t, err)
+		require.NoError(t, m.pool.SetMaxSize(limit))
 		m.watched = mrtest.Watch(m.pool)
 		first, _ := m.dev.NewStream()
 		second, _ := m.dev.NewStream()
@@ -159,7 +164,11 @@ func runModel[P mr.Pointer](t *testing.T, build maker[P], config sim.Config) {
 
 		hold := func(t *rapid.T) { m.gpu.Hold(m.anyStream(t).Handle()) }
 		trim := func(t *rapid.T) {
-			if err := m.pool.Trim(cancelled(), rapid.IntRange(0, modelCap).Draw(t, "keep")); err != nil {
+			ctx := &countdown{Context: cancelled(), left: rapid.IntRange(0, 12).Draw(t, "patience")}
+			if config.FreeWaits && m.pool.Upstream() != nil { // the frees would go on by themselves
+				ctx.left = 0
+			}
+			if err := m.pool.Trim(ctx, rapid.IntRange(0, limit).Draw(t, "keep")); err != nil {
 				require.ErrorIs(t, err, context.Canceled)
 			}
 		}
@@ -178,7 +187,7 @@ func runModel[P mr.Pointer](t *testing.T, build maker[P], config sim.Config) {
 		}
 		m.drain(t)
 		require.False(t, m.corrupt.Load(), "a block lost its bytes")
-		whole, err := mr.AllocateContext(context.Background(), m.pool, mr.Layout{Size: modelCap}, nil)
+		whole, err := mr.AllocateContext(context.Background(), m.pool, mr.Layout{Size: limit}, nil)
 		require.NoError(t, err, "nothing is lost")
 		require.NoError(t, errors.Join(mr.Free(m.pool, whole, nil), m.pool.Close(), m.dev.Close()))
 		require.NoError(t, errors.Join(m.gpu.Err(), m.gpu.Leaks()))
@@ -195,8 +204,9 @@ func TestPoolsAgreeWithAModel(t *testing.T) {
 	}
 	for name, config := range map[string]sim.Config{"like CUDA": {}, "like HIP": likeHIP} {
 		t.Run(name, func(t *testing.T) {
-			eachBacking(t, func(t *testing.T, build maker[device.Ptr]) { runModel(t, build, config) })
-			t.Run("pinned", func(t *testing.T) { runModel(t, over(pinned.New), config) })
+			eachBacking(t, func(t *testing.T, build maker[device.Ptr]) { runModel(t, build, config, 1) })
+			t.Run("pinned", func(t *testing.T) { runModel(t, over(pinned.New), config, 1) })
+			t.Run("large pieces", func(t *testing.T) { runModel(t, paged, config, 16) })
 		})
 	}
 }

@@ -1,19 +1,18 @@
 package pool
 
-// The paged backing reserves one large range of addresses, a single segment that begins as one gap. To grow, it finds
-// the site with the fewest pages to fill, and maps pages there. Each page is a driver handle of its own, so that any
-// idle one can be given back or, in remap.go, moved.
-//
-// A page leaves an address in two steps. Its block first turns stale, with a fence on the work that may still use the
-// address. Then unmapAndRelease unmaps the block. A page that gets no new address is unwanted, and unmapAndRelease
-// releases it once it is mapped nowhere. Trimming, moving and undoing a failed mapping all go this way, so a driver
-// call that fails is simply tried again.
+// The paged backing reserves one large range of addresses, a single segment that begins as one gap. To grow, it claims
+// the site with the fewest bytes to fill, and maps pieces there. A piece is one handle of the driver's, a whole number
+// of pages: it is what can be given back or moved, and the driver's costs go by the number of pieces and not their size.
+// So pieces are large while there is much room, and shrink to single pages as the room runs out.
 
 import (
+	"context"
 	"errors"
 	"fmt"
-	"slices"
+	"iter"
+	"sync"
 
+	"github.com/gpumr/gpumr/internal/spans"
 	"github.com/gpumr/gpumr/internal/units"
 	"github.com/gpumr/gpumr/mr"
 	"github.com/gpumr/gpumr/mr/device"
@@ -22,10 +21,13 @@ import (
 )
 
 const (
-	// smallestPage is NVIDIA's granularity. AMD's is finer, but the driver's costs go by the number of pages.
+	// smallestPage is NVIDIA's granularity. AMD's is finer, but smaller pieces would only cost more calls.
 	smallestPage = 2 << 20
 	// rangeFactor is the range's size over the device's. Holes cost addresses, which are cheap.
 	rangeFactor = 8
+	// A growth takes 1/aheadShare of what is reserved, so that growths are few and what the last one wastes is small.
+	// It takes no more than room for aheadBlocks requests like its own.
+	aheadShare, aheadBlocks = 32, 64
 )
 
 type pages struct {
@@ -36,17 +38,22 @@ type pages struct {
 	base, span int  // the range; span is 0 once it is given back
 	segment    blocks.Segment
 	release    func() error // lets go of the device's context
-	users      []int        // the ordinals of the devices that are granted access
 
-	mapped     []driver.Page            // by address, from the base up to the highest ever used
-	stale      mr.FenceQueue[blocks.ID] // blocks to unmap once their work is done
-	unmappable []blocks.ID              // stale blocks whose work is done
-	staleUses  map[driver.Page]int      // how many stale addresses a page has
-	unwanted   []driver.Page            // pages to release; counted as pending
+	mapped     spans.Map[*piece]        // by address, stale mappings too
+	stale      mr.FenceQueue[blocks.ID] // the blocks of mappings to undo once their work is done
+	unmappable []blocks.ID              // those whose work is done
+	unwanted   []*piece                 // pieces that are mapped nowhere, to release
+
+	lastAhead  int // the size of the last growth, if it was larger than its request needed
+	moveCredit int // how many more pieces may move while the pool has room to grow; see early_moves.go
+
+	// access is read-locked to map, grant or unmap, and locked to add a user. It is taken before the engine's lock.
+	access sync.RWMutex
+	users  []int // the ordinals of the devices that are granted access
 }
 
-// NewPaged makes a pool of device memory that maps pages into one range of addresses as it needs them. When it can
-// grow no more, it moves idle pages from holes to where they are needed; live blocks never move.
+// NewPaged makes a pool of device memory that maps pieces into one range of addresses as it needs them. When it can
+// grow no more, it moves free pieces from holes to where they are needed; live blocks never move.
 //
 // The error matches [mr.ErrUnsupported] if the device has no virtual memory, or the process no addresses to spare.
 // Calling NewPaged is the way to opt in where [driver.Info.Paging] is [driver.OptIn].
@@ -57,7 +64,7 @@ func NewPaged(dev *mr.Device, opts Options) (*Pool[device.Ptr], error) {
 	}
 	p := new(Pool[device.Ptr])
 	opts.MaxSplitSize = 0
-	b := &pages{engine: &p.engine, release: release, staleUses: map[driver.Page]int{}}
+	b := &pages{engine: &p.engine, release: release}
 	if err = p.init(dev, mr.DeviceMemory, opts); err == nil {
 		err = b.reserveRange()
 	}
@@ -65,6 +72,7 @@ func NewPaged(dev *mr.Device, opts Options) (*Pool[device.Ptr], error) {
 		return nil, errors.Join(err, release())
 	}
 	p.backing = b
+	p.leaveMargin()
 	return p.start()
 }
 
@@ -81,6 +89,11 @@ func (p *pages) reserveRange() error {
 		return err
 	}
 	p.pager, p.size, p.alias, p.users = pager, max(granularity, smallestPage), info.PagesAlias, []int{info.Ordinal}
+
+	if p.maxSize < p.size {
+		return fmt.Errorf("%w: a paged pool needs a MaxSize of at least one page, %s, not %s; use a pool over chunks",
+			mr.ErrUnsupported, units.Format(p.size), units.Format(p.maxSize))
+	}
 
 	least := units.RoundUp(max(min(info.Memory, p.maxSize), 1), p.size)
 	for span := units.RoundUp(rangeFactor*info.Memory, p.size); ; span = max(units.RoundUp(span/2, p.size), least) {
@@ -101,153 +114,127 @@ func (p *pages) reserveRange() error {
 	}
 }
 
-func (p *pages) grow(r request) (blocks.ID, error) { return p.fill(&r, false) }
-
-func (p *pages) reclaimAndGrow(r request) (blocks.ID, error) { return p.fill(&r, true) }
-
 var errNoAddresses = fmt.Errorf("%w: the pool's address space has no hole that large", mr.ErrOutOfMemory)
 
-// fill holds a site for r and maps pages into its gaps: new ones as far as there is room, and then moved ones.
-func (p *pages) fill(r *request, move bool) (blocks.ID, error) {
-	room, err := p.roomFor(r, move)
-	if err != nil {
-		return 0, err
+func (p *pages) tidy(*request) error {
+	if err := p.unmapAndRelease(context.Background(), false); errors.Is(err, mr.ErrDeviceLost) {
+		return err
 	}
+	return nil // Trim reports other failures
+}
+
+// wholeRoom is room in whole pages.
+func (p *pages) wholeRoom(withMargin bool) int { return p.room(withMargin) &^ (p.size - 1) }
+
+// searchFor returns a search for sites of gaps, and of free blocks that r can use at once.
+func (p *pages) searchFor(r *request) *blocks.Search {
 	cache := p.cacheOf(r.stream)
 	q := r.search(func(o blocks.Owner) bool { return o == blocks.Gap || p.usableWithoutWait(o, cache) })
-	q.Page = p.size
-	site := p.table.BestSite(blocks.Site{}, p.table.Gaps(), &q)
-	if site.First == 0 {
+	q.Page, q.Below = p.size, p.apartFrom()
+	return &q
+}
+
+func (p *pages) grow(r *request) (blocks.ID, error) {
+	room := p.wholeRoom(false)
+	if room == 0 || r.size-p.cached() > room {
+		return 0, errFull
+	}
+	q := p.searchFor(r)
+	site := p.table.BestSite(blocks.Site{}, p.table.Gaps(), q)
+	if kept := r.size - site.Unmapped; p.contention > 0 && kept > 0 && kept < r.size/aheadBlocks {
+		// So small a free block is of more use to the other streams, which would miss it during the growth.
+		q.Usable = func(o blocks.Owner) bool { return o == blocks.Gap }
+		site = p.table.BestSite(blocks.Site{}, p.table.Gaps(), q)
+	}
+	if site.Unmapped > room {
+		return 0, errFull
+	}
+	g := p.claim(r, site, q)
+	if g == nil {
 		return 0, errNoAddresses
 	}
-	need := site.Unmapped / p.size
-	if !move && need > room {
-		return 0, errFull
+	if !p.planEarlyMoves(g, site.Unmapped) {
+		p.extend(g, p.ahead(r, site.Unmapped))
+		p.supply(g, nil, 0)
 	}
+	return p.populate(g)
+}
 
-	pieces := p.table.Claim(nil, site, &q)
-	var donors []blocks.ID
-	movable := 0
-	if move {
-		donors, movable = p.movableBlocks(r.stream)
+// ahead returns how many bytes to map beyond the need bytes that r lacks.
+func (p *pages) ahead(r *request, need int) int {
+	size := min(p.stats.Reserved.Current/aheadShare, p.roomAhead())
+	// A lone small block must not keep a large piece from a trim. A run of them doubles its growths.
+	size = min(size, max(aheadBlocks*min(r.size, size), 2*p.lastAhead)) &^ (p.size - 1)
+	if p.lastAhead = 0; size <= need {
+		return 0
 	}
-	var supply []driver.Page
-	if err = errFull; need <= room+movable {
-		supply, err = p.createPages(min(need, room))
-	}
-	if len(supply)+movable >= need && (err == nil || errors.Is(err, mr.ErrOutOfMemory)) {
-		if len(supply) < need && len(supply)+movable-need <= fewSparePages {
-			p.startTightPacking()
+	p.lastAhead = size
+	return size - need
+}
+
+func (p *pages) reclaimAndGrow(r *request, withMargin bool) (blocks.ID, error) {
+	if withMargin && p.stats.Pending > p.active.bytes.pending { // some pieces wait to be released
+		if err := p.unmapAndRelease(context.Background(), true); errors.Is(err, mr.ErrDeviceLost) {
+			return 0, err
 		}
-		supply, err = p.evict(supply, need, donors, r.stream)
 	}
-	return p.mapOrUndo(pieces, supply, err)
+	id, shortfall, err := p.moveAndGrow(r, withMargin)
+	if shortfall > 0 && p.stats.Reserved.Current <= p.maxSize {
+		// Idle pieces that fit nowhere can still make room for smaller ones.
+		if err := p.shrink(context.Background(), p.stats.Reserved.Current-shortfall); err != nil {
+			return 0, err
+		}
+		id, _, err = p.moveAndGrow(r, withMargin)
+	}
+	return id, err
 }
 
-// mapOrUndo maps a supply of pages into a claimed site, and returns the site as one held block. If err is set or the
-// mapping fails, it gives the pieces back to their owners and releases the pages.
-func (p *pages) mapOrUndo(pieces []blocks.Piece, supply []driver.Page, err error) (blocks.ID, error) {
-	if err == nil {
-		pieces, err = p.mapInto(pieces, supply)
-	}
-	if err != nil {
-		p.table.Unclaim(pieces)
-		p.releaseLater(supply)
-		_ = p.unmapAndRelease() // what it cannot undo now, it tries again next time
-		return 0, err
-	}
-	return p.table.Fuse(pieces), nil
-}
-
-// roomFor returns how many pages the pool may add, or an error if there is no point in looking for a site.
-func (p *pages) roomFor(r *request, move bool) (int, error) {
+// moveAndGrow fills a site for r with new pieces as far as there is room outside the margin, and then with moved ones.
+// If there are enough free pieces for a site but they do not fit its gaps, it says how much more room would do.
+func (p *pages) moveAndGrow(r *request, withMargin bool) (_ blocks.ID, shortfall int, err error) {
 	if err := p.ready(); err != nil {
-		return 0, err
+		return 0, 0, err
 	}
-	if err := p.unmapAndRelease(); errors.Is(err, mr.ErrDeviceLost) { // Trim reports other failures
-		return 0, err
+	if id := p.takeFitOrRun(r); id != 0 {
+		return id, 0, nil
 	}
-	room, err := p.room()
-	switch {
-	case err != nil:
-		return 0, err
-	case r.size-p.cached() > room || !move && room < p.size:
-		return 0, errFull
-	case r.size > p.dev.Info().Memory:
-		return 0, p.dev.Refusal(r.size, nil)
+	room, q := p.wholeRoom(withMargin), p.searchFor(r)
+	if r.size-p.cached() > room {
+		return 0, 0, errFull
 	}
-	return room / p.size, nil
-}
-
-// createPages returns count new pages, or as many as it could get and the error that stopped it.
-func (p *pages) createPages(count int) (supply []driver.Page, err error) {
-	for range count {
-		page, err := p.pager.NewPage(p.size, p.opts.Shareable)
-		if errors.Is(err, mr.ErrOutOfMemory) {
-			err = p.dev.Refusal(p.size, err)
-		}
-		if err != nil {
-			return supply, err
-		}
-		supply = append(supply, page)
-		p.stats.Reserved.Add(p.size)
-		p.stats.Segments.Add(1)
-	}
-	return supply, nil
-}
-
-// mapInto maps pages into the gaps among pieces. If that fails, what it has mapped turns stale, and it returns the
-// pieces that are left to give back.
-func (p *pages) mapInto(pieces []blocks.Piece, supply []driver.Page) ([]blocks.Piece, error) {
-	for i, piece := range pieces {
-		if piece.Owner != blocks.Gap {
+	err = errNoAddresses
+	for site := range p.sitesFor(q) {
+		g := p.claim(r, site, q)
+		if g == nil {
 			continue
 		}
-		b := p.table.At(piece.ID)
-		var end int
-		err := p.dev.Housekeep(func() (err error) {
-			end, err = p.mapRun(b.Addr, supply[:b.Size/p.size])
-			return err
-		})
-		if supply = supply[b.Size/p.size:]; err == nil {
-			continue
-		}
-		left := slices.Clone(pieces[i+1:])
-		if end == b.Addr {
-			left = append(left, piece)
-		} else {
-			p.makeStale(p.table.Cut(piece.ID, b.Addr, end, blocks.Gap), mr.Fence{})
-		}
-		for _, earlier := range pieces[:i] {
-			if earlier.Owner == blocks.Gap {
-				p.makeStale(earlier.ID, mr.Fence{})
-			} else {
-				left = append(left, earlier)
+		donors := p.donorsFor(r, site.Unmapped)
+		left := totalSize(donors) + room - site.Unmapped
+		if p.supply(g, donors, site.Unmapped-p.wholeRoom(false)); g.created <= room {
+			if g.created < site.Unmapped && left <= fewSparePages*p.size {
+				p.startTightPacking()
 			}
+			id, err := p.populate(g)
+			return id, 0, err
 		}
-		return left, err
+		p.table.Unclaim(g.parts)
+		if err = errFull; left >= 0 && shortfall == 0 {
+			shortfall = site.Unmapped - room
+		}
 	}
-	return pieces, nil
+	return 0, shortfall, err
 }
 
-// mapRun maps pages side by side, grants access to them with one call, and returns how far it mapped.
-func (p *pages) mapRun(start int, run []driver.Page) (end int, err error) {
-	first := (start - p.base) / p.size
-	p.mapped = append(p.mapped, make([]driver.Page, max(first+len(run)-len(p.mapped), 0))...)
-	end = start
-	for i, page := range run {
-		p.stats.MapCalls++
-		if err := p.pager.Map(driver.Addr(end), p.size, page); err != nil {
-			return end, err
-		}
-		p.mapped[first+i], end = page, end+p.size
+// sitesFor yields the places to try when the pool is full: the one that takes the fewest moves, the one that makes the
+// most of pieces that cannot move, and the one in the largest gap, where a large piece has room to jut out.
+func (p *pages) sitesFor(q *blocks.Search) iter.Seq[blocks.Site] {
+	thrifty := *q
+	thrifty.Movable = p.wholePieces
+	return func(yield func(blocks.Site) bool) {
+		_ = yield(p.table.BestSite(blocks.Site{}, p.table.Gaps(), q)) &&
+			yield(p.table.BestSite(blocks.Site{}, p.table.Gaps(), &thrifty)) &&
+			yield(p.table.SiteInLargestGap(q))
 	}
-	return end, p.pager.Grant(driver.Addr(start), end-start, p.users...)
-}
-
-// pagesUnder returns the pages that a range of mapped addresses touches.
-func (p *pages) pagesUnder(addr, size int) []driver.Page {
-	return p.mapped[(addr-p.base)/p.size : (addr-p.base+size+p.size-1)/p.size]
 }
 
 func (p *pages) segments() []blocks.Segment {
@@ -261,29 +248,12 @@ func (p *pages) mappings(addr, size int) (mappings []mr.Mapping, err error) {
 	if !p.opts.Shareable {
 		return nil, fmt.Errorf("%w: the paged pool was made without the option Shareable", mr.ErrUnsupported)
 	}
-	for i, page := range p.pagesUnder(addr, size) {
-		start := driver.Addr(addr&^(p.size-1) + i*p.size)
-		mappings = append(mappings, mr.Mapping{Addr: start, Size: p.size, Page: page})
+	for m := range p.piecesUnder(addr, addr+size) {
+		mappings = append(mappings, mr.Mapping{Addr: driver.Addr(m.Lo), Size: m.Value.size, Page: m.Value.handle})
 	}
 	return mappings, nil
 }
 
+func (p *pages) stop()             {}
 func (p *pages) pageSize() int     { return p.size }
 func (p *pages) shrinkWaits() bool { return false }
-
-func (p *pages) grantPeer(peer *mr.Device) error {
-	if peer == nil || peer.Backend() != p.dev.Backend() {
-		return fmt.Errorf("%w: %v cannot reach memory of %v", mr.ErrWrongDevice, peer, p.dev)
-	}
-	if slices.Contains(p.users, peer.Info().Ordinal) {
-		return nil
-	}
-	users := append(slices.Clip(p.users), peer.Info().Ordinal)
-	for _, run := range p.describeSegments() {
-		if err := p.pager.Grant(run.Addr, run.Size, users...); err != nil {
-			return err
-		}
-	}
-	p.users = users
-	return nil
-}

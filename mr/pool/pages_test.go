@@ -231,3 +231,15 @@ func TestAGrantThatFailsCanBeRepeated(t *testing.T) {
 	r.fill(p, 7, r.stream(1))
 	r.requireFilled(p, 7)
 }
+
+func TestWhatABlockLeavesOfItsStreamsFreeMemoryIsNotIdle(t *testing.T) {
+	r := capped(t, paged, 0)
+	hole, front := r.take(4*mib, r.b), r.take(3*mib/2, r.a)
+	r.take(mib/2, r.a)
+	r.free(hole, r.b)
+	r.trim()
+	r.freeBusy(front, r.a)
+	r.take(3*mib, r.a) // the last page of the gap, and the busy block after it
+	r.fill(r.take(mib/2, r.b), 1, r.b)
+	assert.Equal(t, 4*mib, r.reserved())
+}

@@ -11,12 +11,14 @@ import (
 	"github.com/gpumr/gpumr/mr/pool/internal/blocks"
 )
 
-// cutFromNew cuts r's block from the held block that the backing returned, if any, and gives the rest to r's cache.
-func (e *engine) cutFromNew(id blocks.ID, r *request) blocks.ID {
-	if id == 0 {
-		return 0
+// ownerOfRest returns who gets what r leaves of new memory. That is idle, unless only r's stream may use it yet.
+func (e *engine) ownerOfRest(r *request, inStreamOrder bool) blocks.Owner {
+	rest := e.idle
+	if inStreamOrder {
+		rest = e.cacheOf(r.stream)
+		e.markDue(rest)
 	}
-	return e.cut(id, r, e.cacheOf(r.stream).heap.Young())
+	return rest.heap.Young()
 }
 
 func (e *engine) cut(id blocks.ID, r *request, rest blocks.Owner) blocks.ID {
@@ -81,50 +83,46 @@ func (e *engine) mayUseBlock(b *blocks.Block, r *request) bool {
 	}
 }
 
-// collectUntilFit collects the stream caches in turn, from where it last stopped, until a block fits r. That spares a
-// pool with many caches from visiting them all at each miss. With few caches it does nothing.
-func (e *engine) collectUntilFit(r *request) blocks.ID {
-	if len(e.caches) <= manyCaches {
-		return 0
-	}
-	for range e.caches {
-		e.cursor = (e.cursor + 1) % len(e.caches)
-		cache := e.caches[e.cursor]
-		if e.hasBusyBlocks(cache) && e.collectCache(cache, false) == nil && !e.idle.heap.Empty() {
-			if id := e.takeFit(r); id != 0 {
-				return id
-			}
-		}
-	}
-	return 0
-}
-
-// collectAndFit collects finished frees, and holds a block or a run of blocks that r can use without a wait.
+// collectAndFit collects finished frees within r's reach, and holds a block or a run of blocks that r can use without a
+// wait. Unless it is thorough, it leaves the stream caches their allowances.
 func (e *engine) collectAndFit(r *request, thorough bool) blocks.ID {
-	cache := e.cacheOf(r.stream)
 	// r can already use the blocks of its own cache. They need to be idle only to merge with other streams' blocks, or
 	// for the backing to take them.
-	spared := cache
+	spared := e.cacheOf(r.stream)
 	if e.contention > 0 || thorough && !e.backing.canMoveBusy(r.stream) {
 		spared = nil
 	}
-	r.fenceErr = e.collect(spared, thorough)
-	if thorough && spared != nil && !cache.stream.Capturing() {
-		// A finished old fence that stayed would end the refusal's wait function at once, with nothing gained.
-		r.fenceErr = cmp.Or(r.fenceErr, e.collectOldGeneration(cache))
+	switch first := reachFor(r.size); {
+	case !thorough:
+		r.fenceErr = e.collectDue(spared, r.reach)
+	case r.reach == first || r.reach == everyCache && len(e.busy) <= first:
+		r.fenceErr = e.collect(spared, first)
+	default: // a cache is aged once for its frees, but busy streams would be asked again at every refusal
+		r.fenceErr = cmp.Or(r.fenceErr, e.ageBusy(spared, r.reach))
 	}
+	return e.takeFitOrRun(r)
+}
+
+// takeFitOrRun holds a block or a run of blocks that r can use without a wait.
+func (e *engine) takeFitOrRun(r *request) blocks.ID {
 	if id := e.takeFit(r); id != 0 {
 		return id
 	}
+	cache := e.cacheOf(r.stream)
 	if cache.heap == e.idle.heap || !cache.hasOld && e.idle.heap.Empty() {
 		return 0 // with one owner there are no runs
 	}
 	q := r.search(func(o blocks.Owner) bool { return e.usableWithoutWait(o, cache) })
-	site := e.table.BestSite(blocks.Site{}, cache.heap, &q)
+	var site blocks.Site
+	if r.reach != everyCache {
+		q.Reach = r.reach
+		site = e.table.BestSite(site, e.idle.heap, &q)
+	}
+	site = e.table.BestSite(site, cache.heap, &q)
 	if site.First == 0 || e.launchMayOverwrite(site.Addr, r.stream) || e.opts.MaxSplitSize > 0 && !r.growthFailed {
 		return 0
 	}
-	var buffer [8]blocks.Piece
+	var buffer [8]blocks.Part
 	return e.table.Fuse(e.table.Claim(buffer[:0], site, &q))
 }
 
@@ -142,16 +140,16 @@ func (e *engine) canWaitFor(o blocks.Owner, s *mr.Stream) bool {
 	if s == nil || s.Capturing() || !o.Free() {
 		return false
 	}
-	cache := e.cacheOwning(o) // after a thorough collection, a cache with no old generation could not get a fence
-	return cache == e.idle || cache.stream == s || cache.hasOld && !cache.stream.Capturing() && !cache.oldFence.Held()
+	cache := e.cacheOwning(o) // one with no old generation was out of reach, or could not get a fence
+	return cache == e.idle || cache.stream == s || cache.hasOld && (e.private == nil || !cache.stream.Capturing())
 }
 
-// takeFromOtherStreams holds a run of blocks for r from any stream caches, and makes r's stream wait for the work on
+// takeFromOtherStreams holds a run of blocks for r from the stream caches within its reach, and makes r's stream wait for the work on
 // them. Whoever gets the memory next comes after that stream, and so after that work too.
 func (e *engine) takeFromOtherStreams(r *request) (blocks.ID, error) {
 	q := r.search(func(o blocks.Owner) bool { return e.canWaitFor(o, r.stream) })
 	var site blocks.Site
-	for _, cache := range e.caches {
+	for _, cache := range e.visited {
 		if cache.hasOld {
 			site = e.table.BestSite(site, cache.heap, &q)
 		}
@@ -159,19 +157,19 @@ func (e *engine) takeFromOtherStreams(r *request) (blocks.ID, error) {
 	if site.First == 0 || e.launchMayOverwrite(site.Addr, r.stream) {
 		return 0, nil
 	}
-	pieces := e.table.Claim(nil, site, &q)
+	parts := e.table.Claim(nil, site, &q)
 	awaited := map[blocks.Owner]bool{}
-	for _, piece := range pieces {
-		if awaited[piece.Owner] {
+	for _, part := range parts {
+		if awaited[part.Owner] {
 			continue
 		}
-		awaited[piece.Owner] = true
-		if _, err := e.waitFor(piece.Owner, r.stream); err != nil {
-			e.table.Unclaim(pieces)
+		awaited[part.Owner] = true
+		if _, err := e.waitFor(part.Owner, r.stream); err != nil {
+			e.table.Unclaim(parts)
 			return 0, err
 		}
 	}
-	return e.table.Fuse(pieces), nil
+	return e.table.Fuse(parts), nil
 }
 
 // waitFor orders s after the work on an owner's blocks, and returns the fence on that work.

@@ -13,21 +13,27 @@ package pool
 //	pool.go           the fast path: one lock and one call into the block table; tag.go keeps it that short
 //	stream_cache.go   the free blocks that only one stream may reuse
 //	collect.go        making free blocks idle once their work is done, so that any stream may reuse them
+//	allowance.go      what a stream cache may keep from that
 //	allocate.go       the steps that a request takes when the fast path misses
 //	place.go          finding room among the free blocks
+//	room.go           how much the pool may grow
 //	refusal.go        retries, pressure callbacks, and the out-of-memory error with its wait function
 //	free.go           frees that need a fence
 //	records.go        blocks with an export or a claim
 //	trim.go           giving memory back; idle_timer.go does so unasked
 //	chunks.go         the backing that takes memory from an upstream; upstream_calls.go tracks the calls to it
-//	pages.go          the backing that maps pages; remap.go moves and releases them
+//	chunks_unasked.go giving back chunks that are of no more use
+//	pages.go          the backing that maps pieces; supply.go chooses them, and mapping.go calls the driver
+//	early_moves.go    moving pieces to save memory, before the pool is full
 //	tight_packing.go  packing better when memory is short
 //	inspect.go        statistics and segments; active.go keeps the peak of what is live or pending
 //	children.go       the private pools over a pool, and who holds its memory; watch.go reports segments as they change
+//	adjoin.go         placing the chunks of a private pool side by side in a paged one
 //	private.go        what a Private pool adds for graphs; checkpoint.go saves and restores its live blocks
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"math"
@@ -72,7 +78,9 @@ type engine struct {
 	exports           int                    // how many exports have not ended
 	onPressure        []*func(size int) bool // replaced, never changed in place
 	children          []*Child               // the private pools over this one; also replaced
+	expected          []*expectedChunk       // of the private pools over a paged one
 	calls             upstreamCalls
+	device            deviceRoom
 	watchers          []*func(mr.SegmentChange) // also replaced
 	active            activity
 	packing           tightPacking
@@ -82,21 +90,29 @@ type engine struct {
 
 // A backing is where an engine's memory comes from. Its methods may release the lock for a while.
 type backing interface {
-	// grow takes more memory, and returns a held block with a place for r.
-	grow(r request) (blocks.ID, error)
-	// reclaimAndGrow is grow for a pool that is full. It pays with free memory: it gives back chunks, or moves pages.
-	reclaimAndGrow(r request) (blocks.ID, error)
+	// tidy gives back, before a growth for r, memory that is of no more use.
+	tidy(r *request) error
+	// grow takes more memory, outside the device's margin, and returns a held block for r.
+	grow(r *request) (blocks.ID, error)
+	// reclaimAndGrow is grow for a pool that is full. It pays with free memory: it gives back chunks, or moves pieces.
+	// If that is not enough, it may be allowed the margin.
+	reclaimAndGrow(r *request, withMargin bool) (blocks.ID, error)
 	// canMoveBusy reports whether reclaimAndGrow can pay, for a request on s, with memory that work may still use.
 	canMoveBusy(s *mr.Stream) bool
-	// shrink gives back idle memory until at most keep bytes are reserved.
-	shrink(keep int) error
+	// shrink gives back idle memory until at most keep bytes are reserved, or ctx ends.
+	shrink(ctx context.Context, keep int) error
+	// shrinkUnasked is shrink during an allocation, which must not wait for queued work. It spares chunks of size
+	// bytes or more.
+	shrinkUnasked(keep, size int) error
+	// stop ends the backing's own work, as the pool closes.
+	stop()
 	// releasable returns how much of a run shrink could give back once the run is idle.
 	releasable(run blocks.Run) int
 	// segments returns the segments in address order.
 	segments() []blocks.Segment
 	// mappings returns the pages under a live block that is to be exported, if the backing maps any.
 	mappings(addr, size int) ([]mr.Mapping, error)
-	// pageSize returns the size of the pages that it maps, or 0.
+	// pageSize returns the size of the smallest piece that it maps, or 0.
 	pageSize() int
 	// grantPeer lets a device use the memory that the driver's peer switch does not cover.
 	grantPeer(peer *mr.Device) error
@@ -123,6 +139,7 @@ func (e *engine) init(dev *mr.Device, kind mr.Kind, opts Options) error {
 	e.reusesAtOnce = !kind.HostVisible() || opts.Scratch
 	e.properties.ReusesInStreamOrder = e.reusesAtOnce
 	e.maxSize = cmp.Or(opts.MaxSize, math.MaxInt)
+	e.endTightPacking()
 	e.table.Init()
 	e.initCaches()
 	return nil
@@ -151,7 +168,7 @@ func (e *engine) ready() error {
 // accepts a stream that is being captured.
 func (p *typedEngine[P]) Allocate(l mr.Layout, s *mr.Stream) (P, error) {
 	// Separate tests, each with its own jump, compile to half the instructions of one condition.
-	id := mr.StreamID(0)
+	id, size := mr.StreamID(0), l.Size
 	if s != nil {
 		if s.Closed() {
 			goto slow
@@ -161,18 +178,31 @@ func (p *typedEngine[P]) Allocate(l mr.Layout, s *mr.Stream) (P, error) {
 		}
 		id = s.ID()
 	}
-	if uint(l.Size-1)/maxBlock != 0 || uint(l.Align) > blocks.Unit || l.Align&(l.Align-1) != 0 {
+	if uint(l.Size-1)/maxBlock != 0 || uint(l.Align) > maxBlock || l.Align&(l.Align-1) != 0 {
 		goto slow
+	}
+	if p.opts.Round != nil {
+		size = p.rounded(size)
 	}
 	if !p.mu.TryLock() {
 		p.lockContended()
 	}
-	if cache := p.fastCaches[id%fastCacheSlots]; cache != nil && cache.stream == s && p.packing.requests == 0 {
+	if cache := p.fastCaches[id%fastCacheSlots]; cache != nil && cache.stream == s && size < p.packing.slowFrom {
 		h := cache.heap
-		if !p.table.Common().Empty() {
-			h = p.table.BetterFit(h, l.Size)
+		// A cache that took every better fit from the idle heap would soon outgrow its allowance.
+		if !p.table.Common().Empty() && (size > cache.allowed || p.packing.requests > 0) {
+			h = p.table.BetterFit(h, size)
 		}
-		if addr := p.table.Take(h, l.Size, smallTag(l.Align)); addr != 0 {
+		var addr int
+		if l.Align <= blocks.Unit {
+			addr = p.table.Take(h, size, l.Size, smallTag(l.Align))
+		} else {
+			addr = p.table.TakeAligned(h, size, l.Size, l.Align, tagOf(l.Align))
+		}
+		if addr != 0 {
+			if cache.allocated = true; h == cache.heap {
+				cache.credit += size
+			}
 			p.mu.Unlock()
 			return P(addr), nil
 		}
@@ -186,7 +216,7 @@ slow:
 // Deallocate frees a block behind the work queued, or captured, on s, without waiting for it. It refuses a pointer that
 // is not the start of a live block, and a layout other than the block's.
 func (p *typedEngine[P]) Deallocate(ptr P, l mr.Layout, s *mr.Stream) error {
-	id := mr.StreamID(0)
+	id, tag := mr.StreamID(0), smallTag(l.Align)
 	if s != nil {
 		if s.Capturing() {
 			goto slow
@@ -194,13 +224,19 @@ func (p *typedEngine[P]) Deallocate(ptr P, l mr.Layout, s *mr.Stream) error {
 		id = s.ID()
 	}
 	if uint(l.Align) > blocks.Unit { // any other bad layout matches no block
-		goto slow
+		if l.Align < 0 || l.Align&(l.Align-1) != 0 {
+			goto slow
+		}
+		tag = tagOf(l.Align)
 	}
 	if !p.mu.TryLock() {
 		p.lockContended()
 	}
 	if cache := p.fastCaches[id%fastCacheSlots]; cache != nil && cache.stream == s && cache.unfenced {
-		if p.table.Free(cache.heap, int(ptr), l.Size, smallTag(l.Align)) {
+		if p.table.Free(cache.heap, int(ptr), l.Size, tag) {
+			if cache.credit -= l.Size; cache.credit < 0 {
+				p.noteCreditSpent(cache)
+			}
 			p.mu.Unlock()
 			return nil
 		}

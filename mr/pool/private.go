@@ -60,6 +60,9 @@ func NewPrivate[P mr.Pointer](upstream mr.MemoryResource[P], opts PrivateOptions
 	p.private = &privateState{number: int(lastPrivate.Add(1)), chunks: c, noSplit: opts.NoSplit, yield: opts.Yield}
 	p.properties.Ending, p.properties.ServesGraphs = max(p.properties.Ending, mr.EndsOnRequest), true
 	p.properties.Fills = false // it takes its chunks in host order
+	if below, ok := mr.As[interface{ pagedBacking() *pages }](upstream); ok && !mr.PropertiesOf(upstream).Owned() {
+		c.parent = below.pagedBacking() // an owner in between would end each allocation by itself
+	}
 	if parent, ok := mr.As[Parent](upstream); ok {
 		p.mu.Lock() // the parent may call at once
 		defer p.mu.Unlock()
@@ -182,8 +185,8 @@ func (e *engine) yield() bool {
 		return false
 	}
 	before := e.stats.Reserved.Current
-	_ = e.collect(nil, true) // a failure only means that the parent stays out of memory
-	_ = e.backing.shrink(0)
+	_ = e.collect(nil, everyCache) // a failure only means that the parent stays out of memory
+	_ = e.backing.shrink(context.Background(), 0)
 	return e.stats.Reserved.Current < before
 }
 

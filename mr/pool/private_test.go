@@ -25,15 +25,13 @@ func TestABlockFreedInACaptureIsHeldForTheGraph(t *testing.T) {
 			r.free(y, r.a)
 			_, err := r.try(mib, r.a)
 			require.ErrorIs(t, err, mr.ErrCapturing)
-			for range 2 {
-				assert.Nil(t, r.refused(4*mib, r.b).Wait)
-			}
+			assert.Equal(t, x, r.await(4*mib, r.b), "what was freed before the capture is not the graph's")
+			assert.Nil(t, r.refused(4*mib, r.b).Wait)
 			r.trim()
 			return nil
 		})
 		require.NoError(t, err)
 		assert.Equal(t, 8*mib, r.gpu.Used(0))
-		assert.Equal(t, x, r.take(4*mib, r.b))
 
 		release := r.hold(r.c)
 		require.NoError(t, graph.Launch(r.c))

@@ -60,6 +60,10 @@ func (e *engine) findWithRetries(r *request) (blocks.ID, error) {
 		if err := e.ready(); err != nil {
 			return 0, err
 		}
+		r.reach, r.upstreamRefused = reachFor(r.size), false
+		if id := e.collectAndFit(r, false); id != 0 {
+			return id, nil
+		}
 	}
 }
 
@@ -86,8 +90,12 @@ func (e *engine) refusal(r *request, cause error) error {
 			room = r.size - 1
 		}
 	} else if errors.Is(cause, errFull) {
-		room, _ = e.room() // the figure is 0 if the device cannot say
-		if e.maxSize != math.MaxInt {
+		if room = e.room(true); e.backing.pageSize() > 0 {
+			room &^= e.backing.pageSize() - 1
+		}
+		if e.opts.Headroom == 0 && e.backing.pageSize() > 0 && e.deviceFree() < e.maxSize-e.stats.Reserved.Current {
+			refusal.Layer, refusal.Limit, refusal.Free = "device", e.dev.Info().Memory, e.deviceFree()
+		} else if e.maxSize != math.MaxInt {
 			refusal.Limit, refusal.Free = e.maxSize, room
 		}
 	} else {
@@ -119,7 +127,6 @@ func (e *engine) waitFunc(r *request, now mr.Stats) func(context.Context) error 
 	case now.Cached > now.Fragmented && e.backing.shrinkWaits():
 		wait = e.giveBackIdle
 	default:
-		r.fenceErr = cmp.Or(r.fenceErr, e.queueOldFences())
 		if wait = e.pending.Waiter(); wait == nil {
 			return nil
 		}
@@ -141,5 +148,5 @@ func (e *engine) giveBackIdle(ctx context.Context) error {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	e.stats.Retries++
-	return e.backing.shrink(0)
+	return e.backing.shrink(ctx, 0)
 }

@@ -182,3 +182,16 @@ func cancelled() context.Context {
 	cancel()
 	return ctx
 }
+
+// A countdown is a context that has ended, but says so only after it has been asked a number of times.
+type countdown struct {
+	context.Context
+	left int
+}
+
+func (c *countdown) Err() error {
+	if c.left--; c.left >= 0 {
+		return nil
+	}
+	return c.Context.Err()
+}

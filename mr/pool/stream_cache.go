@@ -19,36 +19,40 @@ type streamCaches struct {
 	idle           *streamCache
 	caches         []*streamCache // the idle cache first; where each has a heap, its index is its heap's
 	byStream       map[*mr.Stream]*streamCache
+	busy           []*streamCache // every cache that has busy blocks, and some that had
+	cursor         int            // the index in busy of the next to visit
+	visited        []*streamCache // the busy caches that the last visit left busy
+	due            []*streamCache // those that the next misses look at first
 	spare          []*streamCache // the emptied caches of closed streams
 	recycleAt      int            // how many streams make it time to look for closed ones
 	totalAllowance int            // the sum of the caches' allowances
 	lastMiss       *streamCache   // the cache that last had no block that fitted
 	contention     int            // how many more misses in a row lastMiss needs to count as the only stream
-	cursor         int            // the index in caches at which collectUntilFit stopped
 	fastCaches     [fastCacheSlots]*streamCache
 }
 
 type streamCache struct {
 	stream   *mr.Stream
 	heap     *blocks.Heap
+	credit   int  // how many bytes the heap may gain before it is worth a look
 	unfenced bool // a free on the stream needs no fence
 
+	listed, due bool // the cache is in engine.busy; in engine.due
+	claims      int  // how many growths hold blocks that may come back to the heap
+
 	hasOld             bool
+	overdue            bool     // the cache is due as soon as its old generation has gone
 	oldFence           mr.Fence // covers the heap's old generation, if hasOld
 	lastFree           mr.Fence // taken at the last free, unless the cache is unfenced
 	lastUncapturedFree mr.Fence // taken at the last free outside a capture
-	oldFenceQueued     bool     // oldFence is in the pending queue, to be waited for
 
-	allowance    int  // the bytes that it may keep while the pool can grow, if over baseAllowance
-	lastAgedSize int  // the bytes that it held when mayKeep last refused
-	missed       bool // the stream has allocated on the slow path since then
-
-	onlyFrees  bool // the stream did not miss between two collections, so its frees take the slow path
-	freedBytes int  // the bytes freed since fenceAheadOfNeed last collected the cache
+	allocated bool // the stream has allocated since the cache was last aged
+	onlyFrees bool // it did not between the last two such times
+	allowance
 }
 
 func (e *engine) initCaches() {
-	e.idle = &streamCache{heap: e.table.Common(), unfenced: true}
+	e.idle = &streamCache{heap: e.table.Common(), unfenced: true, credit: ampleCredit}
 	e.caches, e.byStream = []*streamCache{e.idle}, map[*mr.Stream]*streamCache{nil: e.idle}
 }
 
@@ -63,8 +67,8 @@ func (e *engine) cacheOf(s *mr.Stream) *streamCache {
 	if cache == nil {
 		cache = e.newCache(s)
 	}
-	plain := !e.properties.Owned() && e.opts.Round == nil && e.opts.MaxSplitSize == 0
-	if plain && !e.closed && !cache.onlyFrees {
+	plain := !e.properties.Owned() && e.opts.MaxSplitSize == 0
+	if plain && !e.closed && (s != nil || len(e.expected) == 0) {
 		*slot = cache
 	}
 	return cache
@@ -85,6 +89,7 @@ func (e *engine) leaveFastPath(cache *streamCache) {
 }
 
 func (e *engine) newCache(s *mr.Stream) *streamCache {
+	_ = e.collectClosed() // a new stream often follows one that has ended; the next miss meets any failure again
 	if len(e.spare) == 0 && len(e.byStream) >= e.recycleAt {
 		e.recycleClosedCaches()
 	}
@@ -103,31 +108,37 @@ func (e *engine) newCache(s *mr.Stream) *streamCache {
 	return cache
 }
 
-// recycleClosedCaches moves the caches of closed streams whose work is done to the spare list.
+// recycleClosedCaches moves the empty caches of closed streams to the spare list.
 func (e *engine) recycleClosedCaches() {
+	_ = e.collectPending(leastReach) // the next miss meets any failure again
 	for _, cache := range e.caches {
-		if !cache.stream.Closed() || e.collectCache(cache, true) != nil || e.hasBusyBlocks(cache) {
+		if !cache.stream.Closed() || e.hasBusyBlocks(cache) || cache.hasOld || cache.claims > 0 {
 			continue
 		}
 		delete(e.byStream, cache.stream)
 		e.leaveFastPath(cache)
-		e.totalAllowance -= cache.allowance
-		*cache = streamCache{heap: cache.heap}
+		e.totalAllowance -= cache.allowed
+		*cache = streamCache{heap: cache.heap, listed: cache.listed, due: cache.due}
 		e.spare = append(e.spare, cache)
 	}
 	e.recycleAt = 2*len(e.byStream) + 4
 }
 
-// adoptIdleBlocks counts a miss of a cache, and gives that cache the idle blocks if no other has missed lately. The
-// blocks then merge with the stream's frees, which packs memory markedly better.
-func (e *engine) adoptIdleBlocks(cache *streamCache) {
+// noteMiss counts a miss of a cache, to tell whether several streams compete for memory.
+func (e *engine) noteMiss(cache *streamCache) {
 	const missesAlone = 8
 	if e.lastMiss != nil && e.lastMiss != cache {
 		e.contention = missesAlone
 	}
 	e.lastMiss, e.contention = cache, max(e.contention-1, 0)
-	if e.contention == 0 && cache.heap != e.idle.heap {
+}
+
+// adoptIdleBlocks gives a cache the idle blocks if no other has missed lately. The blocks then merge with the stream's
+// frees, which packs memory markedly better.
+func (e *engine) adoptIdleBlocks(cache *streamCache) {
+	if e.contention == 0 && e.lastMiss == cache && cache.heap != e.idle.heap && !e.idle.heap.Empty() {
 		e.table.MoveAll(e.idle.heap.Young(), cache.heap.Young())
+		e.markDue(cache)
 	}
 }
 

@@ -13,7 +13,7 @@ import (
 const (
 	tagLarge    blocks.Tag = 1 << 8  // the low bits are the alignment's logarithm, not the alignment
 	tagRecorded blocks.Tag = 1 << 9  // the block has a record; see records.go
-	tagStale    blocks.Tag = 1 << 10 // of a held block: its pages have moved on, and it waits to be unmapped
+	tagStale    blocks.Tag = 1 << 10 // of a held block: it has no memory of its own yet, or no longer
 )
 
 // smallTag is tagOf for alignments up to the default, which has tag 0 however it is spelt.

@@ -35,14 +35,14 @@ func (e *engine) trim(ctx context.Context, keep int) error {
 	}
 	for round := 0; ; round++ {
 		if e.stats.Reserved.Current > keep {
-			err = errors.Join(err, e.collect(nil, true))
+			err = errors.Join(err, e.collect(nil, everyCache))
 		}
 		err = errors.Join(err, e.shrinkContext(ctx, keep))
 		if err != nil || round == waits || e.stats.Reserved.Current <= keep || e.usedByGraphs() {
 			return err
 		}
-		if err := e.queueOldFences(); err != nil || e.pending.Waiter() == nil {
-			return err
+		if e.pending.Waiter() == nil {
+			return nil
 		}
 		if err := e.waitOnHost(ctx, e.pending.Fence()); err != nil {
 			return err
@@ -50,8 +50,8 @@ func (e *engine) trim(ctx context.Context, keep int) error {
 	}
 }
 
-// shrinkContext is backing.shrink with a context. Where the driver's free waits for the device and cannot be cancelled,
-// shrinkContext first waits for the device itself.
+// shrinkContext is backing.shrink, after a wait for the device if the driver's free would wait for that, since the free
+// cannot be cancelled.
 func (e *engine) shrinkContext(ctx context.Context, keep int) (err error) {
 	if ctx.Done() != nil && e.stats.Reserved.Current > keep && e.backing.shrinkWaits() {
 		e.unlocked(func() { _ = e.dev.AwaitIdle(ctx) }) // any failure but the context's will be the free's too
@@ -59,7 +59,7 @@ func (e *engine) shrinkContext(ctx context.Context, keep int) (err error) {
 			return err
 		}
 	}
-	return e.backing.shrink(keep)
+	return e.backing.shrink(ctx, keep)
 }
 
 func (e *engine) waitOnHost(ctx context.Context, fences ...mr.Fence) (err error) {
@@ -86,8 +86,9 @@ func (e *engine) Close() error {
 	defer e.mu.Unlock()
 	e.closed = true
 	clear(e.fastCaches[:])
+	e.backing.stop()
 	for e.calls.count > 0 {
-		if !e.awaitUpstreamCall() {
+		if !e.awaitUpstreamCallFor(upstreamTimeout) {
 			break
 		}
 	}

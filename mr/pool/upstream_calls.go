@@ -1,37 +1,64 @@
 package pool
 
-// An upstream is user code, so the lock is released around every call to it. The bytes that such a call asks for count
-// against the cap meanwhile, and a request that finds no room waits for the call to return before it gives up.
+// The lock is released around every slow call: to an upstream, which is user code, and to the driver. The bytes that
+// such a call asks for count against the cap meanwhile. A request that will fit in what the call brings beyond its own
+// request waits for it, and so does a request that finds no room, before it gives up.
 
 import (
 	"context"
 	"errors"
 	"time"
+
+	"github.com/gpumr/gpumr/mr"
 )
 
-// upstreamTimeout bounds a wait for an upstream call, since the waiter may be a callback inside that very call.
-const upstreamTimeout = 2 * time.Second
+const (
+	// upstreamTimeout bounds a wait for an upstream call, since the waiter may be a callback inside that very call.
+	upstreamTimeout = 2 * time.Second
+	// briefTimeout takes its place for a caller that can go on waiting by itself, and has a context to heed.
+	briefTimeout = 10 * time.Millisecond
+)
 
-// upstreamCalls tracks the calls to the upstream that are under way.
+// upstreamCalls tracks the calls to the upstream, or the runs of calls to the driver, that are under way.
 type upstreamCalls struct {
 	freeWaits bool          // giving a chunk back waits for the whole device
 	count     int           // of calls
 	incoming  int           // the bytes that the calls ask for
+	spare     int           // how many of those no request is waiting for yet
 	returned  chan struct{} // closed when the next call returns; nil if nobody waits for that
 }
 
-// callUpstream runs call with the lock released, and counts incoming bytes against the cap meanwhile.
-func (e *engine) callUpstream(incoming int, call func()) {
+// beginCall counts a call until end is called. Of its incoming bytes, spare will be idle.
+func (e *engine) beginCall(incoming, spare int) (end func()) {
 	calls := &e.calls
-	calls.count, calls.incoming = calls.count+1, calls.incoming+incoming
-	defer func() {
-		calls.count, calls.incoming = calls.count-1, calls.incoming-incoming
+	calls.count, calls.incoming, calls.spare = calls.count+1, calls.incoming+incoming, calls.spare+spare
+	return func() {
+		calls.count, calls.incoming, calls.spare = calls.count-1, calls.incoming-incoming, calls.spare-spare
 		if calls.returned != nil {
 			close(calls.returned)
 			calls.returned = nil
 		}
-	}()
-	e.unlocked(call)
+	}
+}
+
+// shareable returns how many of the spare bytes of a growth for r others should wait for. A growth that is mostly for r
+// itself may be long, and they do better to grow by themselves.
+func shareable(spare int, r *request) int {
+	if spare < r.size {
+		return 0
+	}
+	return spare
+}
+
+// shareGrowth waits for a growth that is under way, if that has enough to spare for r, and reports whether r should
+// look again.
+func (e *engine) shareGrowth(r *request) bool {
+	if e.calls.spare < r.size {
+		return false
+	}
+	e.calls.spare -= r.size
+	defer func() { e.calls.spare += r.size }()
+	return e.awaitUpstreamCall(r.stream) || e.closed
 }
 
 // waiter returns a function, to be called without the lock, that waits for the next call to return.
@@ -50,11 +77,19 @@ func (calls *upstreamCalls) waiter() func(context.Context) error {
 	}
 }
 
-// awaitUpstreamCall waits, with the lock released, for the next upstream call to return. It reports false on timeout.
-func (e *engine) awaitUpstreamCall() (returned bool) {
+// awaitUpstreamCall waits, with the lock released, for the next upstream call to return, on behalf of a request on s.
+// It reports false on timeout.
+func (e *engine) awaitUpstreamCall(s *mr.Stream) bool {
+	if s.AllocatesWithContext() {
+		return e.awaitUpstreamCallFor(briefTimeout)
+	}
+	return e.awaitUpstreamCallFor(upstreamTimeout)
+}
+
+func (e *engine) awaitUpstreamCallFor(timeout time.Duration) (returned bool) {
 	wait := e.calls.waiter()
 	e.unlocked(func() {
-		ctx, cancel := context.WithTimeout(context.Background(), upstreamTimeout)
+		ctx, cancel := context.WithTimeout(context.Background(), timeout)
 		defer cancel()
 		returned = wait(ctx) == nil
 	})
@@ -72,7 +107,7 @@ func (e *engine) awaitRoomFromUpstream(r *request, cause error) bool {
 	}
 	for left := calls.count; left > 0 && calls.count > 0; left-- {
 		// A free that waits for the device is not for Allocate to wait for.
-		if calls.freeWaits && calls.incoming == 0 || !e.awaitUpstreamCall() {
+		if calls.freeWaits && calls.incoming == 0 || !e.awaitUpstreamCall(r.stream) {
 			r.upstreamMayHelp = true
 			return false
 		}

@@ -8,6 +8,7 @@ import (
 	"log/slog"
 
 	"github.com/gpumr/gpumr/internal/testkit/must"
+	"github.com/gpumr/gpumr/internal/units"
 	"github.com/gpumr/gpumr/mr"
 	"github.com/gpumr/gpumr/mr/adapt"
 	"github.com/gpumr/gpumr/mr/caching"
@@ -65,7 +66,9 @@ func (w *world) deviceBase() *layer {
 		async := must.Get(device.NewAsync(w.dev, device.AsyncOptions{}))
 		return add(w, &layer{name: "async", role: baseRole, unexportable: true}, async)
 	case 1:
-		return add(w, &layer{name: "paged", role: poolRole}, must.Get(pool.NewPaged(w.dev, w.poolOptions())))
+		opts := w.poolOptions()
+		opts.MaxSize = units.RoundUp(opts.MaxSize, 2*units.MiB)
+		return add(w, &layer{name: "paged", role: poolRole}, must.Get(pool.NewPaged(w.dev, opts)))
 	case 2:
 		opts := caching.Options{Device: w.poolOptions(), Logger: slog.New(slog.DiscardHandler)}
 		opts.Backing = pick(w, caching.Pages, caching.Chunks)

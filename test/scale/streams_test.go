@@ -103,7 +103,7 @@ func TestARefusalMakesNoMoreDriverCallsWithMoreStreams(t *testing.T) {
 			require.ErrorIs(t, err, mr.ErrOutOfMemory)
 		}
 		return f.Calls() - calls
-	}, "budget", "ordered")
+	}, "pool", "budget", "ordered")
 }
 
 func TestWaitersAtTheCapShareOnePoller(t *testing.T) {
@@ -133,7 +133,7 @@ func TestServingAWaiterMakesNoMoreDriverCallsWithMoreWaiters(t *testing.T) {
 			synctest.Wait()
 		}
 		return (f.Calls() - calls) / len(f.streams)
-	}, "budget", "ordered")
+	}, "pool", "budget", "ordered")
 }
 
 func TestATrimMakesFewDriverCallsForEachStreamThatItWaitsFor(t *testing.T) {

@@ -36,6 +36,7 @@ type watchedBlock struct {
 	allocated site
 	lifetime  *lifetime
 	freed     *blockFree // nil while it is live
+	adjoins   bool       // it is a chunk of mapped pages, which a sub-allocator may use as one with the next
 }
 
 type blockFree struct {
@@ -78,9 +79,11 @@ func (w *Watcher) Allocate(size int, o Order, allocate func() (driver.Addr, erro
 	b.lifetime = g.newLifetime(b.allocated)
 	w.checkHandOut(b, o)
 	lo, hi := b.bounds()
-	if g.regionAt(addr) == nil {
+	region := g.regionAt(addr)
+	if region == nil {
 		return addr, nil // plain host memory, or a fault that its first use will show
 	}
+	b.adjoins = region.page != nil && g.calledFrom(housekeeping, callers())
 	g.watched.Update(lo, hi, func(blocks []*watchedBlock) []*watchedBlock {
 		// What any watcher knows as freed is out of date: the memory has gone upstream, and is handed out again.
 		stale := func(old *watchedBlock) bool { return old.watcher == w || old.freed != nil }
@@ -185,13 +188,24 @@ func (g *GPU) blocksIn(r Range) iter.Seq[*watchedBlock] {
 	}
 }
 
+// inAdjoinedChunks reports whether live chunks of one watcher cover a range.
+func (g *GPU) inAdjoinedChunks(r Range, w *Watcher) bool {
+	covered := 0
+	for span := range g.watched.Within(r.bounds()) {
+		if slices.ContainsFunc(span.Value, func(b *watchedBlock) bool { return b.watcher == w && b.adjoins && b.freed == nil }) {
+			covered += span.Hi - span.Lo
+		}
+	}
+	return covered == r.Size
+}
+
 // checkBlocks reports work that touches a watched block without lying within a live one.
 func (g *GPU) checkBlocks(w work) {
 	for _, o := range w.operands {
 		lo, hi := o.bounds()
 		for b := range g.blocksIn(o.Range) {
 			start, end := b.bounds()
-			if b.freed == nil && start <= lo && hi <= end {
+			if b.freed == nil && (start <= lo && hi <= end || b.adjoins && g.inAdjoinedChunks(o.Range, b.watcher)) {
 				continue
 			}
 			used := w.site

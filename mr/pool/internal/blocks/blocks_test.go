@@ -29,7 +29,7 @@ func newTable(size int) (*Table, *Heap, Segment) {
 
 // take allocates as a pool does: the fast path, then the thorough one.
 func take(t *Table, h *Heap, want int) int {
-	if addr := t.Take(h, want, 0); addr != 0 {
+	if addr := t.Take(h, want, want, 0); addr != 0 {
 		return addr
 	}
 	size := units.RoundUp(want, Unit)
@@ -116,7 +116,7 @@ func TestRandomUseNeverOverlapsAndMergesBack(t *testing.T) {
 
 func TestFreeRefusesWhatTakeDidNotGive(t *testing.T) {
 	table, h, _ := newTable(page)
-	addr := table.Take(h, 1000, 0)
+	addr := table.Take(h, 1000, 1000, 0)
 	assert.False(t, table.Free(h, addr+Unit, 1000, 0), "interior")
 	assert.False(t, table.Free(h, addr, 1024, 0), "another size")
 	assert.False(t, table.Free(h, 0, 0, 0), "the zero block")
@@ -175,6 +175,6 @@ func TestSiteHonoursAlignment(t *testing.T) {
 
 func TestCheckSeesDamage(t *testing.T) {
 	table, h, _ := newTable(page)
-	table.At(table.Find(table.Take(h, 1, 0))).Size += Unit
+	table.At(table.Find(table.Take(h, 1, 1, 0))).Size += Unit
 	assert.ErrorContains(t, table.Check(), "tile")
 }

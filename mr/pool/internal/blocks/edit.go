@@ -19,6 +19,35 @@ func (t *Table) AddSegment(addr, size int) (Segment, ID) {
 	return Segment(header), id
 }
 
+// Append lengthens a segment, whose last block is given, and returns the new part as a held block.
+func (t *Table) Append(last ID, size int) ID {
+	id := t.newRecord()
+	*t.At(id) = Block{Addr: t.At(last).End(), Size: size, Left: last, Owner: Held}
+	t.At(last).Right = id
+	return id
+}
+
+// SplitSegment ends a segment at addr, and returns the rest as another. Addr must lie within a free block, or between
+// two blocks.
+func (t *Table) SplitSegment(addr int) Segment {
+	first := t.BlockAt(addr)
+	front, owner := first, t.At(first).Owner
+	within := t.At(first).Addr < addr
+	if within {
+		t.Hold(front)
+		first = t.Split(front, addr)
+	}
+	segment, placeholder := t.AddSegment(addr, 0)
+	t.recycle(placeholder, t.At(placeholder))
+	t.At(t.At(first).Left).Right = 0
+	t.At(ID(segment)).Right, t.At(first).Left = first, ID(segment)
+	if within {
+		t.Put(front, owner)
+		t.Put(first, owner)
+	}
+	return segment
+}
+
 // RemoveSegment forgets a segment, none of whose blocks may be live.
 func (t *Table) RemoveSegment(s Segment) {
 	for id := range t.Blocks(s) {

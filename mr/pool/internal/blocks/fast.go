@@ -3,13 +3,13 @@ package blocks
 // This file is the fast path. Take and Free do what the steps of edit.go would, but call nothing that is not inlined,
 // and leave the free block that they last changed open.
 
-// Take makes a live block of want bytes, rounded up to the unit, from the front of a good fit in h.
-// It returns the address, or 0 if constant time did not find one; [Table.From] may still.
-func (t *Table) Take(h *Heap, want int, tag Tag) int {
+// Take makes a live block of size bytes, rounded up to the unit, from the front of a good fit in h. The caller asked
+// for want bytes. It returns the address, or 0 if constant time did not find one; [Table.From] may still.
+func (t *Table) Take(h *Heap, size, want int, tag Tag) int {
 	if t.unused == 0 {
 		return 0
 	}
-	size := (want + Unit - 1) &^ (Unit - 1)
+	size = (size + Unit - 1) &^ (Unit - 1)
 	s, c := t.slab(), classOf(size)
 	id := h.lists[c]
 	if s.at(id).Size < size {
@@ -54,6 +54,56 @@ func (t *Table) Take(h *Heap, want int, tag Tag) int {
 	t.Bytes.add(size)
 	t.Wanted.add(want)
 	return addr
+}
+
+// TakeAligned is [Table.Take] for an alignment above the unit.
+func (t *Table) TakeAligned(h *Heap, size, want, align int, tag Tag) int {
+	size = (size + Unit - 1) &^ (Unit - 1)
+	s, c := t.slab(), classOf(size)
+	if t.unused == 0 || s.at(t.unused).next == 0 { // it may split a block twice
+		return 0
+	}
+	fits := func(b *Block) bool { return b.Size-(-b.Addr&(align-1)) >= size }
+	id := h.lists[c]
+	if !fits(s.at(id)) {
+		if id = h.lists[h.above(c)%classes]; id != 0 && !fits(s.at(id)) {
+			id = h.lists[h.above(classOf(size+align))%classes]
+		}
+	}
+	b, open := s.at(id), s.at(h.open)
+	if fits(open) && (id == 0 || open.Size <= b.Size) {
+		id, b = h.open, open
+	} else if id == 0 {
+		return 0
+	} else {
+		h.unlink(s, b)
+		if h.open != 0 {
+			h.push(s, h.open, open, classOf(open.Size))
+		}
+	}
+
+	if padding := -b.Addr & (align - 1); padding != 0 {
+		front := t.splitFront(id, b, padding)
+		s.at(front).Owner = b.Owner
+		h.push(s, front, s.at(front), classOf(padding))
+	}
+	if h.open = 0; b.Size != size {
+		h.open, id = id, t.splitFront(id, b, size)
+		b = s.at(id)
+	}
+	t.Publish(id, want, tag)
+	return b.Addr
+}
+
+// splitFront makes a block of the first size bytes of b, in a record that is known to be unused, and returns it.
+func (t *Table) splitFront(id ID, b *Block, size int) ID {
+	s, front := t.slab(), t.unused
+	f := s.at(front)
+	t.unused = f.next
+	f.Addr, f.Size, f.Left, f.Right = b.Addr, size, b.Left, id
+	s.at(b.Left).Right = front
+	b.Addr, b.Size, b.Left = b.Addr+size, b.Size-size, front
+	return front
 }
 
 // BetterFit returns whichever of h and the common heap has the better fit for want bytes.

@@ -105,10 +105,7 @@ func (h *Heap) setHead(c uint, next ID) {
 // The loop may remove the block that it is given, but no other block of h.
 func (t *Table) From(h *Heap, size int) iter.Seq[ID] {
 	return func(yield func(ID) bool) {
-		if open := h.open; open != 0 {
-			h.open = 0
-			h.push(t.slab(), open, t.At(open), classOf(t.At(open).Size))
-		}
+		t.listOpen(h)
 		for c := classOf(max(size, Unit)); c != 0; c = h.above(c) {
 			for id := h.lists[c]; id != 0; {
 				b := t.At(id)
@@ -122,11 +119,59 @@ func (t *Table) From(h *Heap, size int) iter.Seq[ID] {
 	}
 }
 
+// Descending yields the blocks of h that have at least size bytes, by falling class. The loop must not change h.
+func (t *Table) Descending(h *Heap, size int) iter.Seq[ID] {
+	return func(yield func(ID) bool) {
+		t.listOpen(h)
+		for word := bits.Len64(h.summary) - 1; word >= 0; word-- {
+			for left := h.occupied[word]; left != 0; left &^= 1 << (bits.Len64(left) - 1) {
+				c := uint(word*64 + bits.Len64(left) - 1)
+				if c < classOf(max(size, Unit)) {
+					return
+				}
+				for id := h.lists[c]; id != 0; id = t.At(id).next {
+					if t.At(id).Size >= size && !yield(id) {
+						return
+					}
+				}
+			}
+		}
+	}
+}
+
+// Largest returns a block of h's highest class, or 0.
+func (t *Table) Largest(h *Heap) ID {
+	for id := range t.Descending(h, 0) {
+		return id
+	}
+	return 0
+}
+
+// listOpen puts a heap's open block on its list.
+func (t *Table) listOpen(h *Heap) {
+	if open := h.open; open != 0 {
+		h.open = 0
+		h.push(t.slab(), open, t.At(open), classOf(t.At(open).Size))
+	}
+}
+
 // Size returns the bytes in h.
 func (t *Table) Size(h *Heap) int {
 	total := 0
 	for id := range t.From(h, 0) {
 		total += t.At(id).Size
+	}
+	return total
+}
+
+// SizeUpTo is [Table.Size] in constant time. If h has more than limit bytes, or many blocks, it returns more than limit.
+func (t *Table) SizeUpTo(h *Heap, limit int) int {
+	const manyBlocks = 64
+	total, count := 0, 0
+	for id := range t.From(h, 0) {
+		if total, count = total+t.At(id).Size, count+1; total > limit || count > manyBlocks {
+			return max(total, limit+1)
+		}
 	}
 	return total
 }

@@ -10,6 +10,12 @@ type Search struct {
 	Size, Align int
 	Page        int              // gaps are filled in multiples of this
 	Usable      func(Owner) bool // whether a free block or a gap may be part of the place
+	// Reach, unless it is 0, bounds the search to so many blocks of a heap, none of them far smaller than Size.
+	Reach int
+	// Below, unless it is 0, leaves out the blocks of the heap that start at or above it.
+	Below int
+	// Movable, if set, returns how much of a free range could serve another place too. That then counts like a gap.
+	Movable func(addr, end int) int
 }
 
 // A Site is a place for a block.
@@ -17,25 +23,69 @@ type Site struct {
 	First    ID // the block in which it starts; 0 for no site
 	Addr     int
 	Unmapped int // the bytes of gaps to fill
+	cost     int // the same, plus what Search.Movable says of its free blocks
 	slack    int // the bytes that it leaves of its run
 }
 
 // better prefers to fill fewer pages, and then to leave larger runs whole.
 func (s Site) better(than Site) bool {
-	if than.First == 0 || s.Unmapped != than.Unmapped {
-		return than.First == 0 || s.Unmapped < than.Unmapped
+	if than.First == 0 || s.cost != than.cost {
+		return than.First == 0 || s.cost < than.cost
 	}
 	return s.slack < than.slack
 }
 
 // BestSite searches the runs that include a block of h, and returns the best site there, or best if that is better.
 func (t *Table) BestSite(best Site, h *Heap, q *Search) Site {
-	for id := range t.From(h, 0) {
+	least, left := 0, q.Reach
+	if q.Reach > 0 {
+		least = q.Size / 8
+	}
+	for id := range t.From(h, least) {
+		if q.Below != 0 && t.At(id).Addr >= q.Below {
+			continue
+		}
 		if first, end := t.runAround(id, h, q); first != 0 && end-t.At(first).Addr >= q.Size {
 			best = t.bestSiteInRun(best, first, end, q)
 		}
+		if left--; left == 0 {
+			break
+		}
 	}
 	return best
+}
+
+// SiteFrom returns the site that starts at addr, which is in the block id. There is none unless the blocks from there
+// on are usable for long enough.
+func (t *Table) SiteFrom(id ID, addr int, q *Search) Site {
+	site := Site{First: id, Addr: addr}
+	for ; t.usable(id, q); id = t.At(id).Right {
+		b := t.At(id)
+		if b.Owner == Gap {
+			from, to := q.extent(b, addr)
+			site.Unmapped += to - from
+		}
+		if b.End() >= addr+q.Size {
+			return site
+		}
+	}
+	return Site{}
+}
+
+// SiteInLargestGap returns the site that starts in the usable blocks just before the largest gap, or else in that gap.
+func (t *Table) SiteInLargestGap(q *Search) Site {
+	first := t.Largest(&t.gaps)
+	if first == 0 {
+		return Site{}
+	}
+	for left := t.At(first).Left; t.At(left).Owner.Free() && t.usable(left, q); left = t.At(left).Left {
+		first = left
+	}
+	addr := units.RoundUp(t.At(first).Addr, q.Align)
+	for first != 0 && t.At(first).End() <= addr {
+		first = t.At(first).Right
+	}
+	return t.SiteFrom(first, addr, q)
 }
 
 func (t *Table) usable(id ID, q *Search) bool {
@@ -44,13 +94,13 @@ func (t *Table) usable(id ID, q *Search) bool {
 }
 
 // runAround returns the first block and the end of the run that includes id. So that each run is looked at once,
-// it answers only for the run's first block of h.
+// a search of the whole heap gets an answer only for the run's first block of h.
 func (t *Table) runAround(id ID, h *Heap, q *Search) (first ID, end int) {
 	if !t.usable(id, q) {
 		return 0, 0
 	}
 	for first = id; t.usable(t.At(first).Left, q); {
-		if first = t.At(first).Left; t.heapOf(t.At(first).Owner) == h {
+		if first = t.At(first).Left; q.Reach == 0 && t.heapOf(t.At(first).Owner) == h {
 			return 0, 0
 		}
 	}
@@ -72,9 +122,10 @@ func (t *Table) bestSiteInRun(best Site, first ID, end int, q *Search) Site {
 			}
 			site := Site{First: id, Addr: addr, slack: slack}
 			for p := b; p.Size != 0 && p.Addr < addr+q.Size && site.better(best); p = t.At(p.Right) {
-				if p.Owner == Gap {
-					from, to := q.extent(p, addr)
-					site.Unmapped += to - from
+				if from, to := q.extent(p, addr); p.Owner == Gap {
+					site.Unmapped, site.cost = site.Unmapped+to-from, site.cost+to-from
+				} else if q.Movable != nil {
+					site.cost += q.Movable(p.Addr, p.End()) - q.Movable(p.Addr, from) - q.Movable(to, p.End())
 				}
 			}
 			if site.better(best) {
@@ -94,35 +145,35 @@ func (q *Search) extent(b *Block, addr int) (from, to int) {
 	return from, to
 }
 
-// A Piece is a held part of a site, and whose it was.
-type Piece struct {
+// A Part is a held part of a site, and whose it was.
+type Part struct {
 	ID    ID
 	Owner Owner
 }
 
-// Claim holds a site, and appends its pieces to a slice, by address.
-func (t *Table) Claim(pieces []Piece, site Site, q *Search) []Piece {
+// Claim holds a site, and appends its parts to a slice, by address.
+func (t *Table) Claim(parts []Part, site Site, q *Search) []Part {
 	for id := site.First; ; id = t.At(id).Right {
 		owner := t.At(id).Owner
 		from, to := q.extent(t.At(id), site.Addr)
 		id = t.Cut(id, from, to, owner)
-		if pieces = append(pieces, Piece{id, owner}); to >= site.Addr+q.Size {
-			return pieces
+		if parts = append(parts, Part{id, owner}); to >= site.Addr+q.Size {
+			return parts
 		}
 	}
 }
 
-// Unclaim gives pieces back to their owners.
-func (t *Table) Unclaim(pieces []Piece) {
-	for _, p := range pieces {
+// Unclaim gives parts back to their owners.
+func (t *Table) Unclaim(parts []Part) {
+	for _, p := range parts {
 		t.Put(p.ID, p.Owner)
 	}
 }
 
-// Fuse joins the pieces of a site into one held block.
-func (t *Table) Fuse(pieces []Piece) ID {
-	for range pieces[1:] {
-		t.Join(pieces[0].ID)
+// Fuse joins the parts of a site into one held block.
+func (t *Table) Fuse(parts []Part) ID {
+	for range parts[1:] {
+		t.Join(parts[0].ID)
 	}
-	return pieces[0].ID
+	return parts[0].ID
 }

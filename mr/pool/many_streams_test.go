@@ -1,0 +1,110 @@
+package pool_test
+
+import (
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/gpumr/gpumr/internal/testkit/must"
+	"github.com/gpumr/gpumr/mr"
+	"github.com/gpumr/gpumr/mr/device"
+	"github.com/gpumr/gpumr/mr/mrtest"
+	"github.com/gpumr/gpumr/mr/pool"
+)
+
+func TestBusyStreamsShareWhatNoneHasUsed(t *testing.T) {
+	onAPool := func(dev *mr.Device, opts pool.Options) (*pool.Pool[device.Ptr], error) {
+		below := must.Get(pool.NewPaged(dev, opts))
+		t.Cleanup(func() { assert.NoError(t, below.Close()) })
+		return pool.New(below, opts)
+	}
+	const streams = 400
+	for name, build := range map[string]maker[device.Ptr]{"chunks": chunked, "pages": paged, "on a pool": onAPool} {
+		dev, gpu := mrtest.Device(t)
+		p := must.Get(build(dev, pool.Options{}))
+		var buffers []*mr.Buffer[byte, device.Ptr]
+		for range streams {
+			s := mrtest.Stream(t, dev)
+			buffers = append(buffers, must.Get(mr.Make[byte](p, kib, s)))
+			gpu.Hold(s.Handle())
+		}
+		most := 4 * mib
+		if name == "on a pool" { // each chunk comes in the order of one stream
+			most = streams * 2 * mib
+		}
+		assert.LessOrEqual(t, p.Stats().Reserved.Current, most, name)
+		gpu.ReleaseAll()
+		for _, b := range buffers {
+			require.NoError(t, b.Free())
+		}
+		require.NoError(t, p.Close())
+	}
+}
+
+// Each stream has freed a block behind work that is still running. Then one more stream allocates, again and again.
+func TestAMissCostsNoMoreWithMoreStreams(t *testing.T) {
+	eachBacking(t, func(t *testing.T, build maker[device.Ptr]) {
+		for _, atTheCap := range []bool{false, true} {
+			mostCalls := func(streams int) (most int) {
+				r := newRig(t, build, wholeCard, pool.Options{})
+				blocks := map[*mr.Stream]device.Ptr{}
+				for range streams {
+					s := r.stream(0)
+					blocks[s] = r.take(2*mib, s)
+				}
+				if atTheCap {
+					require.NoError(t, r.pool.SetMaxSize(r.reserved()))
+				}
+				for s, p := range blocks {
+					r.hold(s)
+					r.free(p, s)
+				}
+				for range 90 {
+					before := r.gpu.Calls()
+					r.take(2*mib, r.a)
+					most = max(most, r.gpu.Calls()-before)
+				}
+				return most
+			}
+			few := mostCalls(100)
+			assert.LessOrEqual(t, mostCalls(2000), few*5/4, "at the cap: %v", atTheCap)
+		}
+	})
+}
+
+func TestALargeRequestFindsWhatManyStreamsHaveFreed(t *testing.T) {
+	r := newRig(t, paged, wholeCard, pool.Options{})
+	blocks := map[*mr.Stream]device.Ptr{}
+	for range 500 {
+		s := r.stream(0)
+		blocks[s] = r.take(2*mib, s)
+	}
+	for s, p := range blocks {
+		r.free(p, s)
+	}
+	r.sync()
+	before := r.reserved()
+	r.take(1000*mib, r.a)
+	assert.Equal(t, before, r.reserved())
+}
+
+func TestARequestAtTheCapReachesEveryStream(t *testing.T) {
+	eachBacking(t, func(t *testing.T, build maker[device.Ptr]) {
+		const streams = 300
+		r := newRig(t, build, wholeCard, pool.Options{MaxSize: streams * 2 * mib})
+		blocks := map[*mr.Stream]device.Ptr{}
+		for range streams {
+			s := r.stream(0)
+			blocks[s] = r.take(2*mib, s)
+		}
+		var release func()
+		for s, p := range blocks {
+			release = r.hold(s)
+			r.free(p, s)
+		}
+		require.NotNil(t, r.refused(2*mib, nil).Wait)
+		release()
+		r.await(2*mib, nil)
+	})
+}

@@ -1,0 +1,398 @@
+package pool
+
+// The paged backing's calls to the driver, each with the lock released. Meanwhile the blocks at the addresses are held,
+// so no one else uses or changes them.
+//
+// A piece leaves an address in two steps. Its block first turns stale, with a fence on the work that may still use the
+// address. Then unmapAndRelease unmaps it. A piece that gets no new address is unwanted, and is released once it is
+// mapped nowhere. Trimming, moving and undoing a failed growth all go this way, so a driver call that fails is simply
+// tried again.
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/gpumr/gpumr/internal/spans"
+	"github.com/gpumr/gpumr/mr"
+	"github.com/gpumr/gpumr/mr/driver"
+	"github.com/gpumr/gpumr/mr/pool/internal/blocks"
+)
+
+// populate carries out a growth, and returns a held block for its request. If that fails, the site's parts go back to
+// their owners, and the pieces that it has taken are released.
+func (p *pages) populate(g *growth) (blocks.ID, error) {
+	r := g.request
+	fences, err := p.waitForDonors(g)
+	if err != nil {
+		p.table.Unclaim(g.parts)
+		return 0, err
+	}
+	busy := false // work may still use some of the pieces
+	for owner := range fences {
+		busy = busy || owner != p.idle.heap.Young()
+	}
+	spare := p.table.At(g.parts[len(g.parts)-1].ID).End() - g.addr - r.size
+	if busy {
+		spare = 0
+	}
+	defer p.beginCall(0, shareable(spare, r))()
+	cache := p.cacheOf(r.stream)
+	cache.claims++
+	defer func() { cache.claims-- }()
+	for _, part := range g.parts {
+		if b := p.table.At(part.ID); part.Owner == blocks.Gap {
+			b.Tag = tagStale
+		} else {
+			b.Tag = 0
+		}
+	}
+
+	p.holdDonors(g)
+	pieces, err := p.obtainPieces(g, fences)
+	if err == nil {
+		err = p.mapPieces(g, pieces)
+	}
+	if err != nil {
+		p.abandon(g, pieces, cache)
+		if refusal, ok := errors.AsType[*mr.OutOfMemoryError](err); ok && refusal.Limit > 0 {
+			refusal.Free = max(refusal.Free, p.deviceFree()) // with the pieces that have just gone back
+		}
+		return 0, err
+	}
+	id := p.table.Fuse(g.parts)
+	p.table.At(id).Tag = 0
+	if len(fences) > 0 {
+		p.stats.Retries++
+		_ = p.unmapAndRelease(context.Background(), false) // what it cannot undo now, it tries again next time
+	}
+	// The site may end in the stream's own free blocks, so the block must lie just there for the rest to be new memory.
+	return p.table.Cut(id, g.addr, g.addr+r.size, p.ownerOfRest(r, busy)), nil
+}
+
+// waitForDonors orders the request's stream after the work on a growth's donors, and returns the fences on that work.
+func (p *pages) waitForDonors(g *growth) (fences map[blocks.Owner]mr.Fence, err error) {
+	for _, s := range g.slots {
+		if s.donor == nil {
+			continue
+		}
+		if fences == nil {
+			fences = map[blocks.Owner]mr.Fence{}
+		}
+		if _, awaited := fences[s.donor.owner]; !awaited {
+			if fences[s.donor.owner], err = p.waitFor(s.donor.owner, g.request.stream); err != nil {
+				return nil, err
+			}
+		}
+	}
+	return fences, nil
+}
+
+// holdDonors gives each of a growth's donors a held block of its own.
+func (p *pages) holdDonors(g *growth) {
+	var donors []*donor
+	for _, s := range g.slots {
+		if s.donor != nil {
+			donors = append(donors, s.donor)
+		}
+	}
+	p.hold(donors)
+}
+
+// hold gives each donor a held block of its own, and counts it as pending.
+func (p *pages) hold(donors []*donor) {
+	// From the top down, what is left of a free block keeps its ID, as the front of a split does.
+	for _, d := range slices.SortedFunc(slices.Values(donors), func(a, b *donor) int { return cmp.Compare(b.addr, a.addr) }) {
+		d.block = p.table.Cut(d.block, d.addr, d.addr+d.size, d.owner)
+		p.table.At(d.block).Tag = 0
+	}
+}
+
+// obtainPieces makes the new pieces of a growth, and then takes the donors from their addresses. It returns the pieces
+// in the order of the slots, or after an error those that it has.
+func (p *pages) obtainPieces(g *growth, fences map[blocks.Owner]mr.Fence) (pieces []*piece, err error) {
+	pieces, err = p.createPieces(g)
+	for _, s := range g.slots {
+		switch d := s.donor; {
+		case d == nil:
+		case err != nil:
+			p.holdUntil(fences[d.owner], d.block, nil)
+			pieces = slices.DeleteFunc(pieces, func(other *piece) bool { return other == d.piece })
+		default:
+			p.stats.Moved += d.size
+			p.table.At(d.block).Tag = tagStale
+			if p.alias {
+				p.stale.Add(fences[d.owner], d.block)
+			} else if err = p.unmap(d.block); err != nil {
+				p.stale.Add(mr.Fence{}, d.block)
+			}
+		}
+	}
+	return pieces, err
+}
+
+// createPieces returns a piece for each slot of a growth, and makes those that have no donor. If the driver refuses a
+// large piece, it asks for single pages.
+func (p *pages) createPieces(g *growth) (pieces []*piece, err error) {
+	p.calls.incoming += g.created
+	left, largest := g.created, g.created
+	defer func() { p.calls.incoming -= left }()
+	for _, s := range g.slots {
+		if s.donor != nil {
+			pieces = append(pieces, s.donor.piece)
+			continue
+		}
+		for rest := s.size; rest > 0; {
+			made := &piece{size: min(rest, largest)}
+			p.unlocked(func() {
+				if made.handle, err = p.pager.NewPage(made.size, p.opts.Shareable); errors.Is(err, mr.ErrOutOfMemory) {
+					err = p.dev.Refusal(made.size, err)
+				}
+			})
+			if errors.Is(err, mr.ErrOutOfMemory) {
+				if largest = made.size / 2 &^ (p.size - 1); largest > 0 {
+					continue
+				}
+				p.device.ceiling = p.stats.Reserved.Current // whatever the driver calls free
+			}
+			if err != nil {
+				return pieces, err
+			}
+			pieces, rest, left = append(pieces, made), rest-made.size, left-made.size
+			p.calls.incoming -= made.size
+			p.moveCredit += movesPerPiece
+			p.noteReserved(made.size)
+		}
+	}
+	return pieces, nil
+}
+
+// mapPieces maps pieces side by side into the gaps of a growth, and grants access to each gap with one call.
+func (p *pages) mapPieces(g *growth, pieces []*piece) error {
+	for _, part := range g.parts {
+		if part.Owner != blocks.Gap {
+			continue
+		}
+		gap := *p.table.At(part.ID)
+		for addr := gap.Addr; addr < gap.End(); pieces = pieces[1:] {
+			next := pieces[0]
+			p.stats.MapCalls++
+			err := p.changeMappings(func() error { return p.pager.Map(driver.Addr(addr), next.size, next.handle) }, func() {
+				p.mapped.Put(addr, addr+next.size, next)
+				next.addresses++
+			})
+			if err != nil {
+				return err
+			}
+			p.unlocked(func() { p.segmentChanged(addr, next.size, true) })
+			addr += next.size
+		}
+		grant := func() error { return p.pager.Grant(driver.Addr(gap.Addr), gap.Size, p.users...) }
+		if err := p.changeMappings(grant, func() {}); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// changeMappings makes a driver call with the lock released, and if that succeeds, calls record with the lock held.
+// No peer is granted access in between.
+func (p *pages) changeMappings(call func() error, record func()) (err error) {
+	defer p.access.RUnlock()
+	p.unlocked(func() {
+		p.access.RLock()
+		err = p.dev.Housekeep(call)
+	})
+	if err == nil {
+		record()
+	}
+	return err
+}
+
+// abandon undoes a growth that has failed. The cache is that of its request's stream.
+func (p *pages) abandon(g *growth, pieces []*piece, cache *streamCache) {
+	for _, part := range g.parts {
+		switch part.Owner {
+		case blocks.Gap:
+			p.abandonGap(part.ID)
+		case p.idle.heap.Young():
+			p.table.Put(part.ID, part.Owner)
+		default: // the generations may have changed meanwhile
+			p.putInCache(part.ID, cache)
+		}
+	}
+	for _, unwanted := range pieces {
+		p.releaseLater(unwanted)
+	}
+	if f := p.stale.Fence(); len(pieces) > 0 && f != (mr.Fence{}) { // the pieces go only once they are unmapped
+		p.pending.Add(f, pendingBlock{})
+	}
+	_ = p.unmapAndRelease(context.Background(), true) // what it cannot undo now, it tries again next time
+}
+
+// abandonGap makes stale what has been mapped at the front of a held gap, and gives up the rest.
+func (p *pages) abandonGap(id blocks.ID) {
+	gap := *p.table.At(id)
+	for m := range p.mapped.Within(gap.Addr, gap.End()) {
+		p.stale.Add(mr.Fence{}, id)
+		if m.Hi == gap.End() {
+			return
+		}
+		id = p.table.Split(id, m.Hi)
+		p.table.At(id).Tag = tagStale
+	}
+	p.table.Put(id, blocks.Gap)
+}
+
+// releaseLater has a piece released once it is mapped nowhere.
+func (p *pages) releaseLater(unwanted *piece) {
+	unwanted.unwanted = true
+	p.stats.Pending += unwanted.size
+	if unwanted.addresses == 0 {
+		p.unwanted = append(p.unwanted, unwanted)
+	}
+}
+
+// unmapAndRelease unmaps the stale blocks whose work is done, and releases the unwanted pieces that are mapped nowhere,
+// until ctx ends. Unless it is thorough, it polls only a few streams.
+func (p *pages) unmapAndRelease(ctx context.Context, thorough bool) (err error) {
+	sweep := p.stale.Sweep
+	if thorough {
+		sweep = p.stale.SweepAll
+	}
+	err = sweep(func(id blocks.ID) { p.unmappable = append(p.unmappable, id) })
+	if len(p.unmappable)+len(p.unwanted) == 0 {
+		return err
+	}
+	defer p.beginCall(0, 0)()
+	err = cmp.Or(err, retryEach(ctx, &p.unmappable, p.unmap))
+	return cmp.Or(retryEach(ctx, &p.unwanted, p.releasePiece), err)
+}
+
+// retryEach takes the items from a list, which others may add to while do runs, and puts back those that are not done.
+func retryEach[T any](ctx context.Context, list *[]T, do func(T) error) (first error) {
+	items := *list
+	*list = nil
+	for _, item := range items {
+		err := ctx.Err()
+		if err == nil {
+			err = do(item)
+		}
+		if first = cmp.Or(first, err); err != nil {
+			*list = append(*list, item)
+		}
+	}
+	return first
+}
+
+// unmap turns the stale block of one mapping into a gap.
+func (p *pages) unmap(id blocks.ID) error {
+	m, _ := p.mapped.At(p.table.At(id).Addr)
+	p.stats.UnmapCalls++
+	err := p.changeMappings(func() error { return p.pager.Unmap(driver.Addr(m.Lo), m.Value.size) }, func() {
+		p.mapped.Delete(m.Lo, m.Hi)
+	})
+	if err != nil {
+		return err
+	}
+	p.unlocked(func() { p.segmentChanged(m.Lo, m.Value.size, false) })
+	p.table.Put(id, blocks.Gap)
+	if m.Value.addresses--; m.Value.addresses == 0 && m.Value.unwanted {
+		p.unwanted = append(p.unwanted, m.Value)
+	}
+	return nil
+}
+
+func (p *pages) releasePiece(unwanted *piece) (err error) {
+	if p.unlocked(func() { err = p.pager.ReleasePage(unwanted.handle) }); err == nil {
+		p.stats.Pending -= unwanted.size
+		p.noteReleased(unwanted.size)
+	}
+	return err
+}
+
+func (p *pages) shrinkUnasked(keep, _ int) error { return p.shrink(context.Background(), keep) }
+
+func (p *pages) shrink(ctx context.Context, keep int) error {
+	err := p.unmapAndRelease(ctx, true)
+	if excess := p.stats.Reserved.Current - keep; excess > 0 {
+		err = cmp.Or(err, p.releaseIdlePieces(ctx, excess))
+	}
+	if err != nil || !p.closed || p.stats.Reserved.Current > 0 || p.calls.count > 0 || p.span == 0 {
+		return err
+	}
+	return p.giveBackRange()
+}
+
+// releaseIdlePieces gives back at least excess bytes of idle pieces, if there are so many, and as few more as it can.
+// It goes piece by piece, so that what is left when ctx ends or the driver fails is still of use.
+func (p *pages) releaseIdlePieces(ctx context.Context, excess int) (err error) {
+	idle, _ := p.appendDonorsOf(nil, p.idle, 2*excess)
+	var chosen []*donor
+	var smallestLeft *donor
+	for i := range idle {
+		if d := &idle[i]; d.size <= excess {
+			chosen, excess = append(chosen, d), excess-d.size
+		} else if smallestLeft == nil || d.size < smallestLeft.size {
+			smallestLeft = d
+		}
+	}
+	if excess > 0 && smallestLeft != nil {
+		chosen = append(chosen, smallestLeft)
+	}
+	if len(chosen) == 0 {
+		return nil
+	}
+	defer p.beginCall(0, 0)()
+	p.hold(chosen)
+	for _, d := range chosen {
+		if err = cmp.Or(err, ctx.Err()); err != nil {
+			p.table.Put(d.block, d.owner)
+			continue
+		}
+		p.table.At(d.block).Tag = tagStale
+		p.unmappable = append(p.unmappable, d.block)
+		p.releaseLater(d.piece)
+		err = p.unmapAndRelease(context.WithoutCancel(ctx), false)
+	}
+	return err
+}
+
+// giveBackRange frees the addresses and the device's context of a pool that is closed and has no pieces left.
+func (p *pages) giveBackRange() (err error) {
+	defer p.beginCall(0, 0)()
+	if p.unlocked(func() { err = p.pager.Unreserve(driver.Addr(p.base), p.span) }); err != nil {
+		return err
+	}
+	p.span = 0
+	p.table.RemoveSegment(p.segment)
+	p.unlocked(func() { err = p.release() })
+	return err
+}
+
+func (p *pages) grantPeer(peer *mr.Device) (err error) {
+	if peer == nil || peer.Backend() != p.dev.Backend() {
+		return fmt.Errorf("%w: %v cannot reach memory of %v", mr.ErrWrongDevice, peer, p.dev)
+	}
+	p.unlocked(p.access.Lock)
+	defer p.access.Unlock()
+	if slices.Contains(p.users, peer.Info().Ordinal) {
+		return nil
+	}
+	users := append(slices.Clip(p.users), peer.Info().Ordinal)
+	var runs spans.Set
+	for m := range p.mapped.All() {
+		runs.Add(m.Lo, m.Hi)
+	}
+	p.unlocked(func() {
+		for run := range runs.All() {
+			if err = p.pager.Grant(driver.Addr(run.Lo), run.Hi-run.Lo, users...); err != nil {
+				return
+			}
+		}
+		p.users = users
+	})
+	return err
+}

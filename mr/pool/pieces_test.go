@@ -1,0 +1,146 @@
+package pool_test
+
+import (
+	"log/slog"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/gpumr/gpumr/internal/testkit/must"
+	"github.com/gpumr/gpumr/mr"
+	"github.com/gpumr/gpumr/mr/caching"
+	"github.com/gpumr/gpumr/mr/driver/sim"
+	"github.com/gpumr/gpumr/mr/mrtest"
+	"github.com/gpumr/gpumr/mr/pool"
+)
+
+// wholeCard is a simulator of 80 GiB whose frees wait, as CUDA's do.
+var wholeCard = sim.Config{Capacity: 80 * gib, FreeWaits: true}
+
+func TestPiecesAreLargeFarFromTheCapAndSmallNearIt(t *testing.T) {
+	r := newRig(t, paged, wholeCard, pool.Options{})
+	r.take(16*gib, r.a)
+	assert.Less(t, r.gpu.CallsTo(sim.CallNewPage), 64)
+	r.takeMany(4096, mib, r.a)
+	assert.Less(t, r.gpu.CallsTo(sim.CallNewPage), 90, "small blocks share their growths")
+	assert.Less(t, r.reserved(), 20*gib*33/32+2*mib)
+
+	r.trim()
+	require.NoError(t, r.pool.SetMaxSize(r.reserved()+400*mib))
+	before := r.gpu.CallsTo(sim.CallNewPage)
+	r.take(r.pool.Stats().Cached+400*mib, r.a)
+	assert.Equal(t, 200, r.gpu.CallsTo(sim.CallNewPage)-before)
+}
+
+func TestASmallBlockKeepsLittleFromATrim(t *testing.T) {
+	for name, freeFirst := range map[string]bool{"in a large block's place": true, "after a large block": false} {
+		r := newRig(t, paged, wholeCard, pool.Options{})
+		large := r.take(40*gib, r.a)
+		if freeFirst {
+			r.free(large, r.a)
+		}
+		if r.take(kib, r.a); !freeFirst {
+			r.free(large, r.a)
+		}
+		stats := r.pool.Stats()
+		r.trim()
+		assert.Equal(t, 2*mib, r.reserved(), name)
+		assert.Equal(t, 2*mib-kib, stats.Fragmented, name)
+	}
+}
+
+func TestTrimGivesBackLittleMoreThanItMust(t *testing.T) {
+	r := newRig(t, paged, wholeCard, pool.Options{InitialSize: 4 * gib})
+	require.NoError(t, r.pool.Trim(t.Context(), 4*gib-10*mib))
+	assert.Equal(t, 4*gib-16*mib, r.reserved())
+}
+
+// The pieces were made for a cap of 80 GiB.
+func TestLargePiecesServeACapThatIsLoweredLater(t *testing.T) {
+	for _, config := range []sim.Config{wholeCard, {Capacity: 80 * gib, NoPageAlias: true}} {
+		for _, maxSize := range []int{4 * gib, 8 * gib} {
+			r := newRig(t, paged, config, pool.Options{})
+			blocks := r.takeMany(8, gib, r.a)
+			for i := 0; i < len(blocks); i += 2 {
+				r.free(blocks[i], r.a)
+			}
+			require.NoError(t, r.pool.SetMaxSize(maxSize))
+			before := r.gpu.Peak(0)
+			r.await(3*gib+2*mib, r.a)
+			assert.Equal(t, before, r.gpu.Peak(0))
+		}
+	}
+}
+
+func TestIdlePiecesThatFitNoGapMakeRoomForSmallerOnes(t *testing.T) {
+	r := newRig(t, paged, wholeCard, pool.Options{})
+	r.take(2*gib, nil)
+	// Each of these is one piece. A small block keeps the right one in place, and the middle one becomes a gap.
+	middle, right := r.take(100*mib, nil), r.take(200*mib, nil)
+	spare := r.take(200*mib, nil)
+	r.free(right, nil)
+	front := r.take(198*mib, nil)
+	r.take(2*mib, nil)
+	r.free(middle, nil)
+	r.trim()
+	require.NoError(t, r.pool.SetMaxSize(r.reserved()))
+	r.free(front, nil)
+	r.free(spare, nil)
+
+	assert.Equal(t, middle, r.take(298*mib, nil), "only there is the right piece of use")
+	assert.LessOrEqual(t, r.reserved(), r.pool.MaxSize())
+}
+
+func TestADriverThatRefusesLargePiecesIsAskedForSmallOnes(t *testing.T) {
+	r := newRig(t, paged, wholeCard, pool.Options{})
+	defer r.gpu.Inject(sim.Fault{Call: sim.CallNewPage, MinSize: 8 * mib, Sticky: true, Err: mr.ErrOutOfMemory})()
+	r.fill(r.take(100*mib, r.a), 1, r.a)
+	assert.Equal(t, 100*mib, r.gpu.Used(0))
+}
+
+// Each block is larger than the hole that the one before has left, and a small block closes each hole.
+func TestHugeBlocksTakeThePiecesOfHolesBeforeThePoolIsFull(t *testing.T) {
+	r := newRig(t, paged, wholeCard, pool.Options{})
+	var peak int
+	for size, old := 200*mib, r.take(100*mib, r.a); size <= gib; size += 100 * mib {
+		next := r.take(size, r.a)
+		r.take(3*mib, r.a)
+		peak = r.pool.Stats().Live.Current
+		r.free(old, r.a)
+		old = next
+	}
+	assert.Less(t, r.gpu.Peak(0), peak*5/4)
+	assert.Zero(t, r.pool.Stats().StreamWaits)
+}
+
+func TestALoopStopsMovingPieces(t *testing.T) {
+	r := newRig(t, paged, wholeCard, pool.Options{})
+	round := func() {
+		first, wall := r.take(600*mib, r.a), r.take(100*mib, r.a)
+		r.free(first, r.a)
+		second := r.take(800*mib, r.a)
+		r.free(wall, r.a)
+		r.free(second, r.a)
+	}
+	for range 30 {
+		round()
+	}
+	require.Positive(t, r.pool.Stats().Moved)
+	calls := r.gpu.Calls()
+	round()
+	assert.Equal(t, calls, r.gpu.Calls())
+}
+
+func TestAPagedPoolNeedsRoomForAPage(t *testing.T) {
+	dev, _ := mrtest.Device(t)
+	_, err := pool.NewPaged(dev, pool.Options{MaxSize: 900 * kib})
+	require.ErrorIs(t, err, mr.ErrUnsupported)
+	require.ErrorContains(t, err, "at least one page")
+
+	a := must.Get(caching.New(dev, caching.Options{
+		Device: pool.Options{MaxSize: 900 * kib}, Logger: slog.New(slog.DiscardHandler),
+	}))
+	pairOn(t, a, 900, nil)
+	require.NoError(t, a.Close())
+}

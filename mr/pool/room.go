@@ -1,0 +1,97 @@
+package pool
+
+// How much a pool may grow. Its cap and its headroom are hard limits, and so is the device's free memory for a paged
+// pool, which would otherwise fill the device piece by piece before it failed. The device's last few hundred MiB are a
+// margin for kernels and other libraries: the pool takes them only when none of its free memory will do.
+
+import (
+	"errors"
+	"math"
+
+	"github.com/gpumr/gpumr/internal/units"
+	"github.com/gpumr/gpumr/mr"
+)
+
+const (
+	// The margin is 1/marginShare of the device beyond its first GiB, up to largestMargin.
+	largestMargin, marginShare = 512 << 20, 8
+	// A pool that is far from the margin asks what is free once it has grown by askEvery.
+	askEvery = 64 << 20
+)
+
+// deviceRoom is what a pool knows of the device's free memory.
+type deviceRoom struct {
+	margin  int // 0 unless the pool takes device memory straight from the driver
+	ceiling int // the bytes that the pool would have reserved if it took all that was free when it last asked
+	unasked int // the bytes that it has grown by since then
+}
+
+// leaveMargin makes the pool mind the device's margin.
+func (e *engine) leaveMargin() {
+	e.device.margin = min(largestMargin, max(e.dev.Info().Memory-units.GiB, 0)/marginShare)
+}
+
+// askFreeMemory brings the ceiling up to date, with the lock released, before a growth by size bytes. It spares small
+// growths the question while the device is far from full.
+func (e *engine) askFreeMemory(size int) error {
+	d := &e.device
+	plentiful := d.unasked+size < askEvery && e.deviceFree() > 2*largestMargin
+	if e.opts.Headroom == 0 && (plentiful || d.margin == 0 && e.backing.pageSize() == 0) {
+		return nil
+	}
+	// If the pool grew or shrank meanwhile, the answer may be from before that or after.
+	const tries = 4
+	for range tries {
+		var free int
+		var err error
+		before := e.stats.Reserved
+		e.unlocked(func() { free, err = e.dev.FreeMemory() })
+		if err != nil && (e.opts.Headroom > 0 || !errors.Is(err, mr.ErrUnsupported)) {
+			return err
+		}
+		if d.ceiling, d.unasked = before.Current+free, 0; err != nil { // the driver can still refuse
+			d.ceiling = e.dev.Info().Memory
+		}
+		if e.stats.Reserved == before {
+			break
+		}
+	}
+	return nil
+}
+
+// deviceFree returns the bytes of the device that are free, as far as the pool knows.
+func (e *engine) deviceFree() int { return max(e.device.ceiling-e.stats.Reserved.Current, 0) }
+
+// room returns how many bytes the pool may still take, with or without the device's margin.
+func (e *engine) room(withMargin bool) int {
+	room := e.maxSize - e.stats.Reserved.Current
+	if e.opts.Headroom > 0 || e.backing.pageSize() > 0 {
+		room = min(room, e.deviceFree()-e.opts.Headroom)
+	}
+	if e.device.margin > 0 && !withMargin {
+		room = min(room, e.deviceFree()-e.device.margin)
+	}
+	return max(room-e.calls.incoming, 0)
+}
+
+// roomAhead returns how many bytes the pool may take that no request needs yet.
+func (e *engine) roomAhead() int {
+	room := math.MaxInt
+	if limit := e.opts.SoftLimit; limit > 0 {
+		room = max(limit-e.stats.Reserved.Current-e.calls.incoming, 0)
+	}
+	return min(room, e.room(false))
+}
+
+// noteReserved counts a chunk or a piece that the pool has taken.
+func (e *engine) noteReserved(size int) {
+	e.stats.Reserved.Add(size)
+	e.stats.Segments.Add(1)
+	e.device.unasked += size
+}
+
+// noteReleased counts a chunk or a piece that the pool has given back.
+func (e *engine) noteReleased(size int) {
+	e.stats.Reserved.Remove(size)
+	e.stats.Segments.Remove(1)
+}
