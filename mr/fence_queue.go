@@ -85,7 +85,7 @@ func (q *FenceQueue[T]) insert(e fenced[T]) {
 		list = q.newList(e.part.source())
 	}
 	if len(list.entries) == 0 || e.part.mark < list.entries[0].part.mark {
-		broadcast(&q.frontChanged)
+		broadcast(&q.changed)
 		q.watch(list, e.part)
 	}
 	list.add(e)

@@ -263,3 +263,22 @@ func TestClosingAStreamAsksAboutFewOthers(t *testing.T) {
 		require.Less(t, g.Calls()-calls, 10)
 	}
 }
+
+func TestShortWorkIsNoticedOnTimeBesideALongWait(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		g := testgpu.Polled(t, sim.Config{})
+		streams, release := g.BusyStreams(2)
+		q := queueOfStreams(streams[:1])
+		var waiters sync.WaitGroup
+		waiters.Go(func() { assert.NoError(t, q.Wait(t.Context())) })
+		time.Sleep(time.Minute)
+
+		const work = 300 * time.Microsecond
+		start := time.Now()
+		q.Add(must.Get(streams[1].Fence()), 1)
+		time.AfterFunc(work, release[1])
+		require.NoError(t, q.Waiter()(t.Context()))
+		assert.LessOrEqual(t, time.Since(start), work+50*time.Microsecond)
+		waiters.Wait()
+	})
+}

@@ -23,9 +23,8 @@ const (
 
 // fenceWaiters is the state of the callers who wait on a queue. The queue's lock guards it.
 type fenceWaiters struct {
-	polling      bool          // a caller polls on behalf of all
-	changed      chan struct{} // closed when the poller's wait may be over; nil while nobody listens
-	frontChanged chan struct{} // closed when a list has a new front; nil unless the poller sleeps on signals
+	polling bool          // a caller polls on behalf of all
+	changed chan struct{} // closed when the poller's wait may be over, or a list has a new front; then nil
 
 	sleepers list.List // of sleeper
 	changes  uint64    // counts the times that every wait may have ended
@@ -66,45 +65,54 @@ func (q *FenceQueue[T]) wait(ctx context.Context, over func() bool) error {
 	defer q.mu.Unlock()
 	defer q.findPoller()
 	for !over() {
-		if !q.polling {
-			return q.pollUntil(ctx, over)
+		if q.polling {
+			q.sleep(ctx)
+		} else {
+			q.pollUntilChange(ctx)
 		}
-		woken := make(chan struct{})
-		place := q.sleepers.PushBack(sleeper{woken, q.changes})
-		q.mu.Unlock()
-		select {
-		case <-ctx.Done():
-			q.mu.Lock()
-			q.sleepers.Remove(place)
-			return ctx.Err()
-		case <-woken:
-			q.mu.Lock()
+		if err := ctx.Err(); err != nil && !over() {
+			return err
 		}
 	}
 	return nil
 }
 
-// pollUntil makes the caller the poller. The caller holds mu, which is released meanwhile.
-func (q *FenceQueue[T]) pollUntil(ctx context.Context, over func() bool) error {
+// sleep blocks until the caller is woken or ctx ends. The caller holds mu, which is released meanwhile.
+func (q *FenceQueue[T]) sleep(ctx context.Context) {
+	woken := make(chan struct{})
+	place := q.sleepers.PushBack(sleeper{woken, q.changes})
+	q.mu.Unlock()
+	select {
+	case <-ctx.Done():
+	case <-woken:
+	}
+	q.mu.Lock()
+	q.sleepers.Remove(place)
+}
+
+// pollUntilChange makes the caller the poller, until the queue changes or ctx ends. A new front counts as a change: its
+// work may be short, so the pauses must start afresh. The caller holds mu, which is released meanwhile.
+func (q *FenceQueue[T]) pollUntilChange(ctx context.Context) {
+	changed := listen(&q.changed)
 	q.polling = true
 	q.mu.Unlock()
 	defer func() {
 		q.mu.Lock()
 		q.polling = false
 	}()
-	var changed poll.Signal
 	finished := func() (bool, error) {
 		q.mu.Lock()
 		defer q.mu.Unlock()
-		_ = q.advance(listsPerPoll) // the sweep that follows reports it
-		changed = listen(&q.changed)
-		return over(), nil
+		if q.changed == changed {
+			_ = q.advance(listsPerPoll) // the sweep that follows reports it
+		}
+		return q.changed != changed, nil
 	}
-	return poll.Until(ctx, finished, func() []poll.Signal { return append(q.signals(), changed, q.inbox.signal()) })
+	_ = poll.Until(ctx, finished, func() []poll.Signal { return append(q.signals(), changed, q.inbox.signal()) })
 }
 
-// signals returns a signal for the front of each stream's list, and one for a change of the fronts. If there are more
-// lists than one poll asks about, or one has no signal, it returns the nil signal, which has them polled.
+// signals returns a signal for the front of each stream's list. If there are more lists than one poll asks about, or
+// one has no signal, it returns the nil signal, which has them polled.
 func (q *FenceQueue[T]) signals() (signals []poll.Signal) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
@@ -118,7 +126,7 @@ func (q *FenceQueue[T]) signals() (signals []poll.Signal) {
 		}
 		signals = append(signals, signal)
 	}
-	return append(signals, listen(&q.frontChanged))
+	return signals
 }
 
 // The methods from here on need mu.
