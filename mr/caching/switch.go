@@ -62,20 +62,19 @@ func (c *cacheSwitch[P]) explain(err error, fill bool) error {
 		amended.Layer = "memory fraction"
 		c.rejections.Add(1)
 	}
-	if refusal.Layer != "device" && !fill {
-		return &amended
-	}
-	now := c.Stats()
 	if refusal.Layer == "device" {
 		if free, err := mr.DeviceOf(c.direct).FreeMemory(); err == nil {
 			amended.Free = free // a paged pool tells what was left before it gave back the pages that it did get
 		}
-		amended.NoteReserved(now.Reserved.Current)
 	}
-	if fill {
-		amended.Live, amended.Pending = now.Live.Current, now.Pending
-		amended.Cached, amended.LargestFree, amended.PrivatePools = now.Cached, now.LargestFree, c.privatePools()
+	if !fill {
+		amended.NoteReserved(c.reservedAt(refusal))
+		return &amended
 	}
+	now := c.Stats()
+	amended.NoteReserved(now.Reserved.Current)
+	amended.Live, amended.Pending = now.Live.Current, now.Pending
+	amended.Cached, amended.LargestFree, amended.PrivatePools = now.Cached, now.LargestFree, c.privatePools()
 	if c.off.Load() {
 		idle := now.Cached + now.Pending - now.Fragmented
 		amended.TrimmingHelps = idle > 0 && (amended.Limit == 0 || amended.Free+idle >= amended.Requested)
@@ -88,7 +87,13 @@ func (c *cacheSwitch[P]) byFraction(refusal *mr.OutOfMemoryError) bool {
 	if refusal.Limit == 0 || refusal.Limit == c.opts.MaxSize {
 		return false
 	}
-	return c.opts.Headroom == 0 || c.pool == nil || c.Stats().Reserved.Current+refusal.Requested > refusal.Limit
+	return c.opts.Headroom == 0 || c.pool == nil || c.reservedAt(refusal)+refusal.Requested > refusal.Limit
+}
+
+// reservedAt returns what the pool had reserved when it refused. Its Stats would ask the driver about every stream.
+func (c *cacheSwitch[P]) reservedAt(refusal *mr.OutOfMemoryError) int {
+	_, active := c.active()
+	return active.Current + refusal.Cached
 }
 
 func (c *cacheSwitch[P]) Deallocate(p P, l mr.Layout, s *mr.Stream) error {
