@@ -162,8 +162,10 @@ func (a *Async) explain(err error) error {
 	amended, now := *refusal, a.figures()
 	amended.Live, amended.Cached, amended.Pending = now.Live.Current, now.Cached, now.Pending
 	amended.NoteReserved(now.Reserved.Current)
-	for b, f := range a.held.All() {
-		amended.NotePending(f, b.size)
+	if a.held.AllHeld() { // otherwise the caller can wait, and there may be a block for each of many streams
+		for b, f := range a.held.All() {
+			amended.NotePending(f, b.size)
+		}
 	}
 	a.mu.Lock()
 	defer a.mu.Unlock()

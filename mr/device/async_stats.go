@@ -125,7 +125,7 @@ func (a *Async) noteReserved(reserved int) (change int) {
 func (a *Async) refresh() {
 	if a.pool != nil && a.enter(false) {
 		defer a.leave()
-		_ = a.freeHeld(true) // a block whose free fails stays pending
+		_ = a.freeHeld(false) // a block whose free fails stays pending
 		a.catchUp()
 	}
 }

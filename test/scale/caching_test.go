@@ -49,6 +49,7 @@ func TestACachingAllocatorsRefusalMakesNoMoreDriverCallsWithMoreStreams(t *testi
 	for name, opts := range map[string]caching.Options{
 		"pages":    {Backing: caching.Pages},
 		"chunks":   {Backing: caching.Chunks},
+		"async":    {Backing: caching.Async},
 		"fraction": {MemoryFraction: 0.5, Device: pool.Options{Headroom: mib}},
 	} {
 		t.Run(name, func(t *testing.T) { flat(t, callsPerRefusal(t, 50, opts), callsPerRefusal(t, 500, opts)) })
