@@ -12,7 +12,8 @@ import (
 
 // SnapshotOptions choose what a snapshot holds. The zero value gives everything.
 type SnapshotOptions struct {
-	// Pool, if not 0, keeps only the segments of the private pool with that number.
+	// Pool, if not 0, keeps only the segments of the private pool with that number. Of the records it keeps the
+	// annotations, since the others are of the allocator's own blocks and segments.
 	Pool int
 	// NoRecords leaves out the history's records. Live blocks still say who allocated them.
 	NoRecords bool
@@ -29,6 +30,7 @@ func (a *Allocator[P]) Snapshot(opts SnapshotOptions) mr.Snapshot {
 	}
 	if opts.Pool != 0 {
 		s.Segments = slices.DeleteFunc(s.Segments, func(seg mr.Segment) bool { return seg.Pool != opts.Pool })
+		s.Records = slices.DeleteFunc(s.Records, func(r mr.Record) bool { return r.Action != mr.Annotated || r.Addr != 0 })
 	}
 	if opts.NoRecords {
 		s.Records = nil

@@ -189,3 +189,26 @@ func TestAMachinesSnapshotGoesIntoOneFile(t *testing.T) {
 		}
 	})
 }
+
+func TestTheFileOfOnePrivatePoolHasNoOtherMemory(t *testing.T) {
+	everyBacking(t, func(t *testing.T, backing caching.Backing) {
+		r := newRig(t, sim.Config{}, caching.Options{Backing: backing})
+		r.Observer().AttachWithSegments(&adapt.History{})
+		r.Observer().Annotate("warm-up")
+		take(t, r.allocator, 20*mib, nil)
+		private := r.captureScratch(t, 4*mib)
+		buf, err := mr.Make[byte](private, 2048, nil)
+		require.NoError(t, err)
+		defer buf.Free()
+
+		s := r.Snapshot(caching.SnapshotOptions{Pool: private.Number()})
+		assert.Equal(t, "warm-up", s.Records[0].Label)
+		var file bytes.Buffer
+		require.NoError(t, trace.WriteSnapshot(t.Context(), &file, s))
+		tr, err := trace.Read(t.Context(), &file, trace.ReadOptions{})
+		require.NoError(t, err)
+		assert.Empty(t, tr.Warnings)
+		assert.EqualValues(t, 2048, tr.Summary().FinalLive)
+		assert.EqualValues(t, private.Stats().Reserved.Current, tr.Summary().FinalReserved)
+	})
+}
