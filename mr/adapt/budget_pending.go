@@ -8,8 +8,8 @@ package adapt
 // memory. So a budget that is short of room lets a stream take over one of its own pending charges, if that is
 // large enough: the pool may not be able to put smaller blocks together.
 //
-// Fences are looked at when somebody is short of room or reads the figures, and often enough otherwise to bound the
-// queue. Each look is one [mr.FenceQueue.Sweep], so it costs no more with many streams.
+// Fences are looked at when somebody is short of room, and often enough otherwise to bound the queue. Each look is one
+// [mr.FenceQueue.Sweep], so it costs no more with many streams. Only reading the figures asks about them all.
 
 import (
 	"context"

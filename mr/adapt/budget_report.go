@@ -21,9 +21,9 @@ type BudgetStats struct {
 	Waiting      int // callers in [Budget.Reserve]
 }
 
-// Stats returns the budget's figures.
+// Stats returns the budget's figures. It asks the driver about every stream that has pending frees.
 func (b *Budget) Stats() BudgetStats {
-	_ = b.tree.settle() // the bytes stay pending
+	_ = b.tree.pending.SweepAll(b.tree.settleCharge) // the bytes stay pending
 	b.tree.mu.Lock()
 	defer b.tree.mu.Unlock()
 	return BudgetStats{

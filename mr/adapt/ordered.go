@@ -201,7 +201,7 @@ func (o *Ordered[P]) Lookup(p P) (mr.Block[P], bool) {
 
 // Stats returns the upstream's figures, in which the frees that are put off count as pending.
 func (o *Ordered[P]) Stats() mr.Stats {
-	_ = o.collect(false, o.hidesWait != mr.WaitsForDevice) // Trim and Close report it
+	_ = o.collect(true, o.hidesWait != mr.WaitsForDevice) // Trim and Close report it
 	stats, known := mr.StatsOf(o.upstream)
 	stats.HostWaits += int(o.hostWaits.Load())
 	putOff := o.putOff.Stats()
