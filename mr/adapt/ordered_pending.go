@@ -135,7 +135,8 @@ func (o *Ordered[P]) drain(ctx context.Context, enough func() bool) error {
 // collection.
 func (o *Ordered[P]) collectUntil(ctx context.Context, enough, over func() bool) error {
 	for {
-		last, wait := over(), o.waiting.Waiter()
+		wait := o.waiting.Waiter() // first, so that it sees a sweep by another goroutine that makes over true
+		last := over()
 		if err := o.collectPatiently(ctx, last); err != nil || enough() {
 			return err
 		}
