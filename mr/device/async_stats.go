@@ -131,7 +131,8 @@ func (a *Async) refresh() {
 }
 
 // Stats implements [mr.StatsReporter]. MapCalls and UnmapCalls count the times that the driver's pool has grown and
-// shrunk. Segments has only the plain allocations, and the driver does not tell LargestFree.
+// shrunk. Segments has only the plain allocations, and the driver does not tell LargestFree. Pending has the blocks
+// freed on closed or capturing streams. Stats asks about a few of those streams, as [mr.FenceQueue.Sweep] does.
 func (a *Async) Stats() mr.Stats {
 	a.refresh()
 	return a.figures()
