@@ -80,6 +80,10 @@ func (o *Observer[P]) AttachWithSegments(sink Sink) (detach func()) {
 	}
 }
 
+// PassesThrough reports whether the observer has nothing to add to a call just now, bar counting a refusal, so that a
+// layer above may as well call the upstream. That needs no sink to be attached, and no owner below.
+func (o *Observer[P]) PassesThrough() bool { return o.attached.Load() == nil && !o.owned }
+
 // Refusals returns how many requests have been refused for lack of memory that waiting could not cure. They are the
 // ones that [OnOutOfMemory] hears of, but they are counted with no sink attached too.
 func (o *Observer[P]) Refusals() int { return int(o.refusals.Load()) }
@@ -151,7 +155,7 @@ func (o *Observer[P]) IsEqual(other mr.MemoryResource[P]) bool {
 
 // Allocate implements [mr.MemoryResource].
 func (o *Observer[P]) Allocate(l mr.Layout, s *mr.Stream) (P, error) {
-	if o.attached.Load() != nil || o.owned {
+	if !o.PassesThrough() {
 		return o.allocate(l, s)
 	}
 	p, err := o.upstream.Allocate(l, s)

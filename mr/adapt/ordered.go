@@ -65,6 +65,12 @@ func MultiStream[P mr.Pointer](r mr.MemoryResource[P]) *Ordered[P] {
 // SkipLiveCheck leaves it to the upstream's Close to report live blocks, which spares each call an atomic operation.
 func (o *Ordered[P]) SkipLiveCheck() { o.uncounted.Store(true) }
 
+// PassesThrough reports whether the adaptor has nothing to add to a call just now, so that a layer above may as well
+// call the upstream. That needs [MultiStream] and SkipLiveCheck, and no block that is marked or waits to be freed.
+func (o *Ordered[P]) PassesThrough() bool {
+	return !o.tracksAll && o.recorded.Load() == 0 && o.uncounted.Load() && !o.closed.Load()
+}
+
 func (o *Ordered[P]) countLive(bytes int) {
 	if !o.uncounted.Load() {
 		o.liveBytes.Add(int64(bytes))

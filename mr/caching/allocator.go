@@ -73,16 +73,6 @@ func compose[P mr.Pointer](cache store[P], opts pool.Options, direct mr.MemoryRe
 	return a
 }
 
-// Allocate returns a block for work queued on s from now on. It never waits for queued work.
-func (a *Allocator[P]) Allocate(l mr.Layout, s *mr.Stream) (P, error) {
-	return a.observer.Allocate(l, s)
-}
-
-// Deallocate frees a block behind the work queued on s, and on the streams given to [Allocator.UseOn].
-func (a *Allocator[P]) Deallocate(p P, l mr.Layout, s *mr.Stream) error {
-	return a.observer.Deallocate(p, l, s)
-}
-
 // Properties implements [mr.PropertyReporter].
 func (a *Allocator[P]) Properties() mr.Properties { return a.properties }
 

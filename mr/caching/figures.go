@@ -87,6 +87,7 @@ func (c *cacheSwitch[P]) ResetStats(which mr.Reset) {
 	}
 	if which&mr.Totals != 0 {
 		c.rejections.Store(0)
+		c.unobservedRefusals.Store(0)
 	}
 }
 

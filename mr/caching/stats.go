@@ -44,7 +44,7 @@ func (a *Allocator[P]) TorchStats() map[string]int {
 		"inactive_split_bytes.all.current": s.Fragmented,
 		"max_split_size":                   cmp.Or(a.cache.opts.MaxSplitSize, -1),
 		"num_alloc_retries":                s.Retries,
-		"num_ooms":                         a.observer.Refusals(),
+		"num_ooms":                         a.observer.Refusals() + int(a.cache.unobservedRefusals.Load()),
 		"num_oom_rejections":               int(a.cache.rejections.Load()),
 		"num_sync_all_streams":             s.HostWaits,
 		"num_device_alloc":                 taken,

@@ -23,6 +23,8 @@ type cacheSwitch[P mr.Pointer] struct {
 	uncached    atomic.Int64 // live blocks of direct
 	rejections  atomic.Int64 // refusals by the memory fraction
 
+	unobservedRefusals atomic.Int64 // final refusals of requests that went straight to the pool
+
 	periods  periods
 	watchers roster[func(mr.SegmentChange)]
 }

@@ -1,0 +1,43 @@
+package caching
+
+// Most of the time the observer, MultiStream and the switch have nothing to add to a call. Passing through each takes
+// two calls, as Go's generic methods do behind an interface, and together those are a quarter of the warm path. So the
+// allocator asks the layers whether they would only pass the call on, and if so calls the pool itself.
+
+import (
+	"errors"
+
+	"github.com/gpumr/gpumr/mr"
+)
+
+// Allocate returns a block for work queued on s from now on. It never waits for queued work.
+func (a *Allocator[P]) Allocate(l mr.Layout, s *mr.Stream) (P, error) {
+	if !a.observer.PassesThrough() || !a.streams.PassesThrough() || a.cache.pool == nil || a.cache.off.Load() {
+		return a.observer.Allocate(l, s)
+	}
+	p, err := a.cache.pool.Allocate(l, s)
+	if err != nil {
+		return a.afterFailure(l, s, err)
+	}
+	return p, nil
+}
+
+// afterFailure does what the layers would have done with the pool's error.
+func (a *Allocator[P]) afterFailure(l mr.Layout, s *mr.Stream, err error) (P, error) {
+	if !a.streams.PassesThrough() { // a free may have been put off meanwhile, and be worth waiting for
+		return a.observer.Allocate(l, s)
+	}
+	err = a.cache.explain(err, a.cache.uncached.Load() > 0)
+	if refusal, ok := errors.AsType[*mr.OutOfMemoryError](err); ok && refusal.Wait == nil {
+		a.cache.unobservedRefusals.Add(1)
+	}
+	return 0, err
+}
+
+// Deallocate frees a block behind the work queued on s, and on the streams given to [Allocator.UseOn].
+func (a *Allocator[P]) Deallocate(p P, l mr.Layout, s *mr.Stream) error {
+	if !a.observer.PassesThrough() || !a.streams.PassesThrough() || a.cache.pool == nil || a.cache.uncached.Load() > 0 {
+		return a.observer.Deallocate(p, l, s)
+	}
+	return a.cache.pool.Deallocate(p, l, s)
+}
