@@ -28,6 +28,17 @@ func BenchmarkResource(b *testing.B) {
 
 	fixed := closing(pool.NewFixed(device.New(dev), pool.FixedOptions{BlockSize: block.Size}))(b)
 	b.Run("resource=fixed", func(b *testing.B) { timePairs(b, fixed, s) })
+	b.Run("resource=rounded", func(b *testing.B) {
+		round := func(size int) int { return units.RoundUp(size, 64*units.KiB) }
+		timePairs(b, closing(pool.New(device.New(dev), pool.Options{Round: round}))(b), s)
+	})
+	b.Run("resource=aligned", func(b *testing.B) {
+		r, l := openResource(b, dev, "pool"), mr.Layout{Size: block.Size, Align: 64 * units.KiB}
+		inTheWay, err := mr.Make[byte](r, 1, s) // so that each block needs padding
+		require.NoError(b, err)
+		defer inTheWay.Free()
+		timePairsOf(b, r, l, s)
+	})
 	b.Run("resource=route", func(b *testing.B) {
 		r, err := pool.Route(device.New(dev), pool.Bin[device.Ptr]{MaxSize: block.Size, Resource: fixed})
 		require.NoError(b, err)

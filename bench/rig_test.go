@@ -55,19 +55,25 @@ func eachPool(b *testing.B, run func(b *testing.B, dev *mr.Device, r lineup.Memo
 }
 
 // pair allocates a block and frees it, which is what most benchmarks here call one operation.
-func pair[P mr.Pointer](r mr.MemoryResource[P], s *mr.Stream) error {
-	p, err := r.Allocate(block, s)
+func pair[P mr.Pointer](r mr.MemoryResource[P], s *mr.Stream) error { return pairOf(r, block, s) }
+
+func pairOf[P mr.Pointer](r mr.MemoryResource[P], l mr.Layout, s *mr.Stream) error {
+	p, err := r.Allocate(l, s)
 	if err != nil {
 		return err
 	}
-	return r.Deallocate(p, block, s)
+	return r.Deallocate(p, l, s)
 }
 
 func timePairs[P mr.Pointer](b *testing.B, r mr.MemoryResource[P], s *mr.Stream) {
-	require.NoError(b, pair(r, s))
+	timePairsOf(b, r, block, s)
+}
+
+func timePairsOf[P mr.Pointer](b *testing.B, r mr.MemoryResource[P], l mr.Layout, s *mr.Stream) {
+	require.NoError(b, pairOf(r, l, s))
 	b.ReportAllocs()
 	for b.Loop() {
-		if err := pair(r, s); err != nil {
+		if err := pairOf(r, l, s); err != nil {
 			b.Fatal(err)
 		}
 	}

@@ -128,7 +128,6 @@ func (e *engine) findOrGrow(r *request) (blocks.ID, error) {
 	if id, err := e.prepareToGrow(r); id != 0 || err != nil {
 		return id, err
 	}
-	e.noteGrowth(r)
 	id, err := e.backing.grow(r)
 	if !errors.Is(err, mr.ErrOutOfMemory) {
 		return id, err
@@ -138,6 +137,12 @@ func (e *engine) findOrGrow(r *request) (blocks.ID, error) {
 
 // prepareToGrow takes the steps before a growth that release the lock. It returns a held block if one has turned up.
 func (e *engine) prepareToGrow(r *request) (blocks.ID, error) {
+	if e.growthIsNeedless(r) {
+		e.noteNeedlessGrowth()
+		if id := e.collectAndFit(r, true); id != 0 { // small blocks that streams have kept may be what splits it
+			return id, nil
+		}
+	}
 	if limit := e.opts.SoftLimit; limit > 0 && e.stats.Reserved.Current+r.size > limit {
 		if id := e.collectAndFit(r, true); id != 0 {
 			return id, nil

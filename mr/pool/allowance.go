@@ -9,7 +9,7 @@ const (
 	loopBudget = 128 << 20
 	// With many streams, loopBudget would leave each too little. A stream that keeps coming back for no more than
 	// busyAllowance may keep that much, until the allowances add up to 1/busyShare of the device.
-	busyAllowance, busyShare = 8 << 20, 8
+	busyAllowance, busyShare = 6 << 20, 8
 )
 
 // An allowance is the part of a stream cache that records what the stream is like.
@@ -41,4 +41,17 @@ func (e *engine) allow(cache *streamCache, size, budget int) bool {
 		cache.allowed, e.totalAllowance = size, total
 	}
 	return total <= budget
+}
+
+// ageAllButLargest ages a cache that has just outgrown its allowance, but for its largest block within that. If the
+// cache lost that too, it would gather a new set of ever larger blocks, and soon be aged again.
+func (e *engine) ageAllButLargest(cache *streamCache) error {
+	largest := e.table.Largest(cache.heap)
+	if cache.hasOld || cache.stream.Closed() || e.packing.requests > 0 || e.table.At(largest).Size > cache.allowed {
+		return e.age(cache)
+	}
+	e.table.Hold(largest)
+	err := e.age(cache)
+	e.table.Put(largest, cache.heap.Young())
+	return err
 }

@@ -98,7 +98,7 @@ func (e *engine) ageDue(except *streamCache, reach int) (err error) {
 			cache.credit = baseAllowance
 		}
 		if e.hasBusyBlocks(cache) && !e.mayKeep(cache) {
-			err = cmp.Or(err, e.age(cache))
+			err = cmp.Or(err, e.ageAllButLargest(cache))
 		}
 	}
 	e.due = e.due[:left]

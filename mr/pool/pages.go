@@ -28,6 +28,8 @@ const (
 	// A growth takes 1/aheadShare of what is reserved, so that growths are few and what the last one wastes is small.
 	// It takes no more than room for aheadBlocks requests like its own.
 	aheadShare, aheadBlocks = 32, 64
+	// A small pool with room to spare takes 1/smallShare, up to smallGrowth.
+	smallShare, smallGrowth = 8, 20 << 20
 )
 
 type pages struct {
@@ -162,7 +164,9 @@ func (p *pages) grow(r *request) (blocks.ID, error) {
 
 // ahead returns how many bytes to map beyond the need bytes that r lacks.
 func (p *pages) ahead(r *request, need int) int {
-	size := min(p.stats.Reserved.Current/aheadShare, p.roomAhead())
+	reserved := p.stats.Reserved.Current
+	size := max(reserved/aheadShare, min(reserved/smallShare, smallGrowth, p.room(false)/pieceShare))
+	size = min(size, p.roomAhead())
 	// A lone small block must not keep a large piece from a trim. A run of them doubles its growths.
 	size = min(size, max(aheadBlocks*min(r.size, size), 2*p.lastAhead)) &^ (p.size - 1)
 	if p.lastAhead = 0; size <= need {

@@ -15,8 +15,8 @@ import (
 const (
 	// The margin is 1/marginShare of the device beyond its first GiB, up to largestMargin.
 	largestMargin, marginShare = 512 << 20, 8
-	// A pool that is far from the margin asks what is free once it has grown by askEvery.
-	askEvery = 64 << 20
+	// A pool that is far from the margin asks what is free once it has taken 1/askShare of that.
+	askShare = 128
 )
 
 // deviceRoom is what a pool knows of the device's free memory.
@@ -35,7 +35,7 @@ func (e *engine) leaveMargin() {
 // growths the question while the device is far from full.
 func (e *engine) askFreeMemory(size int) error {
 	d := &e.device
-	plentiful := d.unasked+size < askEvery && e.deviceFree() > 2*largestMargin
+	plentiful := d.unasked+size < e.deviceFree()/askShare && e.deviceFree() > 2*largestMargin
 	if e.opts.Headroom == 0 && (plentiful || d.margin == 0 && e.backing.pageSize() == 0) {
 		return nil
 	}

@@ -22,6 +22,9 @@ const (
 	// A piece is at most 1/pieceShare of the room that is left. What blocks strand in large pieces is then little
 	// beside the small pieces that come after them.
 	pieceShare = 256
+	// In the first quarter of an ampleRoom it is 1/firstPieceShare, since what comes first mostly stays, as a model's
+	// weights do.
+	firstPieceShare, ampleRoom = 64, 8 << 30
 	// A piece is at most pieceRamp times what is reserved before it. Small blocks gather at the low addresses, and
 	// there they keep little from a trim.
 	pieceRamp = 7
@@ -213,6 +216,10 @@ func (p *pages) supply(g *growth, donors []donor, toMove int) {
 
 // pieceSize returns the size for the next new piece of a growth.
 func (p *pages) pieceSize(g *growth) int {
-	size := min((p.room(false)-g.created)/pieceShare, pieceRamp*(p.stats.Reserved.Current+g.created))
+	room, reserved, share := p.room(false)-g.created, p.stats.Reserved.Current+g.created, pieceShare
+	if room > max(3*reserved, ampleRoom) {
+		share = firstPieceShare
+	}
+	size := min(room/share, pieceRamp*reserved)
 	return max(min(size&^(p.size-1), p.movablePieceSize(g.request)), p.size)
 }

@@ -47,18 +47,19 @@ func (e *engine) endTightPacking() {
 	w.requests, w.slowFrom, w.full = 0, math.MaxInt, false
 }
 
-// noteGrowth starts tight packing if contending streams make the pool grow beside much free memory. A workload that
-// settles needs only one period. One that does not gets a far longer period each time, so that its growth ends too.
-func (e *engine) noteGrowth(r *request) {
-	w, free := &e.packing, e.cached()
+// growthIsNeedless reports whether contending streams would make the pool grow for r beside much free memory.
+func (e *engine) growthIsNeedless(r *request) bool {
+	free := e.cached() - min(e.totalAllowance, loopBudget)
 	if r.size <= busyAllowance { // the pool grows for such requests on purpose, to fill the allowances
-		free -= e.totalAllowance
-	} else {
-		free -= min(e.totalAllowance, loopBudget)
+		free = e.cached() - e.totalAllowance
 	}
-	if !e.reusesAtOnce || e.contention == 0 || free <= max(r.size, e.stats.Reserved.Current/8, leastWaste) {
-		return
-	}
+	return e.reusesAtOnce && e.contention > 0 && free > max(r.size, e.stats.Reserved.Current/8, leastWaste)
+}
+
+// noteNeedlessGrowth starts tight packing after a few such growths. A workload that settles needs only one period. One
+// that does not gets a far longer period each time, so that its growth ends too.
+func (e *engine) noteNeedlessGrowth() {
+	w := &e.packing
 	if w.growths++; w.growths >= needlessGrowths && w.requests == 0 {
 		w.requests, w.periods = tightRequests<<min(8*w.periods, 32), w.periods+1
 		e.collectBeforeLargeRequest()
