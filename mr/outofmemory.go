@@ -191,7 +191,8 @@ func allocateHeeding[P Pointer](ctx context.Context, r MemoryResource[P], l Layo
 }
 
 // AllocatesWithContext reports whether [AllocateContext] is calling a resource for the stream, with a context that can
-// end. A resource that would block in Allocate should then soon refuse with a Wait function, which is given the context.
+// end. A resource that would block in Allocate should then soon refuse with a Wait function, which is given the
+// context.
 func (s *Stream) AllocatesWithContext() bool { return s.callsWithContext().Load() > 0 }
 
 func (s *Stream) callsWithContext() *atomic.Int32 {

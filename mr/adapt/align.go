@@ -20,8 +20,8 @@ func Align[P mr.Pointer](r mr.MemoryResource[P], align, threshold int) mr.Memory
 	}
 }
 
-// An aligned adaptor records only the blocks whose layout it could not tell from the upstream's. The usual request names
-// no alignment, and passes straight through.
+// An aligned adaptor records only the blocks whose layout it could not tell from the upstream's. The usual request
+// names no alignment, and passes straight through.
 type aligned[P mr.Pointer] struct {
 	decorator[P]
 	least      mr.Layout

@@ -144,8 +144,8 @@ func (e *engine) canWaitFor(o blocks.Owner, s *mr.Stream) bool {
 	return cache == e.idle || cache.stream == s || cache.hasOld && (e.private == nil || !cache.stream.Capturing())
 }
 
-// takeFromOtherStreams holds a run of blocks for r from the stream caches within its reach, and makes r's stream wait for the work on
-// them. Whoever gets the memory next comes after that stream, and so after that work too.
+// takeFromOtherStreams holds a run of blocks for r from the stream caches within its reach, and makes r's stream wait
+// for the work on them. Whoever gets the memory next comes after that stream, and so after that work too.
 func (e *engine) takeFromOtherStreams(r *request) (blocks.ID, error) {
 	q := r.search(func(o blocks.Owner) bool { return e.canWaitFor(o, r.stream) })
 	var site blocks.Site

@@ -179,8 +179,8 @@ func (p *pages) extend(g *growth, size int) {
 	}
 }
 
-// supply plans a growth's slots. It moves donors until they have filled toMove bytes, and makes new pieces for the rest.
-// The last donor may jut out of the site.
+// supply plans a growth's slots. It moves donors until they have filled toMove bytes, and makes new pieces for the
+// rest. The last donor may jut out of the site.
 func (p *pages) supply(g *growth, donors []donor, toMove int) {
 	g.slots, g.created = nil, 0
 	unused := slices.Clone(donors)

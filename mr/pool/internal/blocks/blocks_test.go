@@ -178,3 +178,26 @@ func TestCheckSeesDamage(t *testing.T) {
 	table.At(table.Find(table.Take(h, 1, 1, 0))).Size += Unit
 	assert.ErrorContains(t, table.Check(), "tile")
 }
+
+func TestTakeAlignedKeepsTheTableSound(t *testing.T) {
+	var table Table
+	table.Init()
+	h, random := table.NewHeap(), rand.New(rand.NewPCG(1, 2))
+	_, id := table.AddSegment(Unit, 1<<30)
+	table.Put(id, h.Young())
+	sizes := map[int]int{}
+	var live []int
+	for range 2000 {
+		if len(live) == 20 {
+			i := random.IntN(len(live))
+			require.True(t, table.Free(h, live[i], sizes[live[i]], 0))
+			live = slices.Delete(live, i, i+1)
+		}
+		size, align := 1+random.IntN(1<<16), 512<<random.IntN(8)
+		addr := table.TakeAligned(h, size, size, align, 0)
+		require.NotZero(t, addr)
+		require.Zero(t, addr%align)
+		require.NoError(t, table.Check())
+		live, sizes[addr] = append(live, addr), size
+	}
+}

@@ -164,7 +164,8 @@ func (t *Table) Size(h *Heap) int {
 	return total
 }
 
-// SizeUpTo is [Table.Size] in constant time. If h has more than limit bytes, or many blocks, it returns more than limit.
+// SizeUpTo is [Table.Size] in constant time. If h has more than limit bytes, or many blocks, it returns more than
+// limit.
 func (t *Table) SizeUpTo(h *Heap, limit int) int {
 	const manyBlocks = 64
 	total, count := 0, 0
