@@ -124,12 +124,15 @@ func (e *engine) ageBusy(except *streamCache, reach int) error {
 
 // visitBusy ages those of the next count busy caches that it is told to, and drops the empty ones from the list.
 func (e *engine) visitBusy(count int, shouldAge func(*streamCache) bool) (err error) {
-	e.visited = e.visited[:0]
-	for left := min(count, len(e.busy)); left > 0; left-- {
-		// The cursor runs downwards, so the cache that takes the place of a dropped one has had its turn.
-		if e.cursor--; e.cursor < 0 || count >= len(e.busy) && left == len(e.busy) {
-			e.cursor = len(e.busy) - 1
-		}
+	// The cursor runs downwards, so the cache that takes the place of a dropped one has had its turn. It never wraps
+	// round within one visit, where it could meet that cache again: a cache must not be in engine.visited twice.
+	if e.cursor == 0 {
+		e.cursor = len(e.busy)
+	}
+	count = min(count, len(e.busy))
+	e.visited, e.cursor = e.visited[:0], max(e.cursor, count)
+	for range count {
+		e.cursor--
 		cache := e.busy[e.cursor]
 		if e.hasBusyBlocks(cache) && shouldAge(cache) {
 			err = cmp.Or(err, e.age(cache))

@@ -9,6 +9,7 @@ import (
 	"github.com/gpumr/gpumr/internal/testkit/must"
 	"github.com/gpumr/gpumr/mr"
 	"github.com/gpumr/gpumr/mr/device"
+	"github.com/gpumr/gpumr/mr/driver/sim"
 	"github.com/gpumr/gpumr/mr/mrtest"
 	"github.com/gpumr/gpumr/mr/pool"
 )
@@ -107,4 +108,38 @@ func TestARequestAtTheCapReachesEveryStream(t *testing.T) {
 		release()
 		r.await(2*mib, nil)
 	})
+}
+
+// A request looks at only some streams, in turn, and forgets those that have nothing left. Wherever the turn starts, it
+// must not meet a stream again, and move that stream's piece to two places.
+func TestNoPieceMovesTwiceForOneRequest(t *testing.T) {
+	const streams = 22
+	for position := range streams {
+		for turns := range streams / 2 {
+			t.Run("", func(t *testing.T) {
+				r := newRig(t, paged, sim.Config{}, pool.Options{MaxSize: 12 * mib})
+				pages := r.takeMany(5, 2*mib, nil)
+				small := r.takeMany(2*streams, kib, nil)
+				var owners []*mr.Stream
+				for i := range streams {
+					owners = append(owners, r.stream(0))
+					r.free(r.take(kib, owners[i]), nil)
+				}
+				for i, s := range owners {
+					if i == position {
+						r.freeBusy(pages[3], s)
+					} else {
+						r.free(small[2*i], s)
+					}
+				}
+				r.freeBusy(pages[1], r.b)
+				for range turns { // each new stream moves the turn on
+					r.free(r.take(kib, r.stream(0)), nil)
+				}
+				r.fill(r.take(4*mib, r.a), 1, r.a)
+				require.NoError(t, r.pool.Check())
+				assert.Equal(t, 2, r.pool.Stats().StreamWaits)
+			})
+		}
+	}
 }

@@ -20,7 +20,7 @@ type streamCaches struct {
 	caches         []*streamCache // the idle cache first; where each has a heap, its index is its heap's
 	byStream       map[*mr.Stream]*streamCache
 	busy           []*streamCache // every cache that has busy blocks, and some that had
-	cursor         int            // the index in busy of the next to visit
+	cursor         int            // the index in busy of the last that was visited
 	visited        []*streamCache // the busy caches that the last visit left busy
 	due            []*streamCache // those that the next misses look at first
 	spare          []*streamCache // the emptied caches of closed streams
