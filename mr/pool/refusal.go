@@ -48,10 +48,13 @@ func addTo[T any](e *engine, list *[]*T, item *T) (remove func()) {
 // findWithRetries calls findOrGrow, up to maxTries times, until it returns a held block. It tries again only if a
 // capture got in the way, an upstream call has returned, or a child or a pressure callback has freed memory.
 func (e *engine) findWithRetries(r *request) (blocks.ID, error) {
-	for try := 1; ; try++ {
+	for try, least := 1, e.stats.Reserved.Current; ; try++ {
 		id, err := e.findOrGrow(r)
 		if !errors.Is(err, mr.ErrOutOfMemory) {
 			return id, err
+		}
+		if now := e.stats.Reserved.Current; now < least { // a trim makes room one piece at a time, for many tries
+			try, least = 1, now
 		}
 		if try == maxTries ||
 			!errors.Is(err, errCaptureBegan) && !e.awaitRoomFromUpstream(r, err) && !e.askForMemory(r.want) {

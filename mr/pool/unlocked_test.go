@@ -204,3 +204,30 @@ func TestGoroutinesGrowMoveAndTrimOnePagedPool(t *testing.T) {
 		assert.LessOrEqual(t, r.gpu.Peak(0), 400*mib)
 	}
 }
+
+// slowTrim starts a trim of a paged pool of 100 idle pieces at its cap. Each piece takes a millisecond to release.
+func slowTrim(t *testing.T, keep int) (p *pool.Pool[device.Ptr], finish func()) {
+	dev, _, hooked := openHooked(t, sim.Config{})
+	p = must.Get(pool.NewPaged(dev, pool.Options{InitialSize: 200 * mib, MaxSize: 200 * mib}))
+	var slowly func()
+	slowly = func() {
+		time.Sleep(time.Millisecond) // on the bubble's clock
+		hooked.once(sim.CallReleasePage, slowly)
+	}
+	hooked.once(sim.CallReleasePage, slowly)
+	var trimming sync.WaitGroup
+	trimming.Go(func() { assert.NoError(t, p.Trim(t.Context(), keep)) })
+	synctest.Wait()
+	return p, func() {
+		trimming.Wait()
+		assert.NoError(t, p.Close())
+	}
+}
+
+func TestARequestThatFitsIsNotRefusedDuringALongTrim(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		p, finish := slowTrim(t, 0)
+		defer finish()
+		pairOn(t, p, 150*mib, nil)
+	})
+}
