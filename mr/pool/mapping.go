@@ -346,6 +346,8 @@ func (p *pages) releaseIdlePieces(ctx context.Context, excess int) (err error) {
 		return nil
 	}
 	defer p.beginCall(0, 0)()
+	p.calls.trims++
+	defer func() { p.calls.trims-- }()
 	p.hold(chosen)
 	for _, d := range chosen {
 		if err = cmp.Or(err, ctx.Err()); err != nil {

@@ -50,9 +50,18 @@ func (e *engine) trim(ctx context.Context, keep int) error {
 	}
 }
 
-// shrinkContext is backing.shrink, after a wait for the device if the driver's free would wait for that, since the free
-// cannot be cancelled.
+// shrinkContext is backing.shrink, after the waits that need a context. One is for other trims, whose pieces still
+// count as reserved. The other is for the device, if the driver's free would wait for that and cannot be cancelled.
 func (e *engine) shrinkContext(ctx context.Context, keep int) (err error) {
+	for e.calls.trims > 0 && e.stats.Reserved.Current > keep {
+		if e.awaitUpstreamCallFor(ctx, upstreamTimeout) {
+			continue
+		}
+		if err := ctx.Err(); err != nil {
+			return err
+		}
+		break // this may be a callback inside that very trim
+	}
 	if ctx.Done() != nil && e.stats.Reserved.Current > keep && e.backing.shrinkWaits() {
 		e.unlocked(func() { _ = e.dev.AwaitIdle(ctx) }) // any failure but the context's will be the free's too
 		if err := ctx.Err(); err != nil {
@@ -88,7 +97,7 @@ func (e *engine) Close() error {
 	clear(e.fastCaches[:])
 	e.backing.stop()
 	for e.calls.count > 0 {
-		if !e.awaitUpstreamCallFor(upstreamTimeout) {
+		if !e.awaitUpstreamCallFor(context.Background(), upstreamTimeout) {
 			break
 		}
 	}

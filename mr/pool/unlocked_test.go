@@ -231,3 +231,15 @@ func TestARequestThatFitsIsNotRefusedDuringALongTrim(t *testing.T) {
 		pairOn(t, p, 150*mib, nil)
 	})
 }
+
+func TestATrimFinishesWhatAnotherHasBegun(t *testing.T) {
+	for _, keep := range []int{0, 100 * mib} {
+		synctest.Test(t, func(t *testing.T) {
+			p, finish := slowTrim(t, keep)
+			defer finish()
+			assert.ErrorIs(t, p.Trim(cancelled(), keep), context.Canceled)
+			assert.NoError(t, p.Trim(t.Context(), keep))
+			assert.Equal(t, keep, p.Stats().Reserved.Current)
+		})
+	}
+}

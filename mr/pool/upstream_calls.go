@@ -23,6 +23,7 @@ const (
 type upstreamCalls struct {
 	freeWaits bool          // giving a chunk back waits for the whole device
 	count     int           // of calls
+	trims     int           // how many of them are giving back idle pieces
 	incoming  int           // the bytes that the calls ask for
 	spare     int           // how many of those no request is waiting for yet
 	returned  chan struct{} // closed when the next call returns; nil if nobody waits for that
@@ -80,16 +81,17 @@ func (calls *upstreamCalls) waiter() func(context.Context) error {
 // awaitUpstreamCall waits, with the lock released, for the next upstream call to return, on behalf of a request on s.
 // It reports false on timeout.
 func (e *engine) awaitUpstreamCall(s *mr.Stream) bool {
+	timeout := upstreamTimeout
 	if s.AllocatesWithContext() {
-		return e.awaitUpstreamCallFor(briefTimeout)
+		timeout = briefTimeout
 	}
-	return e.awaitUpstreamCallFor(upstreamTimeout)
+	return e.awaitUpstreamCallFor(context.Background(), timeout)
 }
 
-func (e *engine) awaitUpstreamCallFor(timeout time.Duration) (returned bool) {
+func (e *engine) awaitUpstreamCallFor(ctx context.Context, timeout time.Duration) (returned bool) {
 	wait := e.calls.waiter()
 	e.unlocked(func() {
-		ctx, cancel := context.WithTimeout(context.Background(), timeout)
+		ctx, cancel := context.WithTimeout(ctx, timeout)
 		defer cancel()
 		returned = wait(ctx) == nil
 	})
