@@ -155,7 +155,7 @@ func (e *engine) prepareToGrow(r *request) (blocks.ID, error) {
 	if err := e.backing.tidy(r); err != nil {
 		return 0, err
 	}
-	if err := e.askFreeMemory(r.size); err != nil {
+	if err := e.askFreeMemory(max(r.size, e.backing.preferredSize(r))); err != nil {
 		return 0, err
 	}
 	for {

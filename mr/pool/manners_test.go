@@ -97,3 +97,17 @@ func TestTheSoftLimitHoldsOnEveryBacking(t *testing.T) {
 		assert.LessOrEqual(t, r.gpu.Peak(0), 700*mib)
 	})
 }
+
+func TestAPoolAsksWhatIsFreeBeforeItGrowsFarAhead(t *testing.T) {
+	eachBacking(t, func(t *testing.T, build maker[device.Ptr]) {
+		r := newRig(t, build, wholeCard, pool.Options{ChunkSize: gib})
+		r.take(40*gib, nil)
+		require.NoError(t, r.pool.SetMaxSize(r.reserved()+2*mib))
+		r.take(2*mib, nil) // the pool asks here, and then grows by little
+		require.NoError(t, r.pool.SetMaxSize(0))
+		theirs := must.Get(mr.Make[byte](device.New(r.devs[0]), 40*gib-600*mib, nil))
+		r.take(32*mib, nil)
+		assert.LessOrEqual(t, r.gpu.Peak(0), 80*gib-512*mib)
+		require.NoError(t, theirs.Free())
+	})
+}

@@ -162,13 +162,18 @@ func (p *pages) grow(r *request) (blocks.ID, error) {
 	return p.populate(g)
 }
 
-// ahead returns how many bytes to map beyond the need bytes that r lacks.
-func (p *pages) ahead(r *request, need int) int {
+// preferredSize returns the size of a growth for r, unless r lacks more than that.
+func (p *pages) preferredSize(r *request) int {
 	reserved := p.stats.Reserved.Current
 	size := max(reserved/aheadShare, min(reserved/smallShare, smallGrowth, p.room(false)/pieceShare))
 	size = min(size, p.roomAhead())
 	// A lone small block must not keep a large piece from a trim. A run of them doubles its growths.
-	size = min(size, max(aheadBlocks*min(r.size, size), 2*p.lastAhead)) &^ (p.size - 1)
+	return min(size, max(aheadBlocks*min(r.size, size), 2*p.lastAhead)) &^ (p.size - 1)
+}
+
+// ahead returns how many bytes to map beyond the need bytes that r lacks.
+func (p *pages) ahead(r *request, need int) int {
+	size := p.preferredSize(r)
 	if p.lastAhead = 0; size <= need {
 		return 0
 	}

@@ -92,6 +92,8 @@ type engine struct {
 type backing interface {
 	// tidy gives back, before a growth for r, memory that is of no more use.
 	tidy(r *request) error
+	// preferredSize returns how many bytes grow would like to take for r.
+	preferredSize(r *request) int
 	// grow takes more memory, outside the device's margin, and returns a held block for r.
 	grow(r *request) (blocks.ID, error)
 	// reclaimAndGrow is grow for a pool that is full. It pays with free memory: it gives back chunks, or moves pieces.
