@@ -72,8 +72,9 @@ func (c *chunks) addChunkAt(addr, size int, r *request) (blocks.ID, error) {
 	if i := c.indexAfter(addr - 1); ch.addr == addr && i > 0 && c.list[i-1].end() == addr {
 		ch = c.list[i-1]
 		c.adjoin(ch, size)
-	} else {
-		c.table.Put(c.insert(ch), c.idle.heap.Young())
+	} else if c.table.Put(c.insert(ch), c.idle.heap.Young()); size < r.size {
+		// By itself it is too small. No graph has used it yet, and later the pool could not give it back.
+		return 0, c.giveBack(ch, nil)
 	}
 	c.last = ch
 	first, _ := c.freeTail(ch, r)

@@ -121,3 +121,13 @@ func TestACaptureGetsWhatItsStreamFreedInTheWarmUp(t *testing.T) {
 		require.NoError(t, errors.Join(graph.Launch(r.b), graph.Close()))
 	})
 }
+
+// The layer in between moves each chunk to where it cannot adjoin the last.
+func TestAChunkThatFailsToAdjoinDoesNotStayInTheWay(t *testing.T) {
+	r := newRig(t, paged, wholeCard, pool.Options{})
+	private := must.Get(pool.NewPrivate(adapt.Limit(adapt.Align(r.pool, 64*mib, 0), 50*mib), pool.PrivateOptions{}))
+	t.Cleanup(func() { assert.NoError(t, private.Close()) })
+	captureScratch(r, private, 10*mib)
+	captureScratch(r, private, 40*mib)
+	assert.Equal(t, 50*mib, private.Stats().Reserved.Current)
+}
