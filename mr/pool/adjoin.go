@@ -36,8 +36,8 @@ func (c *chunks) growInPlace(r *request) (blocks.ID, error) {
 	if id == 0 && err == nil && c.cached() >= r.size/4 { // with so much free, merging is likely to pay
 		id, err = c.addChunkAt(0, whole, r)
 	}
-	if errors.Is(err, mr.ErrOutOfMemory) && whole-tail > r.size { // less may do
-		return 0, nil
+	if errors.Is(err, mr.ErrOutOfMemory) { // a chunk of just r's size may still fit
+		err = nil
 	}
 	return id, err
 }

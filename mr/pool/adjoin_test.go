@@ -131,3 +131,12 @@ func TestAChunkThatFailsToAdjoinDoesNotStayInTheWay(t *testing.T) {
 	captureScratch(r, private, 40*mib)
 	assert.Equal(t, 50*mib, private.Stats().Reserved.Current)
 }
+
+func TestAPrivatePoolAsksForTheExactSizeBeforeItRefuses(t *testing.T) {
+	r := newRig(t, paged, wholeCard, pool.Options{})
+	private := must.Get(pool.NewPrivate(adapt.Limit(r.pool, 9*mib), pool.PrivateOptions{}))
+	t.Cleanup(func() { assert.NoError(t, private.Close()) })
+	captureScratch(r, private, 4*mib)
+	r.take(2*mib, nil) // it lies where the next chunk would adjoin
+	captureScratch(r, private, 5*mib)
+}

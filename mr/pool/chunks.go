@@ -101,8 +101,7 @@ func (c *chunks) preferredSize(r *request) int {
 }
 
 func (c *chunks) grow(r *request) (blocks.ID, error) {
-	id, err := c.growInPlace(r)
-	if r.upstreamRefused = errors.Is(err, mr.ErrOutOfMemory); id != 0 || err != nil {
+	if id, err := c.growInPlace(r); id != 0 || err != nil {
 		return id, err
 	}
 	return c.growWithin(r, false)
