@@ -199,7 +199,7 @@ func (p *pages) placeExpected(r *request) (blocks.ID, error) {
 	}
 	g.exact = true // what juts out would be the parent's, and in the way of the next chunk
 	p.supply(g, p.donorsFor(r, site.Unmapped), site.Unmapped)
-	if g.created > p.roomAhead() {
+	if g.created > p.room(false) { // a soft limit is no reason to refuse, since any other place would take more
 		p.table.Unclaim(g.parts)
 		return 0, nil
 	}

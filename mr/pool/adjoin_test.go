@@ -140,3 +140,13 @@ func TestAPrivatePoolAsksForTheExactSizeBeforeItRefuses(t *testing.T) {
 	r.take(2*mib, nil) // it lies where the next chunk would adjoin
 	captureScratch(r, private, 5*mib)
 }
+
+func TestChunksAdjoinBeyondTheParentsSoftLimit(t *testing.T) {
+	r := newRig(t, paged, wholeCard, pool.Options{SoftLimit: 10 * mib})
+	private := newPrivate(r, pool.PrivateOptions{})
+	for size := 8 * mib; size <= 80*mib; size += 8 * mib {
+		r.take(3*mib, r.a) // the graph's output
+		captureScratch(r, private, size)
+	}
+	assert.LessOrEqual(t, private.Stats().Reserved.Current, 80*mib*5/4)
+}
