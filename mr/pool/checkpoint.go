@@ -48,6 +48,7 @@ func (p *Private[P]) Checkpoint() (Checkpoint, error) {
 	for _, ch := range p.private.chunks.list {
 		c.live = append(c.live, p.liveIn(ch)...)
 	}
+	p.private.checkpointed = true
 	return c, nil
 }
 

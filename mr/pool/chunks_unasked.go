@@ -17,7 +17,7 @@ import (
 func (c *chunks) tidy(r *request) error {
 	needed := max(c.stats.Allocated.Peak, c.table.Bytes.Peak, c.table.Bytes.Current+r.size)
 	excess := c.stats.Reserved.Current + r.size - needed
-	if excess <= needed/2+8*chunkUnit || c.usedByGraphs() {
+	if excess <= needed/2+8*chunkUnit || c.usedByGraphs() || c.private != nil && c.private.checkpointed {
 		return nil
 	}
 	free := 0

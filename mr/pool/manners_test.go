@@ -111,3 +111,16 @@ func TestAPoolAsksWhatIsFreeBeforeItGrowsFarAhead(t *testing.T) {
 		require.NoError(t, theirs.Free())
 	})
 }
+
+func TestRisingSizesLeaveTheChunksOfACheckpoint(t *testing.T) {
+	r := newRig(t, chunked, wholeCard, pool.Options{})
+	private := newPrivate(r, pool.PrivateOptions{})
+	first := must.Get(mr.Make[byte](private, 100*mib, nil))
+	saved := must.Get(private.Checkpoint())
+	require.NoError(t, first.Free())
+	pairOn(t, private, 120*mib, nil)
+	assert.Equal(t, 220*mib, private.Stats().Reserved.Current)
+	_, created, err := private.Restore(saved, r.a)
+	require.NoError(t, err)
+	assert.Len(t, created, 1)
+}

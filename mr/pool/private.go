@@ -46,6 +46,7 @@ type privateState struct {
 	leaveParent    func() // nil if there is no parent, or once this pool is closed and empty
 	graphs         mr.GraphGroup
 	anyCaptured    bool // some chunk is marked as captured
+	checkpointed   bool // a checkpoint may need any chunk, so none is of no more use
 }
 
 var lastPrivate atomic.Int64
