@@ -90,36 +90,40 @@ func (c *chunks) addChunkAt(addr, size int, r *request) (blocks.ID, error) {
 // adjoin adds an idle allocation of size bytes to the end of a chunk.
 func (c *chunks) adjoin(ch *chunk, size int) {
 	c.table.Put(c.table.Append(c.table.BlockAt(ch.end()-1), size), c.idle.heap.Young())
-	if ch.parts == nil {
-		ch.parts = []mr.Layout{ch.layout}
-	}
-	ch.parts, ch.layout.Size = append(ch.parts, mr.Layout{Size: size}), ch.layout.Size+size
+	ch.parts = append(ch.parts, chunkPart{ch.end(), size})
+	ch.layout.Size += size
 }
 
-// separateIdleParts makes a chunk of its own of each adjoined allocation that is idle, so that it can be given back.
-func (c *chunks) separateIdleParts() {
-	isIdle := func(addr, size int) bool {
-		b := c.table.At(c.table.BlockAt(addr))
-		return b.Owner == c.idle.heap.Young() && b.End() >= addr+size
+// separateIfIdle returns a chunk that is just the given part, or nil if the part has gone or is not idle. Chunks are
+// split for nothing else, since a checkpoint's block may span their parts.
+func (c *chunks) separateIfIdle(part chunkPart) *chunk {
+	if c.indexAfter(part.addr) == 0 {
+		return nil
 	}
-	for _, ch := range slices.Clone(c.list) {
-		for i, addr := len(ch.parts)-1, ch.end(); i > 0; i-- {
-			part, before := ch.parts[i], ch.parts[i-1]
-			if addr -= part.Size; isIdle(addr, part.Size) || isIdle(addr-before.Size, before.Size) {
-				c.splitChunk(ch, i, addr)
-			}
-		}
+	ch := c.chunkAt(part.addr)
+	i := slices.Index(ch.parts, part)
+	if i < 0 || !c.isIdle(ch, part) {
+		return nil
 	}
+	if i+1 < len(ch.parts) {
+		c.splitChunk(ch, i+1)
+	}
+	if i > 0 {
+		return c.splitChunk(ch, i)
+	}
+	return ch
 }
 
-// splitChunk makes a new chunk of a chunk's parts from index i on, which start at addr.
-func (c *chunks) splitChunk(ch *chunk, i, addr int) {
+// splitChunk returns a new chunk that has a chunk's parts from index i on.
+func (c *chunks) splitChunk(ch *chunk, i int) *chunk {
+	addr := ch.parts[i].addr
 	rest := &chunk{
 		addr: addr, layout: mr.Layout{Size: ch.end() - addr}, parts: slices.Clone(ch.parts[i:]),
 		segment: c.table.SplitSegment(addr),
 	}
 	ch.parts, ch.layout.Size = ch.parts[:i], addr-ch.addr
 	c.list = slices.Insert(c.list, c.indexAfter(addr), rest)
+	return rest
 }
 
 // mappings returns the pieces under a block of a chunk with several parts, since the parent knows only of the part in

@@ -150,3 +150,19 @@ func TestChunksAdjoinBeyondTheParentsSoftLimit(t *testing.T) {
 	}
 	assert.LessOrEqual(t, private.Stats().Reserved.Current, 80*mib*5/4)
 }
+
+func TestATrimSplitsAnAdjoinedChunkOnlyWhereItGivesBack(t *testing.T) {
+	r := newRig(t, paged, wholeCard, pool.Options{})
+	private := newPrivate(r, pool.PrivateOptions{})
+	for _, size := range []int{4 * mib, 8 * mib, 10 * mib} {
+		pairOn(t, private, size, nil)
+	}
+	spanning := must.Get(mr.Make[byte](private, 7*mib, nil))
+	saved := must.Get(private.Checkpoint())
+	assert.Equal(t, mib, private.Stats().Fragmented)
+	require.NoError(t, errors.Join(spanning.Free(), private.Trim(t.Context(), 8*mib)))
+	require.Equal(t, 8*mib, private.Stats().Reserved.Current)
+	_, created, err := private.Restore(saved, r.a)
+	require.NoError(t, err)
+	assert.Len(t, created, 1)
+}

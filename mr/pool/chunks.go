@@ -6,6 +6,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"iter"
 	"slices"
 
 	"github.com/gpumr/gpumr/internal/units"
@@ -37,10 +38,13 @@ type chunks struct {
 type chunk struct {
 	addr     int
 	layout   mr.Layout
-	parts    []mr.Layout // the upstream's allocations, in address order, once there has been more than one
+	parts    []chunkPart // in address order; there is only one unless others have been adjoined
 	segment  blocks.Segment
 	captured bool // a graph may use its free blocks
 }
+
+// A chunkPart is one allocation of the upstream's.
+type chunkPart struct{ addr, size int }
 
 func (ch *chunk) end() int { return ch.addr + ch.layout.Size }
 
@@ -155,7 +159,7 @@ func (c *chunks) takeChunk(l mr.Layout, s *mr.Stream, spare int) (*chunk, error)
 	if err != nil {
 		return nil, err
 	}
-	ch.addr = addr
+	ch.addr, ch.parts = addr, []chunkPart{{addr, l.Size}}
 	c.noteReserved(l.Size)
 	return ch, nil
 }
@@ -203,15 +207,39 @@ func (*chunks) pageSize() int               { return 0 }
 func (*chunks) grantPeer(*mr.Device) error  { return nil }
 func (*chunks) compact(*mr.Stream)          {}
 
-func (c *chunks) shrinkWaits() bool { return c.calls.freeWaits && c.anyIdle() }
+func (c *chunks) shrinkWaits() bool { return c.calls.freeWaits && c.anyIdle(maxBlock) }
 
-// isIdle reports whether a chunk is one idle block, and one allocation.
-func (c *chunks) isIdle(ch *chunk) bool {
-	b := c.table.At(c.table.First(ch.segment))
-	return b.Owner == c.idle.heap.Young() && b.Right == 0 && len(ch.parts) < 2
+// isIdle reports whether a part of a chunk lies within one idle block.
+func (c *chunks) isIdle(ch *chunk, part chunkPart) bool {
+	id := c.table.First(ch.segment)
+	if part.addr != ch.addr {
+		id = c.table.BlockAt(part.addr)
+	}
+	return c.table.At(id).Owner == c.idle.heap.Young() && c.table.At(id).End() >= part.addr+part.size
 }
 
-func (c *chunks) anyIdle() bool { return !c.usedByGraphs() && slices.ContainsFunc(c.list, c.isIdle) }
+// idleParts yields the parts of fewer than size bytes that could be given back now.
+func (c *chunks) idleParts(size int) iter.Seq[chunkPart] {
+	return func(yield func(chunkPart) bool) {
+		if c.usedByGraphs() {
+			return
+		}
+		for _, ch := range c.list {
+			for _, part := range ch.parts {
+				if part.size < size && c.isIdle(ch, part) && !yield(part) {
+					return
+				}
+			}
+		}
+	}
+}
+
+func (c *chunks) anyIdle(size int) bool {
+	for range c.idleParts(size) {
+		return true
+	}
+	return false
+}
 
 func (c *chunks) shrink(ctx context.Context, keep int) error {
 	return c.shrinkHeeding(ctx, keep, maxBlock)
@@ -241,25 +269,16 @@ func (c *chunks) shrinkHeeding(ctx context.Context, keep, size int) (err error) 
 
 // shrinkBelow is shrink for the chunks of fewer than size bytes.
 func (c *chunks) shrinkBelow(ctx context.Context, keep, size int) (err error) {
-	if c.parent != nil && c.stats.Reserved.Current > keep && !c.usedByGraphs() {
-		c.separateIdleParts()
-	}
-	var idle []*chunk
-	for _, ch := range c.list {
-		if c.isIdle(ch) && ch.layout.Size < size {
-			idle = append(idle, ch)
-		}
-	}
 	// Small chunks are the least useful.
-	slices.SortStableFunc(idle, func(a, b *chunk) int { return cmp.Compare(a.layout.Size, b.layout.Size) })
-	for _, ch := range idle {
+	bySize := func(a, b chunkPart) int { return cmp.Compare(a.size, b.size) }
+	for _, part := range slices.SortedStableFunc(c.idleParts(size), bySize) {
 		if c.stats.Reserved.Current <= keep || c.usedByGraphs() {
 			break
 		}
 		if ctx.Err() != nil {
 			return errors.Join(err, ctx.Err())
 		}
-		if c.has(ch) && c.isIdle(ch) { // checked again, since giveBack releases the lock
+		if ch := c.separateIfIdle(part); ch != nil { // checked again, since giveBack releases the lock
 			err = errors.Join(err, c.giveBack(ch, nil))
 		}
 	}
@@ -300,11 +319,18 @@ func (c *chunks) giveBack(ch *chunk, s *mr.Stream) (err error) {
 	return err
 }
 
-func (c *chunks) releasable(run blocks.Run) int {
+func (c *chunks) releasable(run blocks.Run) (size int) {
 	if run.Whole {
 		return run.End - run.Addr
 	}
-	return 0
+	if c.parent != nil && run.End-run.Addr >= c.parent.size {
+		for _, part := range c.chunkAt(run.Addr).parts {
+			if part.addr >= run.Addr && part.addr+part.size <= run.End {
+				size += part.size
+			}
+		}
+	}
+	return size
 }
 
 func (c *chunks) segments() []blocks.Segment {

@@ -8,7 +8,6 @@ package pool
 
 import (
 	"context"
-	"slices"
 	"time"
 )
 
@@ -60,8 +59,7 @@ func (c *chunks) shrinkUnasked(keep, size int) error {
 
 // shrinkIfDeviceIsIdle is shrinkBelow for frees that wait for the device. It reports false if work is in their way.
 func (c *chunks) shrinkIfDeviceIsIdle(keep, size int) bool {
-	if c.stats.Reserved.Current <= keep || c.usedByGraphs() ||
-		!slices.ContainsFunc(c.list, func(ch *chunk) bool { return ch.layout.Size < size && c.isIdle(ch) }) {
+	if c.stats.Reserved.Current <= keep || !c.anyIdle(size) {
 		return true
 	}
 	idle := false
