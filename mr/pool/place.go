@@ -148,12 +148,13 @@ func (e *engine) canWaitFor(o blocks.Owner, s *mr.Stream) bool {
 // for the work on them. Whoever gets the memory next comes after that stream, and so after that work too.
 func (e *engine) takeFromOtherStreams(r *request) (blocks.ID, error) {
 	q := r.search(func(o blocks.Owner) bool { return e.canWaitFor(o, r.stream) })
-	var site blocks.Site
-	for _, cache := range e.visited {
-		if cache.hasOld {
-			site = e.table.BestSite(site, cache.heap, &q)
+	site := e.table.BestSiteAmong(func(yield func(*blocks.Heap) bool) {
+		for _, cache := range e.visited {
+			if cache.hasOld && !yield(cache.heap) {
+				return
+			}
 		}
-	}
+	}, &q)
 	if site.First == 0 || e.launchMayOverwrite(site.Addr, r.stream) {
 		return 0, nil
 	}

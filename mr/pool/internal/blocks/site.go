@@ -3,7 +3,12 @@ package blocks
 // When no one block fits a request, a run of neighbours may: blocks of owners that could not merge, and gaps that
 // could be filled with pages. This file finds the best place in such runs, and takes it in a way that can be undone.
 
-import "github.com/gpumr/gpumr/internal/units"
+import (
+	"iter"
+
+	"github.com/gpumr/gpumr/internal/spans"
+	"github.com/gpumr/gpumr/internal/units"
+)
 
 // A Search describes the places that would do for a block.
 type Search struct {
@@ -53,6 +58,39 @@ func (t *Table) BestSite(best Site, h *Heap, q *Search) Site {
 		}
 	}
 	return best
+}
+
+// BestSiteAmong is [Table.BestSite] for many heaps, whose blocks may all lie in one run. It searches no stretch of a run
+// twice, and of a run with many blocks only enough to be sure of a site.
+func (t *Table) BestSiteAmong(heaps iter.Seq[*Heap], q *Search) (best Site) {
+	var searched spans.Set
+	for h := range heaps {
+		for id := range t.From(h, 0) {
+			if _, seen := searched.At(t.At(id).Addr); seen || !t.usable(id, q) {
+				continue
+			}
+			first := t.follow(id, q, func(b *Block) ID { return b.Left })
+			last := t.follow(id, q, func(b *Block) ID { return b.Right })
+			addr, end := t.At(first).Addr, t.At(last).End()
+			if first != last {
+				searched.Add(addr, end)
+			}
+			if end-addr >= q.Size {
+				best = t.bestSiteInRun(best, first, end, q)
+			}
+		}
+	}
+	return best
+}
+
+// follow goes one way from a block to the end of its run, or until it has passed many blocks and room for a site.
+func (t *Table) follow(id ID, q *Search, next func(*Block) ID) ID {
+	const manyBlocks = 64
+	for count, size := 0, 0; (count < manyBlocks || size < q.Size+q.Align) && t.usable(next(t.At(id)), q); count++ {
+		id = next(t.At(id))
+		size += t.At(id).Size
+	}
+	return id
 }
 
 // SiteFrom returns the site that starts at addr, which is in the block id. There is none unless the blocks from there
