@@ -1,5 +1,11 @@
 package pool
 
+import (
+	"errors"
+	"fmt"
+	"slices"
+)
+
 // Check returns an error if the pool's bookkeeping is damaged.
 func (e *engine) Check() error {
 	e.mu.Lock()
@@ -9,3 +15,24 @@ func (e *engine) Check() error {
 
 // StreamCaches returns how many stream caches the pool has made.
 func (p *Pool[P]) StreamCaches() int { return len(p.caches) }
+
+// CheckCaches returns an error if a miss could overlook a stream cache or meet one twice, or a call is still counted.
+func (e *engine) CheckCaches() error {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	for _, cache := range e.caches {
+		first := slices.Index(e.visited, cache)
+		switch {
+		case cache.listed != slices.Contains(e.busy, cache), cache.due != slices.Contains(e.due, cache):
+			return errors.New("a cache's flags disagree with the lists")
+		case e.hasBusyBlocks(cache) && (!cache.listed || !cache.due && cache.credit > ampleCredit/2):
+			return errors.New("a busy cache is out of sight")
+		case first >= 0 && slices.Contains(e.visited[first+1:], cache):
+			return errors.New("a cache has been visited twice")
+		}
+	}
+	if c := e.calls; c.count|c.trims|c.incoming|c.spare != 0 {
+		return fmt.Errorf("calls are still counted: %+v", c)
+	}
+	return nil
+}

@@ -31,7 +31,7 @@ func pairOn(t *testing.T, r mr.MemoryResource[device.Ptr], size int, s *mr.Strea
 
 // Each hook makes its warm calls on the goroutine that is calling the driver, and would deadlock on a held lock.
 func TestWarmCallsGoOnDuringEverySlowDriverCall(t *testing.T) {
-	slowCalls := map[string][]sim.Call{
+	callsOf := map[string][]sim.Call{
 		"chunks": {sim.CallFreeMemory, sim.CallAlloc, sim.CallFree},
 		"pages":  {sim.CallFreeMemory, sim.CallNewPage, sim.CallMap, sim.CallGrant, sim.CallUnmap, sim.CallReleasePage},
 	}
@@ -54,7 +54,7 @@ func TestWarmCallsGoOnDuringEverySlowDriverCall(t *testing.T) {
 				step()
 				assert.Equal(t, len(calls), warmCalls-before, name)
 			}
-			during(slowCalls[name], func() {
+			during(callsOf[name], func() {
 				pairOn(t, p, 40*gib, nil)
 				require.NoError(t, p.Trim(t.Context(), 0))
 			})
