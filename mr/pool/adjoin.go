@@ -44,8 +44,8 @@ func (c *chunks) growInPlace(r *request) (blocks.ID, error) {
 
 // freeTail returns the first of the blocks at a chunk's end that r can use at once, or 0, and their bytes.
 func (c *chunks) freeTail(ch *chunk, r *request) (first blocks.ID, size int) {
-	cache := c.cacheOf(r.stream)
-	for id := c.table.BlockAt(ch.end() - 1); c.usableWithoutWait(c.table.At(id).Owner, cache); id = c.table.At(id).Left {
+	cache, last := c.cacheOf(r.stream), c.table.BlockAt(ch.end()-1)
+	for id := last; c.usableWithoutWait(c.table.At(id).Owner, cache); id = c.table.At(id).Left {
 		first, size = id, size+c.table.At(id).Size
 	}
 	return first, size

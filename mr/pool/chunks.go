@@ -146,6 +146,9 @@ func (c *chunks) addChunk(size int, r *request) (blocks.ID, error) {
 
 // takeChunk takes a chunk from the upstream, of which spare bytes will be idle.
 func (c *chunks) takeChunk(l mr.Layout, s *mr.Stream, spare int) (*chunk, error) {
+	if err := c.ready(); err != nil { // the steps before may have released the lock
+		return nil, err
+	}
 	ch := &chunk{layout: l}
 	var addr int
 	var err error
@@ -193,9 +196,6 @@ func (c *chunks) reclaimAndGrow(r *request, withMargin bool) (blocks.ID, error) 
 		c.stats.Retries++
 	} else if r.upstreamRefused {
 		return 0, errFull // it would only refuse again
-	}
-	if err := c.ready(); err != nil {
-		return 0, err
 	}
 	return c.growWithin(r, withMargin)
 }

@@ -33,11 +33,7 @@ func (p *pages) planEarlyMoves(g *growth, need int) bool {
 		return false
 	}
 	p.supply(g, donors, need)
-	for _, s := range g.slots {
-		if s.donor != nil {
-			p.moveCredit--
-		}
-	}
+	p.moveCredit -= len(g.donors())
 	return true
 }
 

@@ -50,7 +50,7 @@ func (p *pages) populate(g *growth) (blocks.ID, error) {
 		}
 	}
 
-	p.holdDonors(g)
+	p.hold(g.donors())
 	pieces, err := p.obtainPieces(g, fences)
 	if err == nil {
 		err = p.mapPieces(g, pieces)
@@ -74,15 +74,10 @@ func (p *pages) populate(g *growth) (blocks.ID, error) {
 
 // waitForDonors orders the request's stream after the work on a growth's donors, and returns the fences on that work.
 func (p *pages) waitForDonors(g *growth) (fences map[blocks.Owner]mr.Fence, err error) {
-	for _, s := range g.slots {
-		if s.donor == nil {
-			continue
-		}
-		if fences == nil {
-			fences = map[blocks.Owner]mr.Fence{}
-		}
-		if _, awaited := fences[s.donor.owner]; !awaited {
-			if fences[s.donor.owner], err = p.waitFor(s.donor.owner, g.request.stream); err != nil {
+	fences = map[blocks.Owner]mr.Fence{}
+	for _, d := range g.donors() {
+		if _, awaited := fences[d.owner]; !awaited {
+			if fences[d.owner], err = p.waitFor(d.owner, g.request.stream); err != nil {
 				return nil, err
 			}
 		}
@@ -90,21 +85,11 @@ func (p *pages) waitForDonors(g *growth) (fences map[blocks.Owner]mr.Fence, err 
 	return fences, nil
 }
 
-// holdDonors gives each of a growth's donors a held block of its own.
-func (p *pages) holdDonors(g *growth) {
-	var donors []*donor
-	for _, s := range g.slots {
-		if s.donor != nil {
-			donors = append(donors, s.donor)
-		}
-	}
-	p.hold(donors)
-}
-
-// hold gives each donor a held block of its own, and counts it as pending.
+// hold gives each donor a held block of its own.
 func (p *pages) hold(donors []*donor) {
 	// From the top down, what is left of a free block keeps its ID, as the front of a split does.
-	for _, d := range slices.SortedFunc(slices.Values(donors), func(a, b *donor) int { return cmp.Compare(b.addr, a.addr) }) {
+	topDown := func(a, b *donor) int { return cmp.Compare(b.addr, a.addr) }
+	for _, d := range slices.SortedFunc(slices.Values(donors), topDown) {
 		d.block = p.table.Cut(d.block, d.addr, d.addr+d.size, d.owner)
 		p.table.At(d.block).Tag = 0
 	}
@@ -179,7 +164,8 @@ func (p *pages) mapPieces(g *growth, pieces []*piece) error {
 		for addr := gap.Addr; addr < gap.End(); pieces = pieces[1:] {
 			next := pieces[0]
 			p.stats.MapCalls++
-			err := p.changeMappings(func() error { return p.pager.Map(driver.Addr(addr), next.size, next.handle) }, func() {
+			mapNext := func() error { return p.pager.Map(driver.Addr(addr), next.size, next.handle) }
+			err := p.changeMappings(mapNext, func() {
 				p.mapped.Put(addr, addr+next.size, next)
 				next.addresses++
 			})

@@ -62,6 +62,16 @@ type slot struct {
 	donor      *donor // nil for a new piece
 }
 
+// donors returns the pieces that a growth moves.
+func (g *growth) donors() (donors []*donor) {
+	for _, s := range g.slots {
+		if s.donor != nil {
+			donors = append(donors, s.donor)
+		}
+	}
+	return donors
+}
+
 // piecesUnder yields the mappings that a range of addresses touches, each whole.
 func (p *pages) piecesUnder(addr, end int) iter.Seq[spans.Span[*piece]] {
 	if first, ok := p.mapped.At(addr); ok {

@@ -190,9 +190,10 @@ func (g *GPU) blocksIn(r Range) iter.Seq[*watchedBlock] {
 
 // inAdjoinedChunks reports whether live chunks of one watcher cover a range.
 func (g *GPU) inAdjoinedChunks(r Range, w *Watcher) bool {
+	isLiveChunk := func(b *watchedBlock) bool { return b.watcher == w && b.adjoins && b.freed == nil }
 	covered := 0
 	for span := range g.watched.Within(r.bounds()) {
-		if slices.ContainsFunc(span.Value, func(b *watchedBlock) bool { return b.watcher == w && b.adjoins && b.freed == nil }) {
+		if slices.ContainsFunc(span.Value, isLiveChunk) {
 			covered += span.Hi - span.Lo
 		}
 	}

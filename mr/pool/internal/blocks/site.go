@@ -60,8 +60,8 @@ func (t *Table) BestSite(best Site, h *Heap, q *Search) Site {
 	return best
 }
 
-// BestSiteAmong is [Table.BestSite] for many heaps, whose blocks may all lie in one run. It searches no stretch of a run
-// twice, and of a run with many blocks only enough to be sure of a site.
+// BestSiteAmong is [Table.BestSite] for many heaps, whose blocks may all lie in one run. It searches a run once,
+// and of a run with many blocks only enough to be sure of a site.
 func (t *Table) BestSiteAmong(heaps iter.Seq[*Heap], q *Search) (best Site) {
 	var searched spans.Set
 	for h := range heaps {
