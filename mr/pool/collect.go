@@ -234,6 +234,17 @@ func (e *engine) collectPending(reach int) (err error) {
 	return err
 }
 
+// collectWhileFruitful follows a collection that may have polled only some streams. It polls more for as long as that
+// finds finished work, so finished frees pay for all but its last few polls.
+func (e *engine) collectWhileFruitful() (err error) {
+	for left := e.pending.Len(); left > leastReach; left = e.pending.Len() {
+		if err = e.collectPending(leastReach); e.pending.Len() == left {
+			break
+		}
+	}
+	return err
+}
+
 // takePending takes the pending blocks for which take reports true out of the queue, and leaves them held.
 func (e *engine) takePending(take func(*blocks.Block) bool) {
 	e.pending.Remove(func(b pendingBlock) bool {

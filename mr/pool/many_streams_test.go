@@ -2,6 +2,7 @@ package pool_test
 
 import (
 	"testing"
+	"testing/synctest"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -11,6 +12,7 @@ import (
 	"github.com/gpumr/gpumr/mr/device"
 	"github.com/gpumr/gpumr/mr/driver/sim"
 	"github.com/gpumr/gpumr/mr/mrtest"
+	"github.com/gpumr/gpumr/mr/pinned"
 	"github.com/gpumr/gpumr/mr/pool"
 )
 
@@ -142,4 +144,23 @@ func TestNoPieceMovesTwiceForOneRequest(t *testing.T) {
 			})
 		}
 	}
+}
+
+// Every other stream has finished, but nobody has asked. The blocks of those streams lie side by side.
+func TestARequestFindsTheFinishedFreesAmongManyBusyStreams(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		const half, size = 200, 4 * kib
+		r := capped(t, over(pinned.New), 2*half*size)
+		blocks := r.takeMany(2*half, size, nil)
+		for i := range half {
+			r.free(blocks[i], r.stream(0))
+			r.freeBusy(blocks[half+i], r.stream(0))
+		}
+		synctest.Wait()
+		r.take(half*size, r.a)
+
+		calls := r.gpu.Calls()
+		assert.NotNil(t, r.refused(size, r.a).Wait)
+		assert.Less(t, r.gpu.Calls()-calls, half/2, "it gives up where all are busy")
+	})
 }

@@ -100,6 +100,9 @@ func (e *engine) collectAndFit(r *request, thorough bool) blocks.ID {
 	default: // a cache is aged once for its frees, but busy streams would be asked again at every refusal
 		r.fenceErr = cmp.Or(r.fenceErr, e.ageBusy(spared, r.reach))
 	}
+	if thorough && r.reach == everyCache {
+		r.fenceErr = cmp.Or(r.fenceErr, e.collectWhileFruitful())
+	}
 	return e.takeFitOrRun(r)
 }
 
