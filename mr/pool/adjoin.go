@@ -65,7 +65,7 @@ func (c *chunks) addChunkAt(addr, size int, r *request) (blocks.ID, error) {
 	if size > c.room(false) {
 		return 0, nil
 	}
-	ch, err := c.takeChunk(mr.Layout{Size: size}, nil, shareable(size-r.size, r))
+	ch, err := c.takeChunk(r, mr.Layout{Size: size}, nil, shareable(size-r.size, r))
 	if err != nil {
 		return 0, err
 	}

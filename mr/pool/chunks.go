@@ -31,7 +31,7 @@ type chunks struct {
 	stopShrinking func()   // ends the goroutine that waits to give back chunks; nil if there is none
 
 	// These call the upstream without its pointer type. An owner below the pool ends a chunk by calling end.
-	allocateChunk func(l mr.Layout, s *mr.Stream, end func(*mr.Stream) error) (int, error)
+	allocateChunk func(l mr.Layout, s *mr.Stream, briefly bool, end func(*mr.Stream) error) (int, error)
 	freeChunk     func(addr int, l mr.Layout, s *mr.Stream) error
 }
 
@@ -64,11 +64,15 @@ func (p *typedEngine[P]) initChunks(upstream mr.MemoryResource[P], opts Options)
 	p.properties.Ending = below.Ending
 	p.properties.Fills = below.Fills && p.reusesAtOnce // otherwise it takes its chunks in host order
 	c := &chunks{engine: &p.engine, orderedBelow: below.ReusesInStreamOrder || below.Fills}
-	c.allocateChunk = func(l mr.Layout, s *mr.Stream, end func(*mr.Stream) error) (int, error) {
+	c.allocateChunk = func(l mr.Layout, s *mr.Stream, briefly bool, end func(*mr.Stream) error) (int, error) {
 		var ptr P
 		ticket := mr.TicketFor(upstream)
 		err := p.dev.Housekeep(func() (err error) {
-			ptr, err = upstream.Allocate(l, s)
+			if briefly {
+				ptr, err = allocateBriefly(upstream, l, s)
+			} else {
+				ptr, err = upstream.Allocate(l, s)
+			}
 			return err
 		})
 		if err != nil {
@@ -136,7 +140,7 @@ func (c *chunks) addChunk(size int, r *request) (blocks.ID, error) {
 	if s == nil || s.Volatile() || c.private != nil || !c.reusesAtOnce || !c.orderedBelow {
 		s, spare = nil, shareable(size-r.size, r)
 	}
-	ch, err := c.takeChunk(l, s, spare)
+	ch, err := c.takeChunk(r, l, s, spare)
 	if err != nil {
 		return 0, err
 	}
@@ -144,8 +148,8 @@ func (c *chunks) addChunk(size int, r *request) (blocks.ID, error) {
 	return c.cut(c.insert(ch), r, c.ownerOfRest(r, s != nil)), nil
 }
 
-// takeChunk takes a chunk from the upstream, of which spare bytes will be idle.
-func (c *chunks) takeChunk(l mr.Layout, s *mr.Stream, spare int) (*chunk, error) {
+// takeChunk takes a chunk for r from the upstream, on r's stream or the nil one. Of its bytes, spare will be idle.
+func (c *chunks) takeChunk(r *request, l mr.Layout, s *mr.Stream, spare int) (*chunk, error) {
 	if err := c.ready(); err != nil { // the steps before may have released the lock
 		return nil, err
 	}
@@ -155,7 +159,7 @@ func (c *chunks) takeChunk(l mr.Layout, s *mr.Stream, spare int) (*chunk, error)
 	end := func(ownerStream *mr.Stream) error { return c.endChunk(ch, ownerStream) }
 	defer c.beginCall(l.Size, spare)()
 	c.unlocked(func() {
-		if addr, err = c.allocateChunk(l, s, end); err == nil {
+		if addr, err = c.allocateChunk(l, s, s != r.stream && r.stream.AllocatesWithContext(), end); err == nil {
 			c.segmentChanged(addr, l.Size, true)
 		}
 	})

@@ -243,3 +243,30 @@ func TestATrimFinishesWhatAnotherHasBegun(t *testing.T) {
 		})
 	}
 }
+
+// A private pool asks its upstream on the nil stream, which knows nothing of the caller's context.
+func TestAllocateContextKeepsItsDeadlineBehindAGrowthOfThePoolBelow(t *testing.T) {
+	eachBacking(t, func(t *testing.T, build maker[device.Ptr]) {
+		synctest.Test(t, func(t *testing.T) {
+			dev, _, hooked := openHooked(t, sim.Config{})
+			below := must.Get(build(dev, pool.Options{MaxSize: 2 * mib}))
+			private := must.Get(pool.NewPrivate(below, pool.PrivateOptions{}))
+			resumeChunk, resumePiece := hooked.stall(sim.CallAlloc), hooked.stall(sim.CallNewPage)
+			var group sync.WaitGroup
+			group.Go(func() { pairOn(t, below, kib, nil) })
+			synctest.Wait()
+
+			const patience = 100 * time.Millisecond
+			ctx, cancel := context.WithTimeout(t.Context(), patience)
+			defer cancel()
+			start := time.Now()
+			_, err := mr.AllocateContext(ctx, private, mr.Layout{Size: kib}, must.Get(dev.NewStream()))
+			assert.ErrorIs(t, err, context.DeadlineExceeded)
+			assert.Equal(t, patience, time.Since(start))
+			resumeChunk()
+			resumePiece()
+			group.Wait()
+			require.NoError(t, errors.Join(private.Close(), below.Close()))
+		})
+	})
+}

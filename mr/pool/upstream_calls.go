@@ -120,3 +120,24 @@ func (e *engine) awaitRoomFromUpstream(r *request, cause error) bool {
 	}
 	return false
 }
+
+// allocateBriefly is Allocate on behalf of a caller that has a context, but on another stream than that caller's. A
+// pool below then refuses soon, with a wait function, where it would block.
+func allocateBriefly[P mr.Pointer](upstream mr.MemoryResource[P], l mr.Layout, s *mr.Stream) (P, error) {
+	ctx, cancel := context.WithCancel(context.Background())
+	defer cancel()
+	once := &oneTry[P]{MemoryResource: upstream}
+	ptr, _ := mr.AllocateContext(ctx, once, l, s)
+	return ptr, once.err
+}
+
+// A oneTry keeps a refusal from [mr.AllocateContext], which would wait.
+type oneTry[P mr.Pointer] struct {
+	mr.MemoryResource[P]
+	err error
+}
+
+func (o *oneTry[P]) Allocate(l mr.Layout, s *mr.Stream) (ptr P, _ error) {
+	ptr, o.err = o.MemoryResource.Allocate(l, s)
+	return ptr, nil
+}
