@@ -1,8 +1,8 @@
 package caching
 
 // An allocator's figures are those of its store and of its uncached blocks together, and the peak of a sum is not the
-// sum of the peaks. So time is cut into periods in which the uncached blocks stay the same. In each, the peak is the
-// store's peak plus those blocks. The store's warm path knows nothing of this.
+// sum of the peaks. So while there are uncached blocks, the sum is noted after each allocation. The rest of the time the
+// store's own peaks are the allocator's, and its warm path knows nothing of this.
 
 import (
 	"sync"
@@ -20,44 +20,45 @@ func (f *figures) gauges() [7]*mr.Gauge {
 	return [...]*mr.Gauge{&f.Blocks, &f.Live, &f.Allocated, &f.Reserved, &f.Segments, &f.activeBlocks, &f.activeBytes}
 }
 
-// periods hold what is needed of the past to work out the peaks.
-type periods struct {
-	mu       sync.Mutex // guards the fields below
-	earlier  figures    // has the peaks of the periods that have ended
-	uncached mr.Stats   // as in this period
+// sharedPeaks are the highest sums that have been noted.
+type sharedPeaks struct {
+	mu sync.Mutex
+	figures
 }
 
 func (c *cacheSwitch[P]) figures() figures {
-	c.periods.mu.Lock()
-	defer c.periods.mu.Unlock()
-	return c.sum()
+	stored, _ := mr.StatsOf(c.resource)
+	return c.withUncached(stored)
 }
 
-// sum needs periods.mu.
-func (c *cacheSwitch[P]) sum() figures {
-	var stored figures
-	stored.Stats, _ = mr.StatsOf(c.resource)
-	stored.activeBlocks, stored.activeBytes = c.active()
-	uncached := figures{c.periods.uncached, c.periods.uncached.Blocks, c.periods.uncached.Allocated}
+// notePeaks follows each allocation that leaves uncached blocks live.
+func (c *cacheSwitch[P]) notePeaks() {
+	if c.pool == nil {
+		c.figures()
+	} else {
+		c.withUncached(c.pool.Gauges())
+	}
+}
 
+// withUncached adds the uncached blocks to the store's figures, and notes the sums' peaks.
+func (c *cacheSwitch[P]) withUncached(ofStore mr.Stats) figures {
+	stored := figures{Stats: ofStore}
+	stored.activeBlocks, stored.activeBytes = c.active()
+	direct, _ := mr.StatsOf(c.direct)
+	uncached := figures{direct, direct.Blocks, direct.Allocated}
+
+	c.peaks.mu.Lock()
+	defer c.peaks.mu.Unlock()
 	sum := figures{Stats: stored.Plus(uncached.Stats)}
 	for i, g := range sum.gauges() {
-		a, b := stored.gauges()[i], uncached.gauges()[i]
+		a, b, noted := stored.gauges()[i], uncached.gauges()[i], c.peaks.gauges()[i]
+		noted.Peak = max(noted.Peak, a.Current+b.Current)
 		*g = mr.Gauge{
 			Current: a.Current + b.Current, Added: a.Added + b.Added, Removed: a.Removed + b.Removed,
-			Peak: max(c.periods.earlier.gauges()[i].Peak, a.Peak+b.Current),
+			Peak: max(noted.Peak, a.Peak, b.Peak),
 		}
 	}
 	return sum
-}
-
-// endPeriod follows each call to the driver for an uncached block.
-func (c *cacheSwitch[P]) endPeriod() {
-	c.periods.mu.Lock()
-	defer c.periods.mu.Unlock()
-	c.periods.earlier = c.sum()
-	mr.ResetStats(c.resource, mr.Peaks)
-	c.periods.uncached, _ = mr.StatsOf(c.direct)
 }
 
 // driverCalls returns how often memory was taken from the driver or mapped, and how often given back or unmapped.
@@ -79,11 +80,11 @@ func (c *cacheSwitch[P]) ResetStats(which mr.Reset) {
 			child.ResetStats(which)
 		}
 	}
-	c.periods.mu.Lock()
-	defer c.periods.mu.Unlock()
-	c.periods.uncached.Reset(which)
 	if which&mr.Peaks != 0 {
-		c.periods.earlier = figures{}
+		c.peaks.mu.Lock()
+		c.peaks.figures = figures{}
+		c.peaks.mu.Unlock()
+		c.notePeaks()
 	}
 	if which&mr.Totals != 0 {
 		c.rejections.Store(0)

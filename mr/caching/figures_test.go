@@ -245,3 +245,18 @@ func TestABlockWhoseFreeIsPutOffIsPendingWithItsRounding(t *testing.T) {
 		assert.Zero(t, r.Stats().Allocated.Current)
 	})
 }
+
+func TestUncachedBlocksLeaveThePoolsPeaksAloneAndAddToTheAllocators(t *testing.T) {
+	eachBacking(t, func(t *testing.T, backing caching.Backing) {
+		r := newRig(t, sim.Config{}, caching.Options{Backing: backing})
+		r.cycle(t, 40*mib, r.s)
+		r.SetCaching(false)
+		_, freeUncached := take(t, r.allocator, 20*mib, r.s)
+		r.SetCaching(true)
+		r.cycle(t, 30*mib, r.s)
+		freeUncached()
+
+		p, _ := mr.As[*pool.Pool[devicePtr]](r.allocator)
+		assert.Equal(t, []int{40 * mib, 50 * mib}, []int{p.Stats().Live.Peak, r.Stats().Live.Peak})
+	})
+}

@@ -25,7 +25,7 @@ type cacheSwitch[P mr.Pointer] struct {
 
 	unobservedRefusals atomic.Int64 // final refusals of requests that went straight to the pool
 
-	periods  periods
+	peaks    sharedPeaks
 	watchers roster[func(mr.SegmentChange)]
 }
 
@@ -37,19 +37,28 @@ func (c *cacheSwitch[P]) Allocate(l mr.Layout, s *mr.Stream) (P, error) {
 	if err != nil {
 		return 0, c.explain(err, c.pool == nil || c.uncached.Load() > 0)
 	}
+	if c.uncached.Load() > 0 {
+		c.notePeaks()
+	}
 	return p, nil
 }
 
 func (c *cacheSwitch[P]) allocateUncached(l mr.Layout, s *mr.Stream) (P, error) {
 	p, err := c.direct.Allocate(l, s)
-	if c.endPeriod(); err != nil {
+	if err != nil {
 		return 0, c.explain(err, true)
 	}
 	if p != 0 {
 		c.uncached.Add(1)
+		c.notePeaks()
 		c.segmentChanged(p, l, true)
 	}
 	return p, nil
+}
+
+// passesThrough reports whether the switch has nothing to add to a call of its pool just now, bar explaining a refusal.
+func (c *cacheSwitch[P]) passesThrough() bool {
+	return c.pool != nil && !c.off.Load() && c.uncached.Load() == 0
 }
 
 // explain adds to a refusal what the layer that made it cannot know. Unless that layer is a pool of ours that has
@@ -70,7 +79,7 @@ func (c *cacheSwitch[P]) explain(err error, fill bool) error {
 		}
 	}
 	if !fill {
-		amended.NoteReserved(c.reservedAt(refusal))
+		amended.NoteReserved(c.pool.Gauges().Reserved.Current)
 		return &amended
 	}
 	now := c.Stats()
@@ -89,13 +98,7 @@ func (c *cacheSwitch[P]) byFraction(refusal *mr.OutOfMemoryError) bool {
 	if refusal.Limit == 0 || refusal.Limit == c.opts.MaxSize {
 		return false
 	}
-	return c.opts.Headroom == 0 || c.pool == nil || c.reservedAt(refusal)+refusal.Requested > refusal.Limit
-}
-
-// reservedAt returns what the pool had reserved when it refused. Its Stats would ask the driver about every stream.
-func (c *cacheSwitch[P]) reservedAt(refusal *mr.OutOfMemoryError) int {
-	_, active := c.active()
-	return active.Current + refusal.Cached
+	return c.opts.Headroom == 0 || c.pool == nil || c.pool.Gauges().Reserved.Current+refusal.Requested > refusal.Limit
 }
 
 func (c *cacheSwitch[P]) Deallocate(p P, l mr.Layout, s *mr.Stream) error {
@@ -116,7 +119,6 @@ func (c *cacheSwitch[P]) deallocateUncached(p P, l mr.Layout, s *mr.Stream) erro
 		return err
 	}
 	c.uncached.Add(-1)
-	c.endPeriod()
 	return nil
 }
 

@@ -12,7 +12,7 @@ import (
 
 // Allocate returns a block for work queued on s from now on. It never waits for queued work.
 func (a *Allocator[P]) Allocate(l mr.Layout, s *mr.Stream) (P, error) {
-	if !a.observer.PassesThrough() || !a.streams.PassesThrough() || a.cache.pool == nil || a.cache.off.Load() {
+	if !a.observer.PassesThrough() || !a.streams.PassesThrough() || !a.cache.passesThrough() {
 		return a.observer.Allocate(l, s)
 	}
 	p, err := a.cache.pool.Allocate(l, s)
@@ -36,7 +36,7 @@ func (a *Allocator[P]) afterFailure(l mr.Layout, s *mr.Stream, err error) (P, er
 
 // Deallocate frees a block behind the work queued on s, and on the streams given to [Allocator.UseOn].
 func (a *Allocator[P]) Deallocate(p P, l mr.Layout, s *mr.Stream) error {
-	if !a.observer.PassesThrough() || !a.streams.PassesThrough() || a.cache.pool == nil || a.cache.uncached.Load() > 0 {
+	if !a.observer.PassesThrough() || !a.streams.PassesThrough() || !a.cache.passesThrough() {
 		return a.observer.Deallocate(p, l, s)
 	}
 	return a.cache.pool.Deallocate(p, l, s)

@@ -19,6 +19,14 @@ func (e *engine) Stats() mr.Stats {
 	return e.snapshot()
 }
 
+// Gauges is [Pool.Stats] in constant time and with no driver call. It leaves out Cached, Fragmented and LargestFree, and
+// Pending may include frees that have finished.
+func (p *Pool[P]) Gauges() mr.Stats {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.liveStats()
+}
+
 // liveSums pairs the table's sums with the gauges that report them. In e.stats, such a gauge holds only what the sum
 // lacks: an earlier peak, and in Removed what was live when the totals were reset.
 func (e *engine) liveSums(s *mr.Stats, visit func(*blocks.Sum, *mr.Gauge)) {
