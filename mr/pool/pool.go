@@ -40,6 +40,7 @@ import (
 	"runtime"
 	"sync"
 
+	"github.com/gpumr/gpumr/internal/units"
 	"github.com/gpumr/gpumr/mr"
 	"github.com/gpumr/gpumr/mr/pool/internal/blocks"
 )
@@ -203,7 +204,7 @@ func (p *typedEngine[P]) Allocate(l mr.Layout, s *mr.Stream) (P, error) {
 		}
 		if addr != 0 {
 			if cache.allocated = true; h == cache.heap {
-				cache.credit += size
+				cache.credit += units.RoundUp(size, blocks.Unit)
 			}
 			p.mu.Unlock()
 			return P(addr), nil
@@ -235,8 +236,8 @@ func (p *typedEngine[P]) Deallocate(ptr P, l mr.Layout, s *mr.Stream) error {
 		p.lockContended()
 	}
 	if cache := p.fastCaches[id%fastCacheSlots]; cache != nil && cache.stream == s && cache.unfenced {
-		if p.table.Free(cache.heap, int(ptr), l.Size, tag) {
-			if cache.credit -= l.Size; cache.credit < 0 {
+		if live := p.table.Bytes.Current; p.table.Free(cache.heap, int(ptr), l.Size, tag) {
+			if cache.credit -= live - p.table.Bytes.Current; cache.credit < 0 {
 				p.noteCreditSpent(cache)
 			}
 			p.mu.Unlock()
