@@ -69,7 +69,7 @@ func (e *engine) nameHolders(refusal *mr.OutOfMemoryError, r *request, cause err
 		}
 	}
 	// A pool further down has the better figure, since all of this pool's memory is part of its own.
-	if below, ok := errors.AsType[*mr.OutOfMemoryError](cause); ok && below.Live+below.Cached+below.Pending == 0 {
+	if below, ok := errors.AsType[*mr.OutOfMemoryError](cause); !ok || below.Live+below.Cached+below.Pending == 0 {
 		refusal.NoteReserved(e.stats.Reserved.Current)
 	}
 
@@ -85,4 +85,13 @@ func (e *engine) nameHolders(refusal *mr.OutOfMemoryError, r *request, cause err
 			}
 		}
 	})
+	idle := 0
+	for _, private := range refusal.PrivatePools {
+		if private.Graphs == 0 {
+			idle += private.Stats.Cached - private.Stats.Fragmented
+		}
+	}
+	if idle > 0 && refusal.Free+refusal.Cached+idle >= r.size {
+		refusal.TrimmingHelps = true
+	}
 }

@@ -49,6 +49,7 @@ func TestAPoolLearnsThatOthersHaveTakenOrFreedMemory(t *testing.T) {
 	theirs := must.Get(mr.Make[byte](device.New(r.devs[0]), 80*gib-10*mib, nil))
 	assert.Equal(t, 8*mib, r.refused(20*mib, nil).Free)
 	assert.Equal(t, 2*mib, r.reserved())
+	assert.Equal(t, 80*gib-10*mib, r.refused(gib, nil).Outside)
 	require.NoError(t, theirs.Free())
 	r.take(20*mib, nil)
 }
@@ -123,4 +124,13 @@ func TestRisingSizesLeaveTheChunksOfACheckpoint(t *testing.T) {
 	_, created, err := private.Restore(saved, r.a)
 	require.NoError(t, err)
 	assert.Len(t, created, 1)
+}
+
+func TestARefusalSaysWhenTrimmingAnIdlePrivatePoolWouldHelp(t *testing.T) {
+	r := capped(t, paged, 8*mib)
+	pairOn(t, newPrivate(r, pool.PrivateOptions{}), 6*mib, nil)
+	assert.False(t, r.refused(10*mib, nil).TrimmingHelps)
+	assert.True(t, r.refused(8*mib, nil).TrimmingHelps)
+	r.trim()
+	r.take(8*mib, nil)
 }
