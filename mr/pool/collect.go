@@ -7,8 +7,8 @@ package pool
 //
 // A miss must not cost more with more streams, so it does not visit every cache. A cache joins the list of due caches
 // when enough has been freed into it to be worth an event, and a miss takes a bounded number from that list. It also
-// looks at two other caches, in turn, to find the small blocks that closed streams leave behind. Only a
-// request that would otherwise fail reaches further.
+// looks at two other caches, in turn, to find the small blocks that closed streams leave behind. Only a request that
+// would otherwise fail reaches further.
 //
 // The cache of a stream that only frees what others allocate is aged ahead of need, at its frees. A fence taken at the
 // miss is seldom done in time, and growing at such misses would never end.

@@ -22,8 +22,9 @@ package pool
 //	records.go        blocks with an export or a claim
 //	trim.go           giving memory back; idle_timer.go does so unasked
 //	chunks.go         the backing that takes memory from an upstream; upstream_calls.go tracks the calls to it
-//	chunks_unasked.go giving back chunks that are of no more use
-//	pages.go          the backing that maps pieces; supply.go chooses them, and mapping.go calls the driver
+//	chunks_release.go giving chunks back; chunks_unasked.go does so when they are of no more use
+//	pages.go          the backing that maps pieces; supply.go chooses them
+//	mapping.go        making and mapping pieces; unmapping.go takes them away again
 //	early_moves.go    moving pieces to save memory, before the pool is full
 //	tight_packing.go  packing better when memory is short
 //	inspect.go        statistics and segments; active.go keeps the peak of what is live or pending
