@@ -66,6 +66,7 @@ func TestEveryAdjoinedChunkGoesThroughTheLayersBetween(t *testing.T) {
 	for size := 4 * mib; size <= 20*mib; size += 4 * mib {
 		pairOn(t, private, size, r.a)
 	}
+	assert.Equal(t, mr.Gauge{Current: 20 * mib, Peak: 20 * mib, Added: 20 * mib}, r.pool.Stats().Live)
 	_, err := private.Allocate(mr.Layout{Size: 22 * mib}, r.a)
 	require.ErrorIs(t, err, mr.ErrOutOfMemory)
 	require.NoError(t, private.Close())

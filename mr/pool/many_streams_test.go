@@ -101,14 +101,16 @@ func TestARequestAtTheCapReachesEveryStream(t *testing.T) {
 			s := r.stream(0)
 			blocks[s] = r.take(2*mib, s)
 		}
-		var release func()
+		var streamsInOrder []*mr.Stream
 		for s, p := range blocks {
-			release = r.hold(s)
+			if streamsInOrder = append(streamsInOrder, s); len(streamsInOrder) != streams/2 {
+				r.hold(s)
+			}
 			r.free(p, s)
 		}
-		require.NotNil(t, r.refused(2*mib, nil).Wait)
-		release()
-		r.await(2*mib, nil)
+		idle := streamsInOrder[streams/2-1]
+		assert.Equal(t, blocks[idle], r.take(2*mib, nil))
+		assert.NotNil(t, r.refused(2*mib, nil).Wait)
 	})
 }
 

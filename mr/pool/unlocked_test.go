@@ -166,7 +166,12 @@ func TestAPeerThatIsAddedDuringAGrowthReachesIt(t *testing.T) {
 		peer := must.Get(mr.OpenDriver(hooked, 1))
 		p, far := must.Get(pool.NewPaged(dev, pool.Options{})), must.Get(peer.NewStream())
 		var granting sync.WaitGroup
-		hooked.once(call, func() { granting.Go(func() { assert.NoError(t, p.GrantPeer(peer)) }) })
+		hooked.once(call, func() {
+			granting.Go(func() { assert.NoError(t, p.GrantPeer(peer)) })
+			if call == sim.CallNewPage { // during the other calls, the grant waits its turn
+				granting.Wait()
+			}
+		})
 		block := must.Get(p.Allocate(mr.Layout{Size: 64 * mib}, nil))
 		granting.Wait()
 		require.NoError(t, peer.Driver().Fill(driver.Addr(block), 1, 64*mib, far.Handle()))
