@@ -24,6 +24,7 @@ type Ordered[P mr.Pointer] struct {
 
 	closed    atomic.Bool
 	uncounted atomic.Bool // see SkipLiveCheck
+	mayPass   atomic.Bool // it is uncounted, open, and tracks only marked blocks; one load for the warm path
 	liveBytes atomic.Int64
 	recorded  atomic.Int64  // the blocks in live and putOff, so that a call with none takes no lock
 	given     atomic.Uint64 // counts the frees that were put off and have reached the upstream
@@ -63,12 +64,15 @@ func MultiStream[P mr.Pointer](r mr.MemoryResource[P]) *Ordered[P] {
 }
 
 // SkipLiveCheck leaves it to the upstream's Close to report live blocks, which spares each call an atomic operation.
-func (o *Ordered[P]) SkipLiveCheck() { o.uncounted.Store(true) }
+func (o *Ordered[P]) SkipLiveCheck() {
+	o.uncounted.Store(true)
+	o.mayPass.Store(!o.tracksAll && !o.closed.Load())
+}
 
 // PassesThrough reports whether the adaptor has nothing to add to a call just now, so that a layer above may as well
 // call the upstream. That needs [MultiStream] and SkipLiveCheck, and no block that is marked or waits to be freed.
 func (o *Ordered[P]) PassesThrough() bool {
-	return !o.tracksAll && o.recorded.Load() == 0 && o.uncounted.Load() && !o.closed.Load()
+	return o.mayPass.Load() && o.recorded.Load() == 0
 }
 
 func (o *Ordered[P]) countLive(bytes int) {

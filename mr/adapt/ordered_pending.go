@@ -224,6 +224,7 @@ func (o *Ordered[P]) Trim(ctx context.Context, keep int) error {
 // live ones, which can still be freed, and those of an open graph, for which Close can be called again.
 func (o *Ordered[P]) Close() error {
 	wasClosed := o.closed.Swap(true)
+	o.mayPass.Store(false)
 	if err := o.Trim(context.Background(), 0); err != nil || wasClosed {
 		return err
 	}

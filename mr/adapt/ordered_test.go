@@ -8,6 +8,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/gpumr/gpumr/internal/testkit/must"
 	"github.com/gpumr/gpumr/mr"
 	"github.com/gpumr/gpumr/mr/adapt"
 	"github.com/gpumr/gpumr/mr/device"
@@ -234,4 +235,23 @@ func TestBlockMarkedInACaptureOutlastsALaunchOnAnotherStream(t *testing.T) {
 	give(t, o, p, oneKiB, k.a)
 	k.sync(k.a)
 	assert.Equal(t, oneKiB, o.Stats().Pending)
+}
+
+func TestOrderedPassesThroughOnlyWhileItHasNothingToAdd(t *testing.T) {
+	dev, _ := mrtest.Device(t)
+	s, p := mrtest.Stream(t, dev), must.Get(pool.New(device.New(dev), pool.Options{}))
+	all, marked := adapt.StreamOrdered(p), adapt.MultiStream(p)
+	assert.False(t, marked.PassesThrough(), "it counts live bytes")
+	all.SkipLiveCheck()
+	marked.SkipLiveCheck()
+	assert.False(t, all.PassesThrough())
+
+	block := must.Get(marked.Allocate(mr.Layout{Size: 1}, s))
+	assert.True(t, marked.PassesThrough())
+	require.NoError(t, marked.UseOn(block, s))
+	assert.False(t, marked.PassesThrough())
+	require.NoError(t, mr.Free(marked, block, s))
+	assert.True(t, marked.PassesThrough())
+	require.NoError(t, errors.Join(marked.Close(), p.Close()))
+	assert.False(t, marked.PassesThrough())
 }
