@@ -1,4 +1,4 @@
-// Package poll is the one loop that waits for a device.
+// Package poll has the one loop that waits for a device, and the timer that looks for idle memory.
 //
 // A driver's own waits cannot be cancelled, so the loop asks again and again. It aims to notice the end of work within
 // a tenth of the time waited, or 50 µs. A pause takes a sixteenth of that time, and the rest is for the system, which

@@ -10,6 +10,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/gpumr/gpumr/internal/poll"
 	"github.com/gpumr/gpumr/internal/units"
 	"github.com/gpumr/gpumr/mr"
 	"github.com/gpumr/gpumr/mr/driver"
@@ -78,7 +79,7 @@ func NewAsync(dev *mr.Device, opts AsyncOptions) (*Async, error) {
 	}
 	a.readReserved()
 	if a.pool != nil && opts.IdleTimeout > 0 {
-		a.stopIdleTimer = a.startIdleTimer(opts.IdleTimeout)
+		a.stopIdleTimer = poll.Every(opts.IdleTimeout, a.releaseIdle)
 	}
 	return a, nil
 }

@@ -4,9 +4,7 @@ package device
 // allocation: what is sure to break one is refused before it, and idle memory is given back after it.
 
 import (
-	"context"
 	"fmt"
-	"time"
 
 	"github.com/gpumr/gpumr/mr"
 )
@@ -75,27 +73,7 @@ func (a *Async) giveBack(keep int) (shrank bool) {
 	return useful && a.pool.TrimPool(a.pool.handle, keep) == nil && a.readReserved() < 0
 }
 
-// startIdleTimer starts the goroutine that gives back what a whole period has not needed. Calling stop ends it and
-// waits for that.
-func (a *Async) startIdleTimer(period time.Duration) (stop func()) {
-	ctx, cancel := context.WithCancel(context.Background())
-	done := make(chan struct{})
-	go func() {
-		defer close(done)
-		for ticks := time.Tick(period); ctx.Err() == nil; {
-			select {
-			case <-ticks:
-				a.releaseIdle()
-			case <-ctx.Done():
-			}
-		}
-	}()
-	return func() {
-		cancel()
-		<-done
-	}
-}
-
+// releaseIdle gives back what was not needed since its last call.
 func (a *Async) releaseIdle() {
 	if !a.enter(true) {
 		return

@@ -2,31 +2,7 @@ package pool
 
 // The idle timer gives back memory that is already idle, and never waits for a fence.
 
-import (
-	"context"
-	"time"
-)
-
-// startIdleTimer starts the goroutine that gives back idle memory. Calling stop ends it and waits for that.
-func (e *engine) startIdleTimer() (stop func()) {
-	ctx, cancel := context.WithCancel(context.Background())
-	done := make(chan struct{})
-	go func() {
-		defer close(done)
-		for ticks := time.Tick(e.opts.IdleTimeout); ; {
-			select {
-			case <-ticks:
-				e.releaseIdle()
-			case <-ctx.Done():
-				return
-			}
-		}
-	}()
-	return func() {
-		cancel()
-		<-done
-	}
-}
+import "context"
 
 // releaseIdle gives back what was not needed since its last call. It takes the lock.
 func (e *engine) releaseIdle() {

@@ -41,6 +41,7 @@ import (
 	"runtime"
 	"sync"
 
+	"github.com/gpumr/gpumr/internal/poll"
 	"github.com/gpumr/gpumr/internal/units"
 	"github.com/gpumr/gpumr/mr"
 	"github.com/gpumr/gpumr/mr/pool/internal/blocks"
@@ -155,7 +156,7 @@ func (p *Pool[P]) start() (*Pool[P], error) {
 		return nil, errors.Join(err, p.dev.Undo(p.Close))
 	}
 	if p.opts.IdleTimeout > 0 {
-		p.stopIdleTimer = p.startIdleTimer()
+		p.stopIdleTimer = poll.Every(p.opts.IdleTimeout, p.releaseIdle)
 	}
 	return p, nil
 }
