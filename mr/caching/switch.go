@@ -75,7 +75,7 @@ func (c *cacheSwitch[P]) explain(err error, fill bool) error {
 	}
 	if refusal.Layer == "device" {
 		if free, err := mr.DeviceOf(c.direct).FreeMemory(); err == nil {
-			amended.Free = free // a paged pool tells what was left before it gave back the pages that it did get
+			amended.Free = free // the layers below may have given memory back since the driver refused
 		}
 	}
 	if !fill {

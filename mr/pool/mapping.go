@@ -114,7 +114,7 @@ func (p *pages) obtainPieces(g *growth, fences map[blocks.Owner]mr.Fence) (piece
 }
 
 // createPieces returns a piece for each slot of a growth, and makes those that have no donor. If the driver refuses a
-// large piece, it asks for single pages.
+// piece, it asks for pieces of half that size, down to a page.
 func (p *pages) createPieces(g *growth) (pieces []*piece, err error) {
 	p.calls.incoming += g.created
 	left, largest := g.created, g.created

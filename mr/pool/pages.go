@@ -2,8 +2,8 @@ package pool
 
 // The paged backing reserves one large range of addresses, a single segment that begins as one gap. To grow, it claims
 // the site with the fewest bytes to fill, and maps pieces there. A piece is one handle of the driver's, a whole number
-// of pages: it is what can be given back or moved, and the driver's costs go by the number of pieces and not their
-// size. So pieces are large while there is much room, and shrink to single pages as the room runs out.
+// of pages: it is what can be given back or moved, and the driver charges less for one large piece than for many
+// small ones. So pieces are large while there is much room, and shrink to single pages as the room runs out.
 
 import (
 	"context"

@@ -1,2 +1,3 @@
-// Package scale checks, by counting, that no operation costs more with more streams, waiters or live blocks.
+// Package scale checks, by counting, how the driver calls and other work of an operation grow with the number of
+// streams, waiters or live blocks.
 package scale
