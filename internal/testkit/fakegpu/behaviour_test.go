@@ -129,6 +129,32 @@ func TestGraphsReplayForkedWork(t *testing.T) {
 	})
 }
 
+func TestGraphsUseThePagesThatAreMappedAtLaunch(t *testing.T) {
+	bothFlavours(t, func(r *rig) {
+		s, base := r.stream(), r.reserve(2)
+		r.mapAt(base, r.page())
+		r.mapAt(base+pageSize, r.page())
+		graph := r.capture(s, func() { r.fill(base+pageSize-2, 7, s) })
+		r.ok("cuMemUnmap", base, pageSize)
+		r.ok("cuMemUnmap", base+pageSize, pageSize)
+		r.trips(1, "is not mapped", "cuGraphLaunch", graph, s)
+		r.ok("cuMemMap", base, 2*pageSize, 0, r.get("cuMemCreate", 2*pageSize, r.properties(0), 0), 0)
+		r.trips(1, "was not granted", "cuGraphLaunch", graph, s)
+		r.ok("cuMemSetAccess", base, 2*pageSize, r.access(0, 3), 1)
+		r.ok("cuGraphLaunch", graph, s)
+		r.sync(s)
+		assert.EqualValues(r.t, 7, r.read(base+pageSize+1))
+	})
+}
+
+func TestThousandsOfReservationsFit(t *testing.T) {
+	bothFlavours(t, func(r *rig) {
+		for range 4000 {
+			r.reserve(1 << 30 / pageSize)
+		}
+	})
+}
+
 func TestPagesAliasAndOutliveTheirHandle(t *testing.T) {
 	r := start(t, CUDA, Config{})
 	base, page, a, b := r.reserve(3), r.page(), r.stream(), r.stream()

@@ -179,7 +179,12 @@ func (d *device) Launch(h driver.Graph, on driver.Stream) error {
 	})
 }
 
+// sameMemory reports whether a graph may use a view in place of the one that it captured. A graph holds addresses, so
+// any pages may be mapped there by now. Any other allocation must be the very one that was captured.
 func sameMemory(a, b view) bool {
+	if len(a) > 0 && a[0].source == fromMap && b[0].source == fromMap {
+		return true
+	}
 	return slices.EqualFunc(a, b, func(p, q piece) bool { return p.memory == q.memory })
 }
 

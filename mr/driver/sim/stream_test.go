@@ -140,6 +140,28 @@ func TestReplayChecksItsAddresses(t *testing.T) {
 	r.misused(r.Launch(g, r.a), site+" has been freed or moved")
 }
 
+func TestReplayUsesThePagesThatAreMappedThen(t *testing.T) {
+	r := racing(t)
+	base, pages := r.mapped(2)
+	r.ok(r.BeginCapture(r.a), r.Fill(base+page-1, 7, 2, r.a))
+	g := must(r.EndCapture(r.a))
+	r.ok(r.Unmap(base, page), r.Unmap(base+page, page), r.ReleasePage(pages[0]), r.ReleasePage(pages[1]))
+	r.misused(r.Launch(g, r.a), "not allocated")
+	r.ok(r.Map(base, 2*page, must(r.NewPage(2*page, false))))
+	r.misused(r.Launch(g, r.a), "not granted")
+	r.ok(r.Grant(base, 2*page, 0), r.Launch(g, r.a))
+	r.sync(r.a)
+	r.holds(base+page-1, 2, 7)
+}
+
+func TestThousandsOfReservationsFit(t *testing.T) {
+	r := racing(t)
+	for range 4000 {
+		must(r.Reserve(1<<30, 0))
+	}
+	require.Equal(t, 4000, r.gpu.Live().Reservations)
+}
+
 func TestForbiddenCallsInvalidateACapture(t *testing.T) {
 	for text, forbidden := range map[string]func(r *rig) error{
 		"recorded in a capture": func(r *rig) error { return errOf(r.Done(r.mark(r.a))) },
