@@ -80,6 +80,7 @@ type region struct {
 type memory struct {
 	host    []byte        // the bytes, if the CPU can touch them
 	device  *sparse.Bytes // the bytes, if it cannot
+	tiles   *tiles        // set for a pinned allocation
 	history history
 }
 
@@ -212,6 +213,9 @@ func (d *device) allocHost(from source, size int, flags driver.AllocFlags) (driv
 	bytes := raw.Slice[byte](addr, size)
 	sparse.Junk.Fill(bytes[:min(size, hostJunk)])
 	r := d.addRegion(from, int(addr), size, &memory{host: bytes})
+	if from == fromPinned {
+		r.memory.tiles = &d.gpu.tiles
+	}
 	if r.attached.initial = driver.ToAllStreams; flags&driver.AttachHost != 0 {
 		r.attached.initial = driver.ToHost
 	}
@@ -249,7 +253,9 @@ func (d *device) Free(kind driver.Kind, addr driver.Addr) error {
 		}
 		if from != fromDevice {
 			g.reveal(r)
-			g.hostBytes -= r.size
+			if g.hostBytes -= r.size; g.hostBytes == 0 {
+				g.tiles.forget()
+			}
 			return hostmem.Unmap(addr, r.size)
 		}
 		r.export.withdraw()

@@ -3,7 +3,8 @@
 // Importing it registers the back end "sim": one device of 80 GiB, shared by the process. [New] makes a private
 // simulator, and package mrtest gives one to a test in a single call.
 //
-// Device memory is sparse, so its capacity may exceed the host's. Managed and pinned memory is real host memory.
+// Device memory is sparse, so its capacity may exceed the host's. Managed and pinned memory is real host memory,
+// though on Linux pinned memory costs little while it holds only fills and copies of unwritten memory.
 // Streams run behind the caller, and [GPU.Hold] stops one for as long as a test likes. As on real drivers, new
 // memory holds junk, and addresses and handles are reused at once. Unlike them, the simulator is strict: it refuses
 // what a driver leaves undefined, and remembers it for [GPU.Err].
@@ -84,6 +85,7 @@ type GPU struct {
 
 	// moving is locked, under mu, to move the bytes of managed memory, and read-locked by work that runs without mu.
 	moving sync.RWMutex
+	tiles  tiles
 
 	mu       sync.Mutex // guards what follows, and all that it points to
 	call     Call       // the call being served

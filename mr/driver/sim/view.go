@@ -86,12 +86,23 @@ func (g *GPU) permit(o operand, r *region) error {
 
 func (p piece) hostBytes() []byte { return p.memory.host[p.offset:][:p.length] }
 
-func (v view) read(dst []byte) {
+// fillHost repeats a pattern over some of the host's bytes of m.
+func (m *memory) fillHost(pattern sparse.Pattern, dst []byte) {
+	if m.tiles != nil {
+		m.tiles.fill(pattern, dst)
+	} else {
+		pattern.Fill(dst)
+	}
+}
+
+func (v view) read(dst []byte) { v.readWith(dst, sparse.Pattern.Fill) }
+
+func (v view) readWith(dst []byte, fill func(sparse.Pattern, []byte)) {
 	for _, p := range v {
 		if p.memory.host != nil {
 			copy(dst, p.hostBytes())
 		} else {
-			p.memory.device.Read(p.offset, dst[:p.length])
+			p.memory.device.ReadWith(p.offset, dst[:p.length], fill)
 		}
 		dst = dst[p.length:]
 	}
@@ -112,7 +123,7 @@ func (v view) write(src []byte) {
 func (v view) fill(pattern sparse.Pattern) {
 	for _, p := range v {
 		if p.memory.host != nil {
-			pattern.Fill(p.hostBytes())
+			p.memory.fillHost(pattern, p.hostBytes())
 		} else {
 			p.memory.device.Fill(p.offset, p.length, pattern)
 		}
@@ -123,7 +134,7 @@ func (v view) copyFrom(src view) {
 	switch {
 	case len(v) == 0:
 	case v[0].memory.host != nil:
-		src.read(v[0].hostBytes())
+		src.readWith(v[0].hostBytes(), v[0].memory.fillHost)
 	case src[0].memory.host != nil:
 		v.write(src[0].hostBytes())
 	default:

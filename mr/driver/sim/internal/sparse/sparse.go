@@ -50,24 +50,41 @@ func (b *Bytes) Fill(offset, size int, p Pattern) {
 	b.extents.Put(offset, offset+size, extent{origin: offset, pattern: p})
 }
 
-// Write stores a copy of src.
+// Write stores a copy of src. A piece of it that repeats a pattern is kept as that.
 func (b *Bytes) Write(offset int, src []byte) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	for piece := range slices.Chunk(src, pieceSize) {
-		b.extents.Put(offset, offset+len(piece), extent{origin: offset, data: bytes.Clone(piece)})
+		lo, e := offset, extent{origin: offset}
+		if n := len(e.pattern); len(piece) > n && bytes.Equal(piece[n:], piece[:len(piece)-n]) {
+			e.pattern = Pattern(piece)
+			if last, ok := b.extents.At(lo - 1); ok && last.Value.goesOnAs(e) {
+				lo = last.Lo
+			}
+		} else {
+			e.data = bytes.Clone(piece)
+		}
 		offset += len(piece)
+		b.extents.Put(lo, offset, e)
 	}
 }
 
+// goesOnAs reports whether e is a pattern that has the same bytes as the pattern next.
+func (e extent) goesOnAs(next extent) bool {
+	return e.data == nil && e.pattern.From(next.origin-e.origin) == next.pattern
+}
+
 // Read fills dst.
-func (b *Bytes) Read(offset int, dst []byte) {
+func (b *Bytes) Read(offset int, dst []byte) { b.ReadWith(offset, dst, Pattern.Fill) }
+
+// ReadWith is Read, with fill called for each part of dst that is a pattern.
+func (b *Bytes) ReadWith(offset int, dst []byte, fill func(Pattern, []byte)) {
 	for _, s := range b.snapshot(offset, len(dst)) {
 		part := dst[s.Lo-offset : s.Hi-offset]
 		if e := s.Value; e.data != nil {
 			copy(part, e.data[s.Lo-e.origin:])
 		} else {
-			e.pattern.From(s.Lo - e.origin).Fill(part)
+			fill(e.pattern.From(s.Lo-e.origin), part)
 		}
 	}
 }

@@ -19,13 +19,17 @@ func TestBytesAgreeWithAnArray(t *testing.T) {
 	for step := range 400 {
 		n := random.IntN([]int{10, 1000, size / 2}[min(2, step/100)])
 		at, from := random.IntN(size-n), random.IntN(size-n)
-		switch random.IntN(3) {
+		switch random.IntN(4) {
 		case 0:
 			p := sparse.Pattern{byte(step), 1, 2, 3}
 			b.Fill(at, n, p)
 			copy(model[at:at+n], bytes.Repeat(p[:], n))
 		case 1:
 			_, _ = source.Read(got[:n])
+			b.Write(at, got[:n])
+			copy(model[at:], got[:n])
+		case 2:
+			b.Read(from, got[:n]) // which is often a pattern, or several
 			b.Write(at, got[:n])
 			copy(model[at:], got[:n])
 		default:
