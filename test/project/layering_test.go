@@ -21,7 +21,7 @@ var rows = [][]string{
 	{"mr"},
 	{"mr/device", "mr/managed", "mr/pinned", "mr/host"},
 	{"mr/pool", "mr/adapt"},
-	{"mr/trace", "mr/ipc"},
+	{"mr/trace", "mr/ipc", "mr/transfer"},
 	{"mr/caching", "mr/mrtest", "mr/profile"},
 }
 
