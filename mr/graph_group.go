@@ -196,7 +196,7 @@ func (r region) checkReadable(s *Stream) error {
 		g.editEffect(r.owner, func(e *graphEffect) {
 			var unwritten spans.Set
 			addRange(&unwritten, r.addr, r.size)
-			for written := range e.writes.All() {
+			for written := range e.writes.Within(int(r.addr), int(r.addr)+r.size) {
 				unwritten.Delete(written.Lo, written.Hi)
 			}
 			addSpans(&e.reads, unwritten.All())
