@@ -38,6 +38,27 @@ type WordFiller interface {
 	FillWords(dst Addr, value uint32, count int, s Stream) error
 }
 
+// Rows is the shape of a pitched copy, in bytes: Height rows of Width. A pitch is the distance from the start of one
+// row to the start of the next, and is at least Width. The last row has no padding.
+type Rows struct{ Width, Height, DstPitch, SrcPitch int }
+
+// A PitchedCopier is a [Device] that copies many rows in one call. Each method is like the one without Pitched in its
+// name. None touches the padding, so the two sides may interleave. After an error, some of the rows may be copied.
+type PitchedCopier interface {
+	// CopyPitched queues a copy between rows that do not overlap.
+	CopyPitched(dst, src Addr, shape Rows, s Stream) error
+	// ReadPitched copies into Go memory, which may go on after the last row.
+	ReadPitched(dst []byte, src Addr, shape Rows) error
+	// WritePitched copies from Go memory, which may go on after the last row.
+	WritePitched(dst Addr, src []byte, shape Rows) error
+}
+
+// A PitchedPeerCopier is a [PeerLinker] that copies many rows between two devices in one call.
+type PitchedPeerCopier interface {
+	// CopyPeerPitched is [PeerLinker.CopyPeer] for rows.
+	CopyPeerPitched(dst Addr, dstDevice Device, src Addr, srcDevice Device, shape Rows, s Stream) error
+}
+
 // Advice is a hint on how managed memory will be used.
 type Advice uint8
 

@@ -67,6 +67,7 @@ const (
 	Misaligns                          // allocations are aligned to 128
 	HastyPool                          // the driver's pool gives one stream's free to another without a wait
 	CannotHold                         // a stream cannot wait for a word in memory
+	CopiesPadding                      // a pitched copy takes the padding along
 )
 
 func (c Config) settings() map[string]int {

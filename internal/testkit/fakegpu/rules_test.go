@@ -35,6 +35,7 @@ func TestEveryCheckTrips(t *testing.T) {
 		{"capture", both, breakCaptureRules}, {"pools", both, breakPoolRules}, {"pages", both, breakPageRules},
 		{"sharing", both, breakSharingRules}, {"quirks", hipOnly, breakHIPRules},
 		{"created contexts", cudaOnly, breakCreatedContextRules}, {"platforms", both, breakPlatformRules},
+		{"pitched copies", both, breakPitchedRules},
 	} {
 		for _, f := range group.flavours {
 			pending++
@@ -402,4 +403,30 @@ func breakPlatformRules(linux *rig) {
 	r.ok("cuStreamAttachMemAsync", s, managed, 0, toOneStream)
 	r.fill(managed, 1, s)
 	r.trips(1, "not attached", "cuMemsetD8Async", managed, 0, 1, other)
+}
+
+func breakPitchedRules(r *rig) {
+	const host, device, unified = 1, 2, 4 // memory types
+	x, y, s := r.alloc(64), r.alloc(64), r.stream()
+	rows := func(code int, why string, dst, dstPitch, src, srcPitch uintptr) {
+		if r.hip {
+			r.trips(code, why, "hipMemcpy2DAsync", dst, dstPitch, src, srcPitch, 8, 2, 4, s)
+			return
+		}
+		shape := r.words(0, 0, unified, 0, src, 0, srcPitch, 0, 0, unified, 0, dst, 0, dstPitch, 8, 2)
+		r.trips(code, why, "cuMemcpy2DAsync_v2", shape, s)
+	}
+	rows(1, "less than the width", x, 7, y, 8)
+	rows(1, "too large", x, 8, y, 1<<31)
+	rows(1, "leave their allocation", x, 57, y, 8)
+	rows(1, "the rows overlap", x, 16, x+9, 16)
+	if r.hip {
+		r.trips(1, "kind of copy is 3", "hipMemcpy2DAsync", x, 8, y, 8, 8, 2, 3, s)
+		return
+	}
+	shape := r.words(0, 0, host, y, 0, 0, 8, 0, 0, device, 0, x, 0, 8)
+	r.trips(1, "not of memory type 1", "cuMemcpy2DAsync_v2", shape, s)
+	shape = r.words()
+	r.words() // the struct is longer than one block
+	r.trips(1, "one whole layer", "cuMemcpy3DPeerAsync", shape, s)
 }

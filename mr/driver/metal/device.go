@@ -39,6 +39,7 @@ var _ interface {
 	driver.StreamChecker
 	driver.WordFiller
 	driver.Advisor
+	driver.PitchedCopier
 } = (*device)(nil)
 
 var versionNumber = regexp.MustCompile(`\d+(\.\d+)+`)

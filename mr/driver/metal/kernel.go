@@ -4,6 +4,7 @@ import (
 	_ "embed"
 	"unsafe"
 
+	"github.com/gpumr/gpumr/internal/raw"
 	"github.com/gpumr/gpumr/mr/driver/metal/internal/objc"
 )
 
@@ -49,15 +50,22 @@ func (d *device) kernel(function string) (objc.Object, error) {
 
 // dispatch encodes a kernel. Buffers are bound at their starts and the job has the offsets, which need no alignment.
 func (d *device) dispatch(b *batch, function string, j job, buffers ...*buffer) error {
+	groups := groupsFor(j.size)
+	j.stride = groups * groupThreads
+	return d.encodeKernel(b, function, raw.Bytes([]job{j}), groups, buffers...)
+}
+
+// groupsFor returns the thread groups that hold some threads, or as many as a dispatch may have.
+func groupsFor(threads int) int { return min((threads+groupThreads-1)/groupThreads, maxGroups) }
+
+func (d *device) encodeKernel(b *batch, function string, argument []byte, groups int, buffers ...*buffer) error {
 	pipeline, err := d.kernel(function)
 	if err != nil {
 		return err
 	}
-	groups := min((j.size+groupThreads-1)/groupThreads, maxGroups)
-	j.stride = groups * groupThreads
 	return b.encode("computeCommandEncoder", func(encoder objc.Object) {
 		encoder.Send("setComputePipelineState:", pipeline.ID)
-		encoder.Send("setBytes:length:atIndex:", uintptr(unsafe.Pointer(&j)), unsafe.Sizeof(j), 0)
+		encoder.Send("setBytes:length:atIndex:", uintptr(unsafe.Pointer(&argument[0])), uintptr(len(argument)), 0)
 		for i, each := range buffers {
 			encoder.Send("setBuffer:offset:atIndex:", each.object.ID, 0, uintptr(1+i))
 		}

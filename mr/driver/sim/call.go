@@ -76,6 +76,10 @@ const (
 	CallExportPage
 	CallImportPage
 	CallAttach
+	CallCopyPitched
+	CallCopyPeerPitched
+	CallReadPitched
+	CallWritePitched
 	numCalls
 )
 
@@ -87,7 +91,7 @@ var callNames = [numCalls]string{
 	"PoolReserved", "Granularity", "Reserve", "Unreserve", "NewPage", "ReleasePage", "Map", "Grant", "Unmap",
 	"BeginCapture", "EndCapture", "Capturing", "Launch", "DestroyGraph", "EnablePeer", "CopyPeer", "Base",
 	"ExportMemory", "ImportMemory", "CloseMemory", "ExportEvent", "ImportEvent", "ExportPage", "ImportPage",
-	"Attach",
+	"Attach", "CopyPitched", "CopyPeerPitched", "ReadPitched", "WritePitched",
 }
 
 // String returns the method's name.

@@ -33,6 +33,8 @@ var (
 		driver.Capturer
 		driver.PeerLinker
 		driver.Sharer
+		driver.PitchedCopier
+		driver.PitchedPeerCopier
 	} = (*device)(nil)
 )
 

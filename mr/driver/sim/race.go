@@ -88,6 +88,7 @@ func (g *GPU) checkRaces(s *stream, w work) {
 	if !g.config.Races {
 		return
 	}
+	reported := false // once is enough for the many rows of a pitched copy
 	for i, o := range w.operands {
 		if o.Size == 0 {
 			continue
@@ -99,7 +100,8 @@ func (g *GPU) checkRaces(s *stream, w work) {
 		ordered := func(earlier use) bool { // incidental order is enough for a resource's housekeeping
 			return earlier.precedes(s, u.lifetime) || earlier.before(s) && g.calledFrom(housekeeping, w.site)
 		}
-		if earlier, ok := w.views[i].conflict(o.writes, ordered); ok {
+		if earlier, ok := w.views[i].conflict(o.writes, ordered); ok && !reported {
+			reported = o.row
 			g.report("race on %v:\n\t%v\n\tis not ordered after the %v", o.Range, u, earlier)
 		}
 		if s == nil {

@@ -30,6 +30,8 @@ type fullDevice interface {
 	driver.Capturer
 	driver.PeerLinker
 	driver.Sharer
+	driver.PitchedCopier
+	driver.PitchedPeerCopier
 }
 
 // A rig is a device with two streams. Its test fails on any finding that it does not take.

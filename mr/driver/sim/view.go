@@ -27,6 +27,7 @@ type operand struct {
 	writes bool
 	by     *physicalDevice // the device that accesses the range
 	copied bool            // by a copy engine, which needs no peer access
+	row    bool            // of a pitched copy
 }
 
 func (o operand) conflicts(other operand) bool {

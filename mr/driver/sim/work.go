@@ -192,13 +192,21 @@ func (d *device) Write(dst driver.Addr, src []byte) error {
 func (d *device) transfer(c Call, o operand, move func(view)) error {
 	o.by, o.copied = d.physical, true
 	return d.serve(c, o.Size, func() error {
-		w, err := d.gpu.prepare([]operand{o}, nil)
-		if err != nil {
-			return err
+		views, err := d.gpu.useOnHost(o)
+		if err == nil {
+			move(views[0])
 		}
-		d.gpu.checkBlocks(w)
-		d.gpu.checkRaces(nil, w)
-		move(w.views[0])
-		return nil
+		return err
 	})
+}
+
+// useOnHost checks a use that the host is about to make, and returns a view for each operand.
+func (g *GPU) useOnHost(operands ...operand) ([]view, error) {
+	w, err := g.prepare(operands, nil)
+	if err != nil {
+		return nil, err
+	}
+	g.checkBlocks(w)
+	g.checkRaces(nil, w)
+	return w.views, nil
 }

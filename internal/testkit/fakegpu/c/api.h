@@ -43,6 +43,7 @@
 
 // Each device attribute with its number in CUDA and in HIP, where -1 means none, and its default value.
 #define ATTRIBUTES(X) \
+    X(CU_DEVICE_ATTRIBUTE_MAX_PITCH, 11, 58, INT32_MAX) \
     X(CU_DEVICE_ATTRIBUTE_INTEGRATED, 18, 16, 0) \
     X(CU_DEVICE_ATTRIBUTE_CAN_MAP_HOST_MEMORY, 19, 3, 1) \
     X(CU_DEVICE_ATTRIBUTE_UNIFIED_ADDRESSING, 41, 85, 1) \
@@ -103,6 +104,7 @@
     X(CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE, 17) \
     X(CU_MEMORYTYPE_HOST, 1) \
     X(CU_MEMORYTYPE_DEVICE, 2) \
+    X(CU_MEMORYTYPE_UNIFIED, 4) \
     X(CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS, 1)
 
 #ifdef FAKE_REAL_HEADER
@@ -113,7 +115,8 @@
 
 typedef int CUdevice;
 typedef unsigned CUresult, CUdevice_attribute, CUmem_advise, CUpointer_attribute, CUmemPool_attribute,
-    CUmemAllocationGranularity_flags, CUmemAllocationHandleType, CUstreamCaptureMode, CUstreamCaptureStatus;
+    CUmemAllocationGranularity_flags, CUmemAllocationHandleType, CUstreamCaptureMode, CUstreamCaptureStatus,
+    CUmemorytype;
 typedef uint32_t cuuint32_t;
 typedef uint64_t cuuint64_t;
 typedef unsigned long long CUdeviceptr, CUmemGenericAllocationHandle;
@@ -131,6 +134,13 @@ typedef struct {
     struct { unsigned char compressionType, gpuDirectRDMACapable, rest[6]; } allocFlags;
 } CUmemAllocationProp;
 typedef struct { unsigned allocType, handleTypes; CUmemLocation location; uint64_t rest[9]; } CUmemPoolProps;
+#define MEMORY(side) CUmemorytype side##MemoryType; void *side##Host; CUdeviceptr side##Device; void *side##Array
+#define SIDE_2D(side) size_t side##XInBytes, side##Y; MEMORY(side); size_t side##Pitch
+#define SIDE_3D(side) \
+    size_t side##XInBytes, side##Y, side##Z, side##LOD; MEMORY(side); CUcontext side##Context; \
+    size_t side##Pitch, side##Height
+typedef struct { SIDE_2D(src); SIDE_2D(dst); size_t WidthInBytes, Height; } CUDA_MEMCPY2D;
+typedef struct { SIDE_3D(src); SIDE_3D(dst); size_t WidthInBytes, Height, Depth; } CUDA_MEMCPY3D_PEER;
 #endif
 
 ERRORS(NUMBER)
@@ -143,5 +153,7 @@ LAYOUT(CUmemAccessDesc, 12, flags, 8);
 LAYOUT(CUmemAllocationProp, 32, location, 8);
 LAYOUT(CUmemAllocationProp, 32, allocFlags.gpuDirectRDMACapable, 25);
 LAYOUT(CUmemPoolProps, 88, location, 8);
+LAYOUT(CUDA_MEMCPY2D, 128, dstDevice, 88);
+LAYOUT(CUDA_MEMCPY3D_PEER, 200, dstContext, 152);
 LAYOUT(CUipcMemHandle, 64, reserved, 0);
 LAYOUT(CUipcEventHandle, 64, reserved, 0);

@@ -24,13 +24,14 @@ typedef unsigned char byte;
 
 enum { MAX_DEVICES = 8, JUNK = 0xA5, POISON = 0xDD };
 enum { HIP_6_1 = 60100000, HIP_6_2 = 60200000, HIP_6_3 = 60300000, HIP_7_1 = 70100000 };
+enum { COPY_BY_ADDRESS = 4 }; // hipMemcpyDefault
 enum platform { LINUX, WINDOWS, WSL, INTEGRATED }; // as sim.Platform
 
 // A flaw is a fault that no known driver has, planted to show that the GPU check would find it. fakegpu.go says what
 // each does, in the same order.
 enum flaw {
     NO_FLAW, KEEPS_MEMORY, SPILLS, WRONG_REFUSAL, SHORT_COPY, SHORT_FILL, HIDES_FAILED_CAPTURE, LATE_EVENTS, MISALIGNS,
-    HASTY_POOL, CANNOT_HOLD,
+    HASTY_POOL, CANNOT_HOLD, COPIES_PADDING,
 };
 
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
@@ -113,6 +114,7 @@ extern struct device {
 
 bool is_device(int ordinal);
 int *attribute(int number); // by this flavour's number; NULL if there is none
+int *feature(CUdevice_attribute);
 CUresult need_feature(CUdevice_attribute);
 CUresult check_location(CUmemLocation);
 CUresult charge(int device, size_t size);
@@ -228,6 +230,7 @@ void flush_shared(void);
 CUresult submit(struct queue *, struct op);
 CUresult submit_uncaptured(struct queue *, struct op);
 CUresult check_op(const struct op *);
+CUresult check_peer_copy(addr dst, CUcontext to, addr src, CUcontext from, CUstream, struct queue **);
 bool run_work(struct op *); // false while a kernel spins
 
 // event.c, capture.c

@@ -13,7 +13,7 @@ int *attribute(int number) {
     return NULL;
 }
 
-static int *feature(CUdevice_attribute name) {
+int *feature(CUdevice_attribute name) {
     int i = 0;
     while (attributes[i].name != name) i++;
     return &attributes[i].value;

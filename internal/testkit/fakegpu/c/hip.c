@@ -9,8 +9,6 @@ CUresult cuMemcpy(addr, addr, size_t);
 CUresult cuMemcpyPeer(addr, CUcontext, addr, CUcontext, size_t);
 CUresult cuPointerGetAttributes(unsigned, CUpointer_attribute *, void **, addr);
 
-enum { COPY_BY_ADDRESS = 4 };
-
 CUresult hipGetDevice(int *device) {
     CALL_OUT(THREAD_STATE, device);
     *device = current_device();

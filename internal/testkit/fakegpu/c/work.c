@@ -165,6 +165,14 @@ static CUresult check_owner(addr address, CUcontext context) {
     return CUDA_SUCCESS;
 }
 
+CUresult check_peer_copy(addr dst, CUcontext to, addr src, CUcontext from, CUstream stream, struct queue **queue) {
+    TRY(check_owner(dst, to));
+    TRY(check_owner(src, from));
+    TRY(queue_of(stream, queue));
+    struct capture *capture = (*queue)->capture;
+    return capture ? spoil(capture, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED, "it cannot be captured") : CUDA_SUCCESS;
+}
+
 CUresult cuMemcpy(CUdeviceptr dst, CUdeviceptr src, size_t size) {
     CALL(NO_CAPTURE);
     return submit_synchronous(copy(dst, src, size, false));
@@ -185,11 +193,8 @@ CUresult cuMemcpyPeer(CUdeviceptr dst, CUcontext to, CUdeviceptr src, CUcontext 
 CUresult cuMemcpyPeerAsync(CUdeviceptr dst, CUcontext to, CUdeviceptr src, CUcontext from, size_t size,
                            CUstream stream) {
     CALL(CONTEXT);
-    TRY(check_owner(dst, to));
-    TRY(check_owner(src, from));
     struct queue *queue;
-    TRY(queue_of(stream, &queue));
-    if (queue->capture) return spoil(queue->capture, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED, "it cannot be captured");
+    TRY(check_peer_copy(dst, to, src, from, stream, &queue));
     return submit(queue, copy(dst, src, size, true));
 }
 

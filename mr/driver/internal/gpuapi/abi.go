@@ -6,7 +6,7 @@ import (
 	"github.com/gpumr/gpumr/mr/driver"
 )
 
-// The numbers and structs here are the same in CUDA and HIP 6, but for pointerFacts.
+// The numbers and structs here are the same in CUDA and HIP 6, but for pointerFacts and those of pitched copies.
 
 const (
 	streamNonBlocking = 1
@@ -41,6 +41,8 @@ const (
 	pointerMemoryType = 2
 	pointerIsManaged  = 8
 	memoryTypeHost    = 1
+	memoryTypeDevice  = 2
+	memoryTypeUnified = 4 // CUDA's
 
 	lazyPeerAccess = 1
 	copyByAddress  = 4 // HIP's hipMemcpyDefault
@@ -88,6 +90,37 @@ type pointerFacts struct {
 	_          [2]uint64
 	isManaged  int32
 	_          uint32
+}
+
+// copy2D is CUDA's CUDA_MEMCPY2D. HIP's call takes plain arguments.
+type copy2D struct {
+	_             structs.HostLayout
+	src, dst      side2D
+	width, height uintptr
+}
+
+type side2D struct {
+	_            structs.HostLayout
+	_            [2]uintptr // x and y
+	memoryType   int32
+	host, device uintptr
+	_            uintptr // an array
+	pitch        uintptr
+}
+
+// copy3DPeer is CUDA's CUDA_MEMCPY3D_PEER. Its calls for peers have no form with two dimensions.
+type copy3DPeer struct {
+	_                    structs.HostLayout
+	src, dst             side3D
+	width, height, depth uintptr
+}
+
+type side3D struct {
+	_                      structs.HostLayout
+	_                      [4]uintptr // x, y, z and the level of detail
+	memoryType             int32
+	_, device, _           uintptr // between a host pointer and an array
+	context, pitch, height uintptr
 }
 
 func onDevice(ordinal int) location { return location{kind: locationDevice, id: int32(ordinal)} }

@@ -17,6 +17,7 @@ type context struct {
 	lacks                              traits // the features that the device or the library is without
 	managed, descriptors, sharedEvents bool
 	rdma                               bool // pages are made so that a network card can register them
+	maxPitch                           int  // of a pitched copy
 
 	references int  // guarded by Driver.mu
 	primary    bool // it is retained here, and not merely adopted; guarded by Driver.mu
@@ -58,17 +59,17 @@ func (c *context) identify(t *thread) error {
 }
 
 func (c *context) findFeatures(t *thread, on system) (err error) {
-	has := func(attribute uintptr) bool {
+	number := func(attribute uintptr) (value uintptr) {
 		if attribute == 0 || err != nil {
-			return true
+			return 1
 		}
-		var value uintptr
 		// A driver calls an attribute invalid if it is older than the feature.
 		if value, err = t.get(deviceAttribute, attribute, uintptr(c.ordinal)); codeOf(err) == codeInvalidValue {
 			err = nil
 		}
-		return value != 0
+		return value
 	}
+	has := func(attribute uintptr) bool { return number(attribute) != 0 }
 	support := func(feature traits, attribute uintptr) driver.Support {
 		switch {
 		case !has(attribute) || c.lacks&feature != 0:
@@ -81,6 +82,7 @@ func (c *context) findFeatures(t *thread, on system) (err error) {
 	}
 	numbers := c.lib.attributes
 	c.managed, c.descriptors, c.sharedEvents = has(numbers.managed), has(numbers.descriptors), has(numbers.sharedEvents)
+	c.maxPitch = int(uint32(number(numbers.maxPitch)))
 	if !has(numbers.concurrentManaged) {
 		c.lacks |= advising
 		c.info.ExclusiveManaged = true

@@ -25,6 +25,8 @@ var _ interface {
 	driver.Capturer
 	driver.PeerLinker
 	driver.Sharer
+	driver.PitchedCopier
+	driver.PitchedPeerCopier
 } = (*Device)(nil)
 
 // A reference is a [Device], or a wrapper of one.

@@ -101,6 +101,8 @@ var parameters = map[*function]string{
 	pointerAttributes: "unsigned, CUpointer_attribute*, void**, CUdeviceptr",
 	copyAsync:         "CUdeviceptr, CUdeviceptr, size_t, CUstream",
 	copyPeerAsync:     "CUdeviceptr, CUcontext, CUdeviceptr, CUcontext, size_t, CUstream",
+	copy2DAsync:       "const CUDA_MEMCPY2D*, CUstream",
+	copy3DPeerAsync:   "const CUDA_MEMCPY3D_PEER*, CUstream",
 	fillBytes:         "CUdeviceptr, unsigned char, size_t, CUstream",
 	fillWords:         "CUdeviceptr, unsigned, size_t, CUstream",
 	peerCanAccess:     "int*, int, int",
@@ -148,6 +150,8 @@ var parameters = map[*function]string{
 	pageImport:        "CUmemGenericAllocationHandle*, void*, CUmemAllocationHandleType",
 }
 
+const dst2D, dst3D = unsafe.Offsetof(copy2D{}.dst), unsafe.Offsetof(copy3DPeer{}.dst)
+
 // numbers maps an expression in C to our value for it.
 var numbers = map[string]uintptr{
 	"CU_STREAM_NON_BLOCKING":                   streamNonBlocking,
@@ -186,6 +190,8 @@ var numbers = map[string]uintptr{
 	"CU_POINTER_ATTRIBUTE_MEMORY_TYPE":         pointerMemoryType,
 	"CU_POINTER_ATTRIBUTE_IS_MANAGED":          pointerIsManaged,
 	"CU_MEMORYTYPE_HOST":                       memoryTypeHost,
+	"CU_MEMORYTYPE_DEVICE":                     memoryTypeDevice,
+	"CU_MEMORYTYPE_UNIFIED":                    memoryTypeUnified,
 	"CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS":       lazyPeerAccess,
 
 	"CU_DEVICE_ATTRIBUTE_MANAGED_MEMORY":                              CUDA.attributes.managed,
@@ -194,6 +200,7 @@ var numbers = map[string]uintptr{
 	"CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED":                      CUDA.attributes.pools,
 	"CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED": CUDA.attributes.descriptors,
 	"CU_DEVICE_ATTRIBUTE_IPC_EVENT_SUPPORTED":                         CUDA.attributes.sharedEvents,
+	"CU_DEVICE_ATTRIBUTE_MAX_PITCH":                                   CUDA.attributes.maxPitch,
 	"CU_DEVICE_ATTRIBUTE_INTEGRATED":                                  CUDA.attributes.integrated,
 	"CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED":     CUDA.attributes.rdma,
 
@@ -224,6 +231,39 @@ var numbers = map[string]uintptr{
 	"offsetof(CUmemPoolProps, allocType)":   unsafe.Offsetof(poolProps{}.kind),
 	"offsetof(CUmemPoolProps, handleTypes)": unsafe.Offsetof(poolProps{}.handleTypes),
 	"offsetof(CUmemPoolProps, location)":    unsafe.Offsetof(poolProps{}.location),
+
+	"sizeof(CUDA_MEMCPY2D)":                  unsafe.Sizeof(copy2D{}),
+	"offsetof(CUDA_MEMCPY2D, srcMemoryType)": unsafe.Offsetof(side2D{}.memoryType),
+	"offsetof(CUDA_MEMCPY2D, srcHost)":       unsafe.Offsetof(side2D{}.host),
+	"offsetof(CUDA_MEMCPY2D, srcDevice)":     unsafe.Offsetof(side2D{}.device),
+	"offsetof(CUDA_MEMCPY2D, srcPitch)":      unsafe.Offsetof(side2D{}.pitch),
+	"offsetof(CUDA_MEMCPY2D, srcXInBytes)":   unsafe.Offsetof(copy2D{}.src),
+	"offsetof(CUDA_MEMCPY2D, dstXInBytes)":   unsafe.Offsetof(copy2D{}.dst),
+	"offsetof(CUDA_MEMCPY2D, WidthInBytes)":  unsafe.Offsetof(copy2D{}.width),
+	"offsetof(CUDA_MEMCPY2D, Height)":        unsafe.Offsetof(copy2D{}.height),
+
+	"offsetof(CUDA_MEMCPY2D, dstMemoryType)": dst2D + unsafe.Offsetof(side2D{}.memoryType),
+	"offsetof(CUDA_MEMCPY2D, dstHost)":       dst2D + unsafe.Offsetof(side2D{}.host),
+	"offsetof(CUDA_MEMCPY2D, dstDevice)":     dst2D + unsafe.Offsetof(side2D{}.device),
+	"offsetof(CUDA_MEMCPY2D, dstPitch)":      dst2D + unsafe.Offsetof(side2D{}.pitch),
+
+	"sizeof(CUDA_MEMCPY3D_PEER)":                  unsafe.Sizeof(copy3DPeer{}),
+	"offsetof(CUDA_MEMCPY3D_PEER, srcMemoryType)": unsafe.Offsetof(side3D{}.memoryType),
+	"offsetof(CUDA_MEMCPY3D_PEER, srcDevice)":     unsafe.Offsetof(side3D{}.device),
+	"offsetof(CUDA_MEMCPY3D_PEER, srcContext)":    unsafe.Offsetof(side3D{}.context),
+	"offsetof(CUDA_MEMCPY3D_PEER, srcPitch)":      unsafe.Offsetof(side3D{}.pitch),
+	"offsetof(CUDA_MEMCPY3D_PEER, srcHeight)":     unsafe.Offsetof(side3D{}.height),
+	"offsetof(CUDA_MEMCPY3D_PEER, srcXInBytes)":   unsafe.Offsetof(copy3DPeer{}.src),
+	"offsetof(CUDA_MEMCPY3D_PEER, dstXInBytes)":   unsafe.Offsetof(copy3DPeer{}.dst),
+	"offsetof(CUDA_MEMCPY3D_PEER, WidthInBytes)":  unsafe.Offsetof(copy3DPeer{}.width),
+	"offsetof(CUDA_MEMCPY3D_PEER, Height)":        unsafe.Offsetof(copy3DPeer{}.height),
+	"offsetof(CUDA_MEMCPY3D_PEER, Depth)":         unsafe.Offsetof(copy3DPeer{}.depth),
+
+	"offsetof(CUDA_MEMCPY3D_PEER, dstMemoryType)": dst3D + unsafe.Offsetof(side3D{}.memoryType),
+	"offsetof(CUDA_MEMCPY3D_PEER, dstDevice)":     dst3D + unsafe.Offsetof(side3D{}.device),
+	"offsetof(CUDA_MEMCPY3D_PEER, dstContext)":    dst3D + unsafe.Offsetof(side3D{}.context),
+	"offsetof(CUDA_MEMCPY3D_PEER, dstPitch)":      dst3D + unsafe.Offsetof(side3D{}.pitch),
+	"offsetof(CUDA_MEMCPY3D_PEER, dstHeight)":     dst3D + unsafe.Offsetof(side3D{}.height),
 }
 
 var errorNames = map[code]string{

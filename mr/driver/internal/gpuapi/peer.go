@@ -28,32 +28,38 @@ func (d *Device) EnablePeer(peer driver.Device) error {
 func (d *Device) CopyPeer(
 	dst driver.Addr, dstDevice driver.Device, src driver.Addr, srcDevice driver.Device, size int, s driver.Stream,
 ) error {
-	// Neither vendor captures its call for peers: CUDA spoils the capture, and HIP runs the copy at once. HIP's plain
-	// copy is otherwise the same, so it always serves. CUDA's serves in a capture.
+	to, from, err := d.peerContexts(dstDevice, srcDevice, s)
+	if err != nil {
+		return err
+	}
+	if to == nil {
+		return d.Copy(dst, src, size, s)
+	}
+	if err := d.checkSize(copyPeerAsync, size, 0); err != nil || size == 0 {
+		return err
+	}
+	return d.call(copyPeerAsync, uintptr(dst), to.name(), uintptr(src), from.name(), uintptr(size), uintptr(s))
+}
+
+// peerContexts returns the contexts that CUDA's calls for peers take, or nil if the plain call must serve on s.
+//
+// Neither vendor captures its call for peers: CUDA spoils the capture, and HIP runs the copy at once. HIP's plain copy
+// is otherwise the same, so it always serves. CUDA's serves in a capture.
+func (d *Device) peerContexts(dstDevice, srcDevice driver.Device, s driver.Stream) (to, from *context, err error) {
 	copier := copyPeerAsync
 	if d.lib.copyKind {
 		copier = copyKindAsync
 	}
-	to, err := d.sibling(copier, dstDevice)
-	if err != nil {
-		return err
+	if to, err = d.sibling(copier, dstDevice); err != nil {
+		return nil, nil, err
 	}
-	from, err := d.sibling(copier, srcDevice)
-	if err != nil {
-		return err
+	if from, err = d.sibling(copier, srcDevice); err != nil || d.lib.copyKind {
+		return nil, nil, err
 	}
-	if copier == copyKindAsync {
-		return d.Copy(dst, src, size, s)
+	if capturing, err := d.Capturing(s); err != nil || capturing {
+		return nil, nil, err
 	}
-	if err := d.checkSize(copier, size, 0); err != nil || size == 0 {
-		return err
-	}
-	if capturing, err := d.Capturing(s); err != nil {
-		return err
-	} else if capturing {
-		return d.Copy(dst, src, size, s)
-	}
-	return d.call(copier, uintptr(dst), to.name(), uintptr(src), from.name(), uintptr(size), uintptr(s))
+	return to, from, nil
 }
 
 // sibling returns the context of an open device of the same library.

@@ -26,6 +26,8 @@ type full interface {
 	driver.Capturer
 	driver.PeerLinker
 	driver.Sharer
+	driver.PitchedCopier
+	driver.PitchedPeerCopier
 }
 
 // A rig is a back end over a private fake, with device 0 open. The test fails on any violation or leak.

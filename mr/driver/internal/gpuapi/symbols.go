@@ -78,6 +78,10 @@ var (
 	peerCanAccess = declare("cuDeviceCanAccessPeer", "hipDeviceCanAccessPeer", 3, 0)
 	peerEnable    = declare("cuCtxEnablePeerAccess", "hipDeviceEnablePeerAccess", 2, relax)
 
+	copy2DAsync     = declare("cuMemcpy2DAsync_v2", "", 2, 0)
+	copy2DKindAsync = declare("", "hipMemcpy2DAsync", 8, 0)
+	copy3DPeerAsync = declare("cuMemcpy3DPeerAsync", "", 2, 0)
+
 	streamCreate      = declare("cuStreamCreateWithPriority", "hipStreamCreateWithPriority", 3, relax)
 	streamDestroy     = declare("cuStreamDestroy_v2", "hipStreamDestroy", 1, relax|always)
 	streamQuery       = declare("", "hipStreamQuery", 1, relax)

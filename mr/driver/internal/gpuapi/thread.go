@@ -9,7 +9,7 @@ import (
 	"github.com/gpumr/gpumr/mr/driver"
 )
 
-const maxArguments = 6
+const maxArguments = 8
 
 // A thread makes the calls of one operation. The current context and the capture mode belong to the OS thread, so the
 // goroutine is locked to it meanwhile, and both are put back at the end.
@@ -39,6 +39,8 @@ type scratch struct {
 	pool     poolProps
 	access   accessDesc
 	facts    pointerFacts
+	copy     copy2D
+	copyPeer copy3DPeer
 	queries  [2]int32
 	pointers [2]uintptr
 }

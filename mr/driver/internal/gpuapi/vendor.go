@@ -45,6 +45,8 @@ type Vendor struct {
 type attributes struct {
 	managed, concurrentManaged, paging, pools, descriptors, sharedEvents, integrated uintptr
 	rdma                                                                             uintptr // 0 means that pages have no such flag
+
+	maxPitch uintptr // a number, and no feature
 }
 
 // CUDA is NVIDIA's driver API.
@@ -58,7 +60,7 @@ var CUDA = &Vendor{
 	floor:     version{11, 8},
 	attributes: attributes{
 		managed: 83, concurrentManaged: 89, paging: 102, pools: 115, descriptors: 103, sharedEvents: 125,
-		integrated: 18, rdma: 110,
+		integrated: 18, rdma: 110, maxPitch: 11,
 	},
 	contexts:       true,
 	freeOmitsCache: true,
@@ -66,17 +68,19 @@ var CUDA = &Vendor{
 
 // HIP is AMD's runtime.
 var HIP = &Vendor{
-	name:                 "hip",
-	variable:             "GPUMR_HIP_LIBRARY",
-	libraries:            hipLibraries,
-	symbol:               func(f *function) string { return f.hip },
-	failures:             hipFailures,
-	versionOf:            func(n int) version { return version{n / 1e7, n % 1e7 / 1e5} },
-	floor:                version{6, 0},
-	legacyStream:         version{6, 3}, // the header of 6.2 names it, but its runtime takes it for a pointer
-	pagingFloor:          version{6, 3},
-	fdByValue:            version{7, 1},
-	attributes:           attributes{managed: 24, concurrentManaged: 9, paging: 89, pools: 88, integrated: 16},
+	name:         "hip",
+	variable:     "GPUMR_HIP_LIBRARY",
+	libraries:    hipLibraries,
+	symbol:       func(f *function) string { return f.hip },
+	failures:     hipFailures,
+	versionOf:    func(n int) version { return version{n / 1e7, n % 1e7 / 1e5} },
+	floor:        version{6, 0},
+	legacyStream: version{6, 3}, // the header of 6.2 names it, but its runtime takes it for a pointer
+	pagingFloor:  version{6, 3},
+	fdByValue:    version{7, 1},
+	attributes: attributes{
+		managed: 24, concurrentManaged: 9, paging: 89, pools: 88, integrated: 16, maxPitch: 58,
+	},
 	copyKind:             true,
 	eventsPointToStreams: true,
 	endsCaptureOnce:      true,

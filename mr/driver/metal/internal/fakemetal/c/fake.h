@@ -29,7 +29,7 @@ typedef struct command {
 	enum { COPY, FILL, DISPATCH, SIGNAL, WAIT, HOLD } kind;
 	object *objects[MAX_ARGUMENTS]; // retained as long as the command buffer lives
 	word offsets[MAX_ARGUMENTS], size, value;
-	word bytes[8]; // what setBytes copied
+	word bytes[16]; // what setBytes copied
 	void *kernel;
 	struct command *next;
 } command;
