@@ -31,7 +31,7 @@ func (r region) onlyOnHost() bool {
 // An access has the zero region for a side that is a Go slice, or absent.
 type access struct{ dst, src region }
 
-func (x access) check() error { return cmp.Or(x.dst.owner.check(), x.src.owner.check()) }
+func (x access) check() error { return cmp.Or(x.dst.check(), x.src.check()) }
 
 // eachOwner visits the distinct allocations in the order in which they are locked.
 func (x access) eachOwner(visit func(*allocation)) {
@@ -99,6 +99,11 @@ func (x access) onHost(
 	if err := cmp.Or(x.check(), x.src.checkReadable(nil)); err != nil {
 		return err
 	}
+	residencies := x.residencies(s)
+	if err := enterAll(residencies[:]); err != nil {
+		return err
+	}
+	defer leaveAll(residencies[:])
 	if dev := cmp.Or(r.dev, s.Device()); r.onlyOnHost() {
 		direct()
 	} else if err := dev.use(func() error { return throughDriver(dev.driver) }); err != nil {
@@ -135,6 +140,11 @@ func (x access) onStream(lead region, s *Stream, work func(driver.Device, driver
 	}
 	x.lock()
 	defer x.unlock()
+	residencies := x.residencies(s)
+	if err := enterAll(residencies[:]); err != nil {
+		return cmp.Or(x.check(), err)
+	}
+	defer leaveAll(residencies[:])
 	if err := cmp.Or(x.check(), x.src.checkReadable(s), x.dst.followLastWrite(s), x.src.followLastWrite(s)); err != nil {
 		return err
 	}
@@ -146,7 +156,8 @@ func (x access) onStream(lead region, s *Stream, work func(driver.Device, driver
 		x.dst.noteWritten(s)
 	}
 	// The uses are added even after an error: part of the work may be queued.
-	return errors.Join(err, x.dst.owner.addUse(s, false), x.src.owner.addUse(s, false))
+	return errors.Join(err, x.dst.addUse(s, false), x.src.addUse(s, false),
+		x.dst.noteResidentUse(residencies[0], s), x.src.noteResidentUse(residencies[1], s))
 }
 
 // followLastWrite makes s wait for the last write that the user did not queue. A captured use waits at its launch.

@@ -21,7 +21,7 @@ type allocation struct {
 	dev    *Device
 	home   *Stream // the stream that it was made on
 	addr   driver.Addr
-	size   int
+	size   int // that it was made with; see layout
 
 	// access is read-locked to touch the block or to queue work on it, and locked to free it or to launch a graph that
 	// may overwrite it. So an operation either comes wholly before the free and is among the uses, or fails.
@@ -34,6 +34,7 @@ type allocation struct {
 // A blockSource is a buffer's resource without its pointer type.
 type blockSource interface {
 	deallocate(a *allocation, s *Stream) error
+	resize(ctx context.Context, addr driver.Addr, l Layout, size int, s *Stream) error
 	usesOf(a *allocation) (Fence, error)
 	properties() Properties
 	kind() Kind
@@ -47,6 +48,7 @@ type usage struct {
 	shared    *sharedBlock // nil unless a graph or an adaptor writes the block behind the user's back
 
 	returned     atomic.Bool                  // the resource has accepted its free, and no graph holds the block
+	resizable    atomic.Pointer[resizable]    // nil unless its size may change
 	foreignWrite atomic.Pointer[foreignWrite] // nil unless the last copy or fill into the block was on another device
 
 	mu       sync.Mutex // guards the fields below, and those of shared
@@ -98,10 +100,10 @@ func (a *allocation) check() error {
 	return nil
 }
 
-// addUse records that work on s uses the block. The work of a copy or a fill has been queued by now. That of a declared
-// use may be queued at any time before the free.
-func (a *allocation) addUse(s *Stream, declared bool) error {
-	capture := s.capture()
+// addUse records that work on s uses the region's block. The work of a copy or a fill has been queued by now. That of a
+// declared use may be queued at any time before the free.
+func (r region) addUse(s *Stream, declared bool) error {
+	a, capture := r.owner, s.capture()
 	if a == nil || s == nil || s == a.home && capture == nil && !s.volatile {
 		return nil
 	}
@@ -111,6 +113,9 @@ func (a *allocation) addUse(s *Stream, declared bool) error {
 	if capture != nil && capture == u.born {
 		u.branches[s] = capture.branchUse(s, declared || u.branches[s].declared)
 		return nil
+	}
+	if z := u.resizable.Load(); z != nil && capture != nil {
+		z.graphExtent = max(z.graphExtent, r.extent())
 	}
 	return u.uses.Add(s)
 }
@@ -203,6 +208,11 @@ func (a *allocation) prepareMove(ctx context.Context, s *Stream) error {
 		}
 		return nil
 	}
+	return a.orderAfterWork(ctx, s)
+}
+
+// orderAfterWork makes s wait for the work on the block. Where the resource's free would wait for that, the caller does.
+func (a *allocation) orderAfterWork(ctx context.Context, s *Stream) error {
 	queued, err := a.queuedWork()
 	switch freeWaits := a.source.properties().FreeWaits; {
 	case err != nil:

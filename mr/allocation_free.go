@@ -25,7 +25,9 @@ func (a *allocation) free(s, also *Stream) (err error) {
 		return nil
 	}
 	if a.touched.Load() {
-		a.awaitOperations()
+		if a.awaitOperations(); a.leaveFreeToResizing(s, also) {
+			return nil
+		}
 	}
 	if s == a.home && also == nil && a.usage.Load() == nil && !s.Capturing() {
 		err = a.deallocate(s)

@@ -17,7 +17,11 @@ type Buffer[T any, P Pointer] struct {
 }
 
 func (b *Buffer[T, P]) deallocate(a *allocation, s *Stream) error {
-	return b.resource.Deallocate(P(a.addr), Layout{Size: a.size}, s)
+	return b.resource.Deallocate(P(a.addr), a.layout(), s)
+}
+
+func (b *Buffer[T, P]) resize(ctx context.Context, addr driver.Addr, l Layout, size int, s *Stream) error {
+	return ResizeContext(ctx, b.resource, P(addr), l, size, s)
 }
 
 func (b *Buffer[T, P]) usesOf(a *allocation) (Fence, error) { return UsesOf(b.resource, P(a.addr)) }
@@ -48,6 +52,12 @@ func MakeContext[T any, P Pointer](ctx context.Context, r MemoryResource[P], n i
 	if err != nil {
 		return nil, err
 	}
+	return makeBuffer[T](ctx, r, n, l, s)
+}
+
+func makeBuffer[T any, P Pointer](
+	ctx context.Context, r MemoryResource[P], n int, l Layout, s *Stream,
+) (*Buffer[T, P], error) {
 	properties := PropertiesOf(r)
 	ticket := ticketFor(r, properties)
 	p, err := AllocateContext(ctx, r, l, s)
@@ -57,11 +67,14 @@ func MakeContext[T any, P Pointer](ctx context.Context, r MemoryResource[P], n i
 	b := new(Buffer[T, P])
 	a := &b.first
 	a.source, a.dev, a.home, a.addr, a.size = b, DeviceOf(r), s, driver.Addr(p), l.Size
+	if l.Room > 0 {
+		a.ensureResizable().room = l.Room
+	}
 	b.view.ptr, b.view.len, b.view.dev, b.view.owner, b.capacity, b.resource = p, n, a.dev, a, n, r
 	if !properties.Owned() && !properties.Fills && !s.Capturing() && leakReporter.Load() == nil {
 		return b, nil
 	}
-	if filled := properties.Fills && s != nil; filled && l.Size > 0 || s.Capturing() {
+	if filled := properties.Fills && (s != nil || l.Room > 0); filled && !l.Empty() || s.Capturing() {
 		err = a.begin(filled)
 	}
 	owner, ended := ticket.ownerOf(p)
@@ -114,7 +127,8 @@ func (b *Buffer[T, P]) At(ctx context.Context, i int, s *Stream) (T, error) {
 	return b.asView().At(ctx, i, s)
 }
 
-// Cap returns the number of elements that the buffer can hold without moving.
+// Cap returns the number of elements that the buffer can hold without moving. For one from [MakeGrowable] that is the
+// most that it may have, whatever is backed.
 func (b *Buffer[T, P]) Cap() int {
 	if b == nil {
 		return 0
@@ -151,56 +165,9 @@ func (b *Buffer[T, P]) FreeOn(s *Stream) error {
 	return b.view.owner.freeOn(s)
 }
 
-// Resize sets the length. Past the capacity it moves the elements, on s, to a block of exactly that size.
-// New elements are not cleared. The move follows all the work that the buffer knows of, and where the resource's free
-// waits for that, so does Resize, until ctx ends. A buffer cannot move while an open graph or an export uses it.
-func (b *Buffer[T, P]) Resize(ctx context.Context, n int, s *Stream) error {
-	if err := b.Reserve(ctx, n, s); err != nil {
-		return err
-	}
-	b.view.len = n
-	return nil
-}
-
-// Reserve makes room for n elements, moving the buffer on s if need be.
-func (b *Buffer[T, P]) Reserve(ctx context.Context, n int, s *Stream) error {
-	if n >= 0 && n <= b.Cap() {
-		return b.check()
-	}
-	return b.move(ctx, n, s)
-}
-
-// ShrinkToFit moves the buffer, on s, to a block that holds just its length.
-func (b *Buffer[T, P]) ShrinkToFit(ctx context.Context, s *Stream) error {
-	if b.Len() == b.Cap() {
-		return b.check()
-	}
-	return b.move(ctx, b.Len(), s)
-}
-
 // Clone returns a new buffer from the same resource, filled on s with a copy.
 func (b *Buffer[T, P]) Clone(ctx context.Context, s *Stream) (*Buffer[T, P], error) {
 	return b.copyWithCapacity(ctx, b.Len(), s)
-}
-
-func (b *Buffer[T, P]) move(ctx context.Context, capacity int, s *Stream) error {
-	if err := b.check(); err != nil {
-		return err
-	}
-	if old := b.view.owner; old != nil {
-		if err := old.prepareMove(ctx, s); err != nil {
-			return err
-		}
-	}
-	moved, err := b.copyWithCapacity(ctx, capacity, s)
-	if err != nil {
-		return err
-	}
-	if err := b.FreeOn(s); err != nil {
-		return errors.Join(err, moved.undo())
-	}
-	b.view, b.capacity = moved.view, moved.capacity
-	return nil
 }
 
 // undo frees a buffer that the caller will never see.

@@ -92,7 +92,7 @@ func ticketFor[P Pointer](upstream MemoryResource[P], properties Properties) Tic
 // If it fails, the block has ended already, or cannot be told from one that has and goes at the next ending. The caller
 // forgets it, without a free, and returns the error.
 func (t Ticket[P]) Claim(layer MemoryResource[P], p P, l Layout, s *Stream) error {
-	if t.upstream == nil || l.Size == 0 {
+	if t.upstream == nil || l.Empty() {
 		return nil
 	}
 	var ending atomic.Bool
@@ -101,8 +101,13 @@ func (t Ticket[P]) Claim(layer MemoryResource[P], p P, l Layout, s *Stream) erro
 			return nil
 		}
 		defer ending.Store(false)
-		if _, live := Lookup(layer, p); !live && CanLookup(layer) { // a layer in between has put its free off
+		block, live := Lookup(layer, p)
+		if !live && CanLookup(layer) { // a layer in between has put its free off
 			return nil
+		}
+		l := l
+		if _, resizes := layer.(Resizer[P]); resizes && live && block.Ptr == p {
+			l.Size = block.Layout.Size
 		}
 		on, err := (&Uses{addr: driver.Addr(p)}).EndStream(DeviceOf(layer), p.Kind(), s, owners)
 		if err != nil {
@@ -233,7 +238,7 @@ func (t *BlockTable[P, Note]) End(p P, s *Stream) (handled bool, err error) {
 	}
 	c := slot.claimant
 	if _, isBuffer := c.(*allocation); !isBuffer { // nobody is still about to claim a buffer's block
-		t.ended.add(driver.Addr(slot.Ptr), slot.Layout.Size, slot.ticket)
+		t.ended.add(driver.Addr(slot.Ptr), slot.Layout.extent(), slot.ticket)
 	}
 	t.mu.Unlock()
 	if c == nil {
@@ -265,11 +270,11 @@ func (t *BlockTable[P, Note]) EndUnclaimed(end func(Block[P], Note, Uses) bool) 
 	var kept []tableSlot[P, Note]
 	for i := range t.slots {
 		switch slot := &t.slots[i]; {
-		case slot.Layout.Size == 0:
+		case slot.Layout.Empty():
 		case slot.claimant != nil || !end(slot.Block, slot.note, slot.copyOfUses()):
 			kept = append(kept, *slot)
 		default:
-			t.ended.add(driver.Addr(slot.Ptr), slot.Layout.Size, slot.ticket)
+			t.ended.add(driver.Addr(slot.Ptr), slot.Layout.extent(), slot.ticket)
 			t.blocks.Remove(1)
 			t.live.Remove(slot.Layout.Size)
 		}

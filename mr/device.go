@@ -19,6 +19,7 @@ type Device struct {
 	driver  driver.Device
 	info    driver.Info
 	witness witness.Device // the driver, if it is a simulator
+	group   *deviceGroup
 
 	mu       sync.Mutex // guards the fields below; no other lock is taken under it
 	open     bool
@@ -32,10 +33,12 @@ type Device struct {
 
 func newDevice(backend driver.Driver, opened driver.Device) *Device {
 	w, _ := opened.(witness.Device)
-	return &Device{
+	d := &Device{
 		backend: backend, driver: opened, witness: w, info: opened.Info(),
 		open: true, users: 1, streams: map[*Stream]struct{}{},
 	}
+	d.joinGroup()
+	return d
 }
 
 var (

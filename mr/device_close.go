@@ -81,6 +81,7 @@ func (d *Device) tearDown() error {
 	for _, line := range draining {
 		err = errors.Join(err, line.settle())
 	}
+	d.leaveGroup()
 	d.discard(func() error { return d.fillSource.free(d) })
 	return errors.Join(err, d.undos.Run(), d.driver.Close())
 }

@@ -28,6 +28,8 @@ var (
 	ErrUnsupported = driver.ErrUnsupported
 	// ErrOverwritten is a read of a buffer whose contents a graph has overwritten with its scratch.
 	ErrOverwritten = errors.New("the buffer has been overwritten")
+	// ErrAsleep is an allocation from a pool that is asleep, or a copy, fill or graph launch that uses its memory.
+	ErrAsleep = errors.New("the pool is asleep")
 	// ErrLiveBlocks is a Close that found blocks still live. They stay valid, and can be freed.
 	ErrLiveBlocks = errors.New("closed with live blocks")
 )

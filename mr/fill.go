@@ -13,7 +13,7 @@ import (
 func (v View[T, P]) Fill(value T, s *Stream) error {
 	r, pattern := v.region().through(s.Device()), raw.Bytes([]T{value})
 	x := access{dst: r}
-	if err := r.owner.check(); err != nil || r.size == 0 {
+	if err := r.check(); err != nil || r.size == 0 {
 		return err
 	}
 	if r.onlyOnHost() {

@@ -42,7 +42,7 @@ type funcBlock[P Pointer] struct {
 }
 
 func (r *funcResource[P]) Allocate(l Layout, s *Stream) (P, error) {
-	if err := l.Check(); err != nil || l.Size == 0 {
+	if err := l.CheckFixed(); err != nil || l.Size == 0 {
 		return 0, err
 	}
 	dev, guaranteed := r.funcs.Device, Layout{Align: r.funcs.Align}

@@ -21,6 +21,8 @@ type Graph struct {
 	groups  []*GraphGroup
 	effects map[*allocation]*graphEffect // on the buffers that share memory with a graph's scratch
 
+	residencies []*Residency // of the memory that it is known to use
+
 	// These last only while it is recorded.
 	members  map[*Stream]captureClock
 	links    []captureLink
@@ -44,7 +46,7 @@ func (g *Graph) fence() Fence { return Fence{join: &g.work} }
 
 // Launch queues the graph's work on s, a stream of its device. If the graph shares a private pool with others, s first
 // waits for their launches. If it would read a buffer that one of them has overwritten, Launch fails with
-// [ErrOverwritten] and queues nothing.
+// [ErrOverwritten] and queues nothing. If it uses a pool that is asleep, the error is [ErrAsleep].
 func (g *Graph) Launch(s *Stream) error {
 	if s == nil {
 		return errNilStream
@@ -52,6 +54,14 @@ func (g *Graph) Launch(s *Stream) error {
 	if err := errors.Join(g.dev.Accepts(DeviceMemory, s), s.Ready()); err != nil {
 		return err
 	}
+	g.mu.Lock()
+	residencies := g.residencies
+	g.mu.Unlock()
+	if err := enterAll(residencies); err != nil {
+		return err
+	}
+	defer leaveAll(residencies)
+
 	shared := g.lockShared()
 	defer shared.unlock()
 	if err := shared.prepare(s); err != nil {
@@ -89,7 +99,7 @@ func (g *Graph) Close() error {
 	}
 	g.mu.Lock()
 	wasReady := g.state == graphReady
-	g.state, g.effects = graphClosed, nil
+	g.state, g.effects, g.residencies = graphClosed, nil, nil
 	g.mu.Unlock()
 	if !wasReady {
 		return nil

@@ -56,6 +56,7 @@ func (gg *GraphGroup) Join(s *Stream, addr driver.Addr, size int) {
 	if g == nil {
 		return
 	}
+	g.noteResidency(s.dev.ResidencyOf(addr))
 	gg.mu.Lock()
 	defer gg.mu.Unlock()
 	if gg.footprints[g] == nil {

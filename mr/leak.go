@@ -36,15 +36,15 @@ func ReportLeaks(report func(Leak)) {
 // That must then not keep the buffer alive, so it falls back on a copy.
 func watchForLeak[P Pointer](a *allocation, r MemoryResource[P]) claimant {
 	report := leakReporter.Load()
-	if report == nil || a.size == 0 {
+	if report == nil || a.layout().Empty() {
 		return a
 	}
-	u := a.ensureUsage()
+	current, u := a.ensureResizable(), a.usage.Load()
 	u.leakWatch = runtime.AddCleanup(a, func(leak Leak) {
-		if leakReporter.Load() == report {
+		if leak.Size = int(current.size.Load()); leakReporter.Load() == report {
 			(*report)(leak)
 		}
-	}, Leak{Kind: a.source.kind(), Size: a.size, Stack: callsite.Capture()})
+	}, Leak{Kind: a.source.kind(), Stack: callsite.Capture()})
 	original := weak.Make(a)
 	spare := &allocation{
 		source: &Buffer[byte, P]{resource: r}, dev: a.dev, home: a.home, addr: a.addr, size: a.size,

@@ -168,17 +168,25 @@ func AllocateContext[P Pointer](ctx context.Context, r MemoryResource[P], l Layo
 		if err == nil {
 			return p, nil
 		}
-		refusal, ok := errors.AsType[*OutOfMemoryError](err)
-		if !ok || refusal.Wait == nil {
+		if err := awaitRetry(ctx, err, l.Size); err != nil {
 			return 0, err
 		}
-		if err = refusal.Wait(ctx); err == nil {
-			err = ctx.Err()
-		}
-		if err != nil {
-			return 0, fmt.Errorf("waiting for %s from the %s: %w", units.Format(l.Size), refusal.Layer, err)
-		}
 	}
+}
+
+// awaitRetry waits until a request for size bytes that has failed is worth making again, or else returns its error.
+func awaitRetry(ctx context.Context, err error, size int) error {
+	refusal, ok := errors.AsType[*OutOfMemoryError](err)
+	if !ok || refusal.Wait == nil {
+		return err
+	}
+	if err = refusal.Wait(ctx); err == nil {
+		err = ctx.Err()
+	}
+	if err != nil {
+		return fmt.Errorf("waiting for %s from the %s: %w", units.Format(size), refusal.Layer, err)
+	}
+	return nil
 }
 
 // allocateHeeding is Allocate, during which [Stream.AllocatesWithContext] reports true if ctx can end.

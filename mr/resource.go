@@ -21,8 +21,8 @@ import (
 //     [AllocateContext] waits and retries.
 //  4. Any goroutine may call. There is no current device or stream. Device memory refuses another device's stream;
 //     managed and pinned memory serve every device of their back end.
-//  5. Size 0 gives the zero pointer and no error, and freeing that does nothing. A layout that fails [Layout.Check]
-//     is [ErrInvalidLayout]. Alignment is always honoured.
+//  5. An empty layout gives the zero pointer and no error, and freeing that does nothing. A layout that fails
+//     [Layout.Check] is [ErrInvalidLayout]. Alignment is always honoured.
 //  6. Failure loses nothing: after an error, live blocks and quotas are as before. Nothing panics. A pool refuses a
 //     foreign or interior pointer and a layout that does not match. It refuses a second free too, until the address
 //     has been handed out again.
@@ -34,10 +34,12 @@ import (
 //  10. While a stream is in [Stream.Capture], ordinary resources refuse it with [ErrCapturing], and what is freed on it
 //     is held until the graph is closed and its last launch is done.
 //  11. An [Owner] ends a buffer by freeing it through every layer above, behind all that uses it.
+//  12. A block changes size only through a [Resizer] in every layer. [Layout.Room] is honoured or [ErrUnsupported].
 type MemoryResource[P Pointer] interface {
 	// Allocate returns a block, not cleared, for work queued on s from now on.
 	Allocate(l Layout, s *Stream) (P, error)
-	// Deallocate frees a block behind the work queued on s. The layout is the one that Allocate was given.
+	// Deallocate frees a block behind the work queued on s. The layout is the one that Allocate was given, with
+	// the size of the last [Resize] if there was one.
 	Deallocate(p P, l Layout, s *Stream) error
 }
 
@@ -76,7 +78,18 @@ const DefaultAlign = 256
 const maxRequest = 3 << 61
 
 // A Layout is the size and alignment of a block, in bytes. Align 0 means [DefaultAlign].
-type Layout struct{ Size, Align int }
+type Layout struct {
+	Size, Align int
+	// Room, unless it is 0, makes the block growable: it has that many addresses to itself, so [Resize] never finds a
+	// neighbour in the way. Only Size bytes are backed and charged, and Size may be 0.
+	Room int
+}
+
+// Empty reports whether the layout asks for nothing: no bytes, and no room.
+func (l Layout) Empty() bool { return l.Size|l.Room == 0 }
+
+// extent returns how many addresses the block has to itself.
+func (l Layout) extent() int { return max(l.Size, l.Room) }
 
 // Alignment returns Align, or the default if that is 0.
 func (l Layout) Alignment() int {
@@ -86,10 +99,10 @@ func (l Layout) Alignment() int {
 	return l.Align
 }
 
-// Check returns [ErrInvalidLayout] if the size is negative or too large to round up, or the alignment is no power of
-// two. A valid layout can grow by up to 2^60 bytes without overflow.
+// Check returns [ErrInvalidLayout] if the size is negative or too large to round up, the alignment is no power of
+// two, or the room is less than the size. A valid layout can be padded by up to 2^60 bytes without overflow.
 func (l Layout) Check() error {
-	if (l.Size|l.Align)>>61|l.Align&(l.Align-1) == 0 { // every layer asks, so this is kept small enough to inline
+	if l.Size>>61|l.Align|l.Room == 0 { // every layer asks, so this is kept small enough to inline
 		return nil
 	}
 	return l.checkUnusual()
@@ -101,13 +114,26 @@ func (l Layout) checkUnusual() error {
 		return fmt.Errorf("%w: size %d is negative", ErrInvalidLayout, l.Size)
 	case l.Align < 0 || l.Align&(l.Align-1) != 0:
 		return fmt.Errorf("%w: alignment %d is no power of two", ErrInvalidLayout, l.Align)
-	case l.Size > maxRequest-l.Align:
-		return fmt.Errorf("%w: size %d at alignment %d overflows", ErrInvalidLayout, l.Size, l.Alignment())
+	case l.Room != 0 && l.Room < l.Size:
+		return fmt.Errorf("%w: size %d is more than the block's room, %d", ErrInvalidLayout, l.Size, l.Room)
+	case l.extent() > maxRequest-l.Align:
+		return fmt.Errorf("%w: size %d at alignment %d overflows", ErrInvalidLayout, l.extent(), l.Alignment())
 	}
 	return nil
 }
 
+// CheckFixed is [Layout.Check] for a resource that cannot page. It refuses a layout with room.
+func (l Layout) CheckFixed() error {
+	if err := l.Check(); err != nil || l.Room == 0 {
+		return err
+	}
+	return errCannotPage
+}
+
+var errCannotPage = fmt.Errorf(
+	"%w: the stack cannot page; a growable block needs pool.NewPaged, with only adaptors above it", ErrUnsupported)
+
 // Matches reports whether two layouts ask for the same thing.
 func (l Layout) Matches(other Layout) bool {
-	return l.Size == other.Size && l.Alignment() == other.Alignment()
+	return l.Size == other.Size && l.Alignment() == other.Alignment() && l.Room == other.Room
 }

@@ -1,7 +1,7 @@
 package mr
 
 // Stats is a consistent copy of a resource's figures. Sizes are in bytes. A figure that a resource lacks is 0.
-// In a pool, Reserved = Allocated + Pending + Cached.
+// In a pool, Reserved = Allocated + Pending + Cached - Asleep.
 type Stats struct {
 	Blocks    Gauge // blocks that callers hold
 	Live      Gauge // their sizes as requested
@@ -13,6 +13,7 @@ type Stats struct {
 	Cached      int // free for reuse, at least by the stream that freed it
 	Fragmented  int // the part of Cached that a trim cannot give back
 	LargestFree int // the largest cached block
+	Asleep      int // the part of Allocated and Pending that has no memory, since its pool is asleep
 
 	Failures    int // requests refused for lack of memory
 	Retries     int // times that cached memory was given back to serve a request
@@ -47,6 +48,12 @@ func (g *Gauge) Add(n int) {
 func (g *Gauge) Remove(n int) {
 	g.Current -= n
 	g.Removed += n
+}
+
+// Change records a rise, or a fall if n is negative.
+func (g *Gauge) Change(n int) {
+	g.Add(max(n, 0))
+	g.Remove(max(-n, 0))
 }
 
 // Restore takes back a fall, as when a free has failed. The totals may have been reset since.
@@ -93,8 +100,8 @@ func (s Stats) Plus(t Stats) Stats {
 		Blocks: sum(s.Blocks, t.Blocks), Live: sum(s.Live, t.Live), Allocated: sum(s.Allocated, t.Allocated),
 		Reserved: sum(s.Reserved, t.Reserved), Segments: sum(s.Segments, t.Segments),
 		Pending: s.Pending + t.Pending, Cached: s.Cached + t.Cached, Fragmented: s.Fragmented + t.Fragmented,
-		LargestFree: max(s.LargestFree, t.LargestFree),
-		Failures:    s.Failures + t.Failures, Retries: s.Retries + t.Retries,
+		LargestFree: max(s.LargestFree, t.LargestFree), Asleep: s.Asleep + t.Asleep,
+		Failures: s.Failures + t.Failures, Retries: s.Retries + t.Retries,
 		StreamWaits: s.StreamWaits + t.StreamWaits, HostWaits: s.HostWaits + t.HostWaits,
 		MapCalls: s.MapCalls + t.MapCalls, UnmapCalls: s.UnmapCalls + t.UnmapCalls, Moved: s.Moved + t.Moved,
 	}

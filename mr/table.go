@@ -3,6 +3,7 @@ package mr
 // A BlockTable is a hash table with linear probing. A block of at least 2^k bytes and under 2^(k+1) is in size class k,
 // and is hashed by its address with the low k bits dropped. A pointer into its middle then differs from that key by at
 // most two, so the same table finds a block by any address in it, with three probes for each size class in use.
+// A growable block goes by its room, not its size.
 
 import (
 	"cmp"
@@ -27,7 +28,7 @@ type BlockTable[P Pointer, Note any] struct {
 	ended        endedBlocks
 }
 
-// A tableSlot is empty if its size is 0.
+// A tableSlot is empty if its layout is.
 type tableSlot[P Pointer, Note any] struct {
 	Block[P]
 	note     Note
@@ -44,13 +45,13 @@ func (t *BlockTable[P, Note]) firstSlot(key uint64, class int) int {
 }
 
 func (t *BlockTable[P, Note]) firstSlotOf(b Block[P]) int {
-	class := sizeClass(b.Layout.Size)
+	class := sizeClass(b.Layout.extent())
 	return t.firstSlot(uint64(b.Ptr)>>class, class)
 }
 
 func (t *BlockTable[P, Note]) nextSlot(i int) int { return (i + 1) & (len(t.slots) - 1) }
 
-// Add records a block that has just been allocated. Its size is not 0.
+// Add records a block that has just been allocated. Its layout is not empty.
 func (t *BlockTable[P, Note]) Add(p P, l Layout, note Note) {
 	t.mu.Lock()
 	t.insert(&tableSlot[P, Note]{Block: Block[P]{p, l}, note: note, ticket: lastTicket.Load()})
@@ -64,24 +65,22 @@ func (t *BlockTable[P, Note]) insert(slot *tableSlot[P, Note]) {
 		old := t.slots
 		t.slots, t.count = make([]tableSlot[P, Note], max(4, 2*len(old))), 0
 		for i := range old {
-			if old[i].Layout.Size > 0 {
+			if !old[i].Layout.Empty() {
 				t.insert(&old[i])
 			}
 		}
 	}
 	i := t.firstSlotOf(slot.Block)
-	for t.slots[i].Layout.Size > 0 {
+	for !t.slots[i].Layout.Empty() {
 		i = t.nextSlot(i)
 	}
-	t.slots[i], t.count, t.classes = *slot, t.count+1, t.classes|1<<sizeClass(slot.Layout.Size)
+	t.slots[i], t.count, t.classes = *slot, t.count+1, t.classes|1<<sizeClass(slot.Layout.extent())
 }
 
 // remove empties a slot, and moves up the later ones that probing would no longer reach.
 func (t *BlockTable[P, Note]) remove(hole int) {
-	t.blocks.Remove(1)
-	t.live.Remove(t.slots[hole].Layout.Size)
 	mask := len(t.slots) - 1
-	for i := t.nextSlot(hole); t.slots[i].Layout.Size > 0; i = t.nextSlot(i) {
+	for i := t.nextSlot(hole); !t.slots[i].Layout.Empty(); i = t.nextSlot(i) {
 		if (i-t.firstSlotOf(t.slots[i].Block))&mask >= (i-hole)&mask {
 			t.slots[hole], hole = t.slots[i], i
 		}
@@ -94,8 +93,8 @@ func (t *BlockTable[P, Note]) remove(hole int) {
 
 // find returns the slot of a block, or -1.
 func (t *BlockTable[P, Note]) find(b Block[P]) int {
-	if t.count > 0 && b.Layout.Size > 0 {
-		for i := t.firstSlotOf(b); t.slots[i].Layout.Size > 0; i = t.nextSlot(i) {
+	if t.count > 0 && !b.Layout.Empty() {
+		for i := t.firstSlotOf(b); !t.slots[i].Layout.Empty(); i = t.nextSlot(i) {
 			if t.slots[i].Ptr == b.Ptr && t.slots[i].Layout.Matches(b.Layout) {
 				return i
 			}
@@ -109,8 +108,8 @@ func (t *BlockTable[P, Note]) holding(p P) *tableSlot[P, Note] {
 	for classes := t.classes; classes != 0; classes &= classes - 1 {
 		class := bits.TrailingZeros64(classes)
 		for back := range uint64(3) {
-			for i := t.firstSlot(uint64(p)>>class-back, class); t.slots[i].Layout.Size > 0; i = t.nextSlot(i) {
-				if p-t.slots[i].Ptr < P(t.slots[i].Layout.Size) {
+			for i := t.firstSlot(uint64(p)>>class-back, class); !t.slots[i].Layout.Empty(); i = t.nextSlot(i) {
+				if p-t.slots[i].Ptr < P(t.slots[i].Layout.extent()) {
 					return &t.slots[i]
 				}
 			}
@@ -123,20 +122,19 @@ func (t *BlockTable[P, Note]) holding(p P) *tableSlot[P, Note] {
 // first, since its address may be handed out again before free returns, and comes back if free fails.
 // If free is nil, the block is only forgotten.
 func (t *BlockTable[P, Note]) Free(p P, l Layout, free func(Note, Uses) error) error {
-	if err := l.Check(); err != nil || p == 0 && l.Size == 0 {
+	if err := l.Check(); err != nil || p == 0 && l.Empty() {
 		return err
 	}
 	t.mu.Lock()
 	i := t.find(Block[P]{p, l})
 	if i < 0 {
 		defer t.mu.Unlock()
-		if slot := t.holding(p); slot != nil {
-			return slot.CheckFree(p, l)
-		}
-		return Block[P]{}.CheckFree(p, l)
+		return t.mismatch(p, l)
 	}
 	slot := t.slots[i]
 	t.remove(i)
+	t.blocks.Remove(1)
+	t.live.Remove(l.Size)
 	t.mu.Unlock()
 	if free == nil {
 		return nil
@@ -150,6 +148,59 @@ func (t *BlockTable[P, Note]) Free(p P, l Layout, free func(Note, Uses) error) e
 		t.live.Restore(l.Size)
 	}
 	return err
+}
+
+// mismatch returns the error for a pointer and a layout that name no block.
+func (t *BlockTable[P, Note]) mismatch(p P, l Layout) error {
+	if slot := t.holding(p); slot != nil {
+		return slot.CheckFree(p, l)
+	}
+	return Block[P]{}.CheckFree(p, l)
+}
+
+// Resize checks that a resizing names a live block, and has resize carry it out, with no lock held. If that succeeds,
+// the block has the new size, and the note as resize has left it. If resize is nil, only the size is changed.
+func (t *BlockTable[P, Note]) Resize(c Resizing[P], resize func(Note, Uses) (Note, error)) error {
+	t.mu.Lock()
+	i := t.find(c.Block)
+	if i < 0 {
+		defer t.mu.Unlock()
+		return t.mismatch(c.Ptr, c.Layout)
+	}
+	note, uses := t.slots[i].note, t.slots[i].copyOfUses()
+	// Bytes that a shrink gives up may be handed out again before it returns, so they leave the table first.
+	if c.Change() < 0 {
+		t.setSize(c.Block, c.Size, note)
+	}
+	t.mu.Unlock()
+
+	var err error
+	changed := note
+	if resize != nil {
+		changed, err = resize(note, uses)
+	}
+
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	listed := c.Block
+	listed.Layout.Size = min(c.Layout.Size, c.Size)
+	if err != nil {
+		t.setSize(listed, c.Layout.Size, note)
+		return err
+	}
+	t.setSize(listed, c.Size, changed)
+	t.live.Change(c.Change())
+	return nil
+}
+
+// setSize changes a block's slot but not the figures. The block has gone only if its user freed it during the resizing.
+func (t *BlockTable[P, Note]) setSize(b Block[P], size int, note Note) {
+	if i := t.find(b); i >= 0 {
+		slot := t.slots[i]
+		t.remove(i)
+		slot.Layout.Size, slot.note = size, note
+		t.insert(&slot)
+	}
 }
 
 func (slot *tableSlot[P, Note]) copyOfUses() Uses {
@@ -178,7 +229,7 @@ func (t *BlockTable[P, Note]) blocksWhere(wanted func(*tableSlot[P, Note]) bool)
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	for i := range t.slots {
-		if slot := &t.slots[i]; slot.Layout.Size > 0 && wanted(slot) {
+		if slot := &t.slots[i]; !slot.Layout.Empty() && wanted(slot) {
 			blocks = append(slices.Grow(blocks, t.count-len(blocks)), slot.Block)
 		}
 	}
@@ -237,7 +288,7 @@ func (t *BlockTable[P, Note]) ResetStats(which Reset) {
 // the zero Block if there is none.
 func (b Block[P]) CheckFree(p P, l Layout) error {
 	switch {
-	case b.Ptr != p || b.Layout.Size == 0:
+	case b.Ptr != p || b.Layout.Empty():
 		return fmt.Errorf("%w: %#x is not the start of a live block", ErrInvalidPointer, uintptr(p))
 	case !b.Layout.Matches(l):
 		return fmt.Errorf("%w: %#x was allocated as %+v, not %+v", ErrInvalidLayout, uintptr(p), b.Layout, l)
@@ -250,9 +301,9 @@ func errInNoBlock(addr driver.Addr) error {
 }
 
 // CheckClose returns the error of a Close that finds these figures: one that matches [ErrLiveBlocks] and names what
-// was closed, or nil if no bytes are live. The number of blocks may be unknown.
+// was closed, or nil if nothing is live. The number of blocks may be unknown.
 func (s Stats) CheckClose(what string) error {
-	if s.Live.Current <= 0 {
+	if s.Live.Current <= 0 && s.Blocks.Current <= 0 {
 		return nil
 	}
 	size := units.Format(s.Live.Current)

@@ -25,6 +25,9 @@ func (u *Uses) Add(s *Stream) error {
 	if s == nil {
 		return nil
 	}
+	if s.Capturing() && u.addr != 0 {
+		s.capture().noteResidency(s.dev.ResidencyOf(u.addr))
+	}
 	if s.Volatile() || s.Capturing() || s.Closed() {
 		f, err := s.ReuseFence()
 		if u.AddFence(f); err != nil || s.Volatile() || s.Closed() {

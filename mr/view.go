@@ -54,12 +54,12 @@ func ViewOf[T any, P Pointer](dev *Device, p P, n int) (View[T, P], error) {
 // Ptr returns the address of the first element, or 0 once the memory is freed. While the buffer's own stream is being
 // captured, it is taken to be for a kernel of that graph, as with [View.UseOn].
 func (v View[T, P]) Ptr() P {
-	if v.owner.check() != nil {
+	if v.owner.check() != nil || v.owner.resizable() != nil && v.region().check() != nil {
 		return 0
 	}
 	if v.owner != nil && v.owner.home.Capturing() {
 		v.region().noteKernel()
-		_ = v.owner.addUse(v.owner.home, true) // the fence of a capture cannot fail
+		_ = v.region().addUse(v.owner.home, true) // the fence of a capture cannot fail
 	}
 	return v.ptr
 }
@@ -76,7 +76,7 @@ func (v View[T, P]) Slice(low, high int) (View[T, P], error) {
 		return View[T, P]{}, fmt.Errorf("%w: [%d:%d] is outside %d elements", ErrInvalidLayout, low, high, v.len)
 	}
 	v.ptr, v.len = v.ptr+P(low*sizeOf[T]()), high-low
-	return v, v.owner.check()
+	return v, v.region().check()
 }
 
 // UseOn declares that the caller's own work on s uses the memory, so that freeing the buffer is ordered after it.
@@ -84,7 +84,7 @@ func (v View[T, P]) Slice(low, high int) (View[T, P], error) {
 // the buffer in place for the graph.
 //
 // The work is taken to read the memory: if a graph has overwritten that, the use is recorded, and the error matches
-// [ErrOverwritten].
+// [ErrOverwritten]. The same goes for [ErrAsleep].
 func (v View[T, P]) UseOn(s *Stream) error {
 	x := access{src: v.region()}
 	x.lock()
@@ -93,7 +93,13 @@ func (v View[T, P]) UseOn(s *Stream) error {
 		return err
 	}
 	x.src.noteKernel()
-	return errors.Join(v.owner.addUse(s, true), x.src.followLastWrite(s), x.src.checkReadable(s))
+	residencies := x.residencies(s)
+	asleep := enterAll(residencies[:])
+	if asleep == nil {
+		defer leaveAll(residencies[:])
+	}
+	return errors.Join(asleep, x.src.addUse(s, true), x.src.noteResidentUse(residencies[1], s),
+		x.src.followLastWrite(s), x.src.checkReadable(s))
 }
 
 // Elements returns host-visible memory as a slice, valid until it is freed; after that it returns nil.
@@ -102,7 +108,7 @@ func (v View[T, P]) UseOn(s *Stream) error {
 // managed.
 func Elements[T any, P HostPointer](r Range[T, P]) []T {
 	v := viewOf(r)
-	if v.owner.check() != nil {
+	if v.region().check() != nil {
 		return nil
 	}
 	if sizeOf[T]() == 0 {

@@ -2,13 +2,14 @@ package adapt
 
 import (
 	"cmp"
+	"fmt"
 	"sync/atomic"
 
 	"github.com/gpumr/gpumr/mr"
 )
 
 // Align raises the alignment of blocks of at least threshold bytes to align, a power of two. Smaller blocks, and those
-// that ask for more, keep their own.
+// that ask for more, keep their own. A growable block goes by its room.
 func Align[P mr.Pointer](r mr.MemoryResource[P], align, threshold int) mr.MemoryResource[P] {
 	least := mr.Layout{Size: threshold, Align: align}
 	if err := least.Check(); err != nil {
@@ -32,17 +33,17 @@ type aligned[P mr.Pointer] struct {
 }
 
 func (a *aligned[P]) raise(l mr.Layout) mr.Layout {
-	if l.Size >= a.least.Size && l.Size > 0 && l.Alignment() < a.least.Alignment() {
+	if max(l.Size, l.Room) >= a.least.Size && !l.Empty() && l.Alignment() < a.least.Alignment() {
 		l.Align = a.least.Align
 	}
 	return l
 }
 
 func (a *aligned[P]) Allocate(l mr.Layout, s *mr.Stream) (P, error) {
-	if l.Align == 0 && l.Size > 0 && !a.recordsAll {
+	if l.Align == 0 && !l.Empty() && !a.recordsAll {
 		return a.upstream.Allocate(a.raise(l), s)
 	}
-	if err := l.Check(); err != nil || l.Size == 0 {
+	if err := l.Check(); err != nil || l.Empty() {
 		return 0, err
 	}
 	ticket := ticketIf(a.owned, a.upstream)
@@ -65,13 +66,26 @@ func (a *aligned[P]) Deallocate(p P, l mr.Layout, s *mr.Stream) error {
 		}
 		return err
 	}
-	if l.Align != 0 && l.Size != 0 {
+	if l.Align != 0 && !l.Empty() {
 		block, _ := a.Lookup(p)
 		if err := cmp.Or(l.Check(), block.CheckFree(p, l)); err != nil {
 			return err
 		}
 	}
 	return a.upstream.Deallocate(p, a.raise(l), s)
+}
+
+var errCrossesThreshold = fmt.Errorf("%w: the block's new size has another alignment", mr.ErrUnsupported)
+
+func (a *aligned[P]) Resize(c mr.Resizing[P]) error {
+	raised := c
+	if raised.Layout = a.raise(c.Layout); raised.Resized() != a.raise(c.Resized()) {
+		return errCrossesThreshold
+	}
+	if a.isRecorded(c.Ptr) {
+		return a.resize(c, func() error { return raised.PassTo(a.upstream) })
+	}
+	return raised.PassTo(a.upstream)
 }
 
 func (a *aligned[P]) isRecorded(p P) bool {
@@ -88,7 +102,7 @@ func (a *aligned[P]) Lookup(p P) (mr.Block[P], bool) {
 		return a.liveBlocks.Lookup(p)
 	}
 	block, found := mr.Lookup(a.upstream, p)
-	if plain := (mr.Layout{Size: block.Layout.Size}); block.Layout == a.raise(plain) {
+	if plain := (mr.Layout{Size: block.Layout.Size, Room: block.Layout.Room}); block.Layout == a.raise(plain) {
 		block.Layout = plain
 	}
 	return block, found

@@ -35,6 +35,11 @@ func (b *liveBlocks[P, Note]) add(
 	return p, nil
 }
 
+// resize has pass carry out a resizing of one of the blocks, whose note stays as it is.
+func (b *liveBlocks[P, Note]) resize(c mr.Resizing[P], pass func() error) error {
+	return b.table.Resize(c, func(note Note, _ mr.Uses) (Note, error) { return note, pass() })
+}
+
 // Lookup implements [mr.Finder].
 func (b *liveBlocks[P, Note]) Lookup(p P) (mr.Block[P], bool) {
 	block, _, found := b.table.Lookup(p)

@@ -32,7 +32,7 @@ type cast[To, From mr.Pointer] struct {
 }
 
 func (c *cast[To, From]) Allocate(l mr.Layout, s *mr.Stream) (To, error) {
-	if err := c.dev.Accepts(To(0).Kind(), s); err != nil && l.Size > 0 {
+	if err := c.dev.Accepts(To(0).Kind(), s); err != nil && !l.Empty() {
 		return 0, err
 	}
 	p, err := c.source.Allocate(l, s)
@@ -44,6 +44,13 @@ func (c *cast[To, From]) Deallocate(p To, l mr.Layout, s *mr.Stream) error {
 		return err
 	}
 	return c.source.Deallocate(From(p), l, s)
+}
+
+func (c *cast[To, From]) Resize(r mr.Resizing[To]) error {
+	if err := c.dev.Accepts(r.Ptr.Kind(), r.Stream); err != nil {
+		return err
+	}
+	return mr.Resize(c.source, From(r.Ptr), r.Layout, r.Size, r.Stream)
 }
 
 func (c *cast[To, From]) Upstreams() []mr.Link       { return c.link[:] }

@@ -57,40 +57,49 @@ func (c *charged[P]) Properties() mr.Properties { return c.below }
 
 func chargeFor(size int) int { return units.RoundUp(size, mr.DefaultAlign) }
 
-func (c *charged[P]) Allocate(l mr.Layout, s *mr.Stream) (P, error) {
-	if err := l.Check(); err != nil || l.Size == 0 {
+func (c *charged[P]) Allocate(l mr.Layout, s *mr.Stream) (p P, err error) {
+	if err := l.Check(); err != nil || l.Empty() {
 		return 0, err
 	}
-	b, bytes, takenOver := c.budget, chargeFor(l.Size), false
-	if !b.tryCharge(bytes) {
-		var err error
-		if takenOver, err = b.chargeOrRefuse(bytes, l.Size, c.reuser(s)); err != nil {
-			return 0, err
+	err = c.charging(chargeFor(l.Size), l, s, func() error {
+		ticket := ticketIf(c.below.Owned(), c.upstream)
+		made, err := c.source.Allocate(l, s)
+		if err != nil {
+			return err
+		}
+		c.budget.blocks.Add(chargedPtr(made), l, struct{}{})
+		if err := ticket.Claim(c, made, l, s); err != nil {
+			_ = c.budget.blocks.Free(chargedPtr(made), l, nil)
+			return err
+		}
+		p = made
+		return nil
+	})
+	return p, err
+}
+
+// charging charges bytes for a request on s, and takes the charge back unless allocate then succeeds.
+func (c *charged[P]) charging(bytes int, l mr.Layout, s *mr.Stream, allocate func() error) (err error) {
+	takenOver, served := false, false
+	if !c.budget.tryCharge(bytes) {
+		if takenOver, err = c.budget.chargeOrRefuse(bytes, l.Size, c.reuser(l, s)); err != nil {
+			return err
 		}
 	}
-	served := false
 	defer func() { // also if a callback below panics
 		if !served {
-			c.cancel(bytes, takenOver, s)
+			c.cancel(bytes, takenOver, l, s)
 		}
 	}()
-	ticket := ticketIf(c.below.Owned(), c.upstream)
-	p, err := c.source.Allocate(l, s)
-	if err != nil {
-		return 0, err
-	}
-	b.blocks.Add(chargedPtr(p), l, struct{}{})
-	if err := ticket.Claim(c, p, l, s); err != nil {
-		_ = b.blocks.Free(chargedPtr(p), l, nil)
-		return 0, err
-	}
-	served = true
-	return p, nil
+	err = allocate()
+	served = err == nil
+	return err
 }
 
 // reuser returns who may take over the pending charges of frees on s, or the zero value if nobody may.
-func (c *charged[P]) reuser(s *mr.Stream) reuser {
-	if c.budget.countPending || !c.below.ReusesInStreamOrder {
+// A growable block has memory of its own, which no other block can reuse at once.
+func (c *charged[P]) reuser(l mr.Layout, s *mr.Stream) reuser {
+	if l.Room > 0 || c.budget.countPending || !c.below.ReusesInStreamOrder {
 		return reuser{}
 	}
 	pool, found := mr.As[mr.SegmentLister](c.upstream)
@@ -102,47 +111,67 @@ func (c *charged[P]) reuser(s *mr.Stream) reuser {
 
 // cancel takes back the charge for a request that the upstream did not serve. If it was taken over, it is pending
 // again.
-func (c *charged[P]) cancel(bytes int, takenOver bool, s *mr.Stream) {
+func (c *charged[P]) cancel(bytes int, takenOver bool, l mr.Layout, s *mr.Stream) {
 	if takenOver {
 		f, _ := s.ReuseFence() // without one, the bytes are refunded early
-		c.budget.refundAfter(f, bytes, c.reuser(s), false)
+		c.budget.refundAfter(f, bytes, c.reuser(l, s), false)
 	} else {
 		c.budget.refund(bytes, false)
 	}
 }
 
 func (c *charged[P]) Deallocate(p P, l mr.Layout, s *mr.Stream) error {
+	known := false
+	err := c.budget.blocks.Free(chargedPtr(p), l, func(struct{}, mr.Uses) error {
+		known = true
+		return c.refunding(chargeFor(l.Size), p, l, s, func() error { return c.upstream.Deallocate(p, l, s) })
+	})
+	if !known && errors.Is(err, mr.ErrInvalidPointer) {
+		return fmt.Errorf("%w of the %s", err, c.budget.layer())
+	}
+	return err
+}
+
+// Resize charges or refunds the difference. A tenant's new bytes come cleared.
+func (c *charged[P]) Resize(r mr.Resizing[P]) error {
+	listed := mr.Resizing[chargedPtr]{Block: mr.Block[chargedPtr]{Ptr: chargedPtr(r.Ptr), Layout: r.Layout}, Size: r.Size}
+	return c.budget.blocks.Resize(listed, func(note struct{}, _ mr.Uses) (struct{}, error) {
+		pass := func() error { return r.PassTo(c.source) }
+		bytes := chargeFor(r.Size) - chargeFor(r.Layout.Size)
+		if r.Change() < 0 {
+			return note, c.refunding(-bytes, r.Ptr, r.Layout, r.Stream, pass)
+		}
+		return note, c.charging(bytes, mr.Layout{Size: r.Change(), Room: r.Layout.Room}, r.Stream, pass)
+	})
+}
+
+// refunding refunds bytes of the block at p, once free has freed them on s.
+func (c *charged[P]) refunding(bytes int, p P, l mr.Layout, s *mr.Stream, free func() error) (err error) {
 	var idle mr.Fence
 	var by reuser
-	charged := false
-	err := c.budget.blocks.Free(chargedPtr(p), l, func(struct{}, mr.Uses) (err error) {
-		if charged = true; c.budget.countsPending() {
-			if idle, by, err = c.pendingUntil(p, s); err != nil {
-				return err
-			}
+	if bytes > 0 && c.budget.countsPending() {
+		if idle, by, err = c.pendingUntil(p, l, s); err != nil {
+			return err
 		}
-		return c.upstream.Deallocate(p, l, s)
-	})
-	switch {
-	case !charged && errors.Is(err, mr.ErrInvalidPointer):
-		return fmt.Errorf("%w of the %s", err, c.budget.layer())
-	case !charged || err != nil:
+	}
+	switch err = free(); {
+	case err != nil:
 	case idle != mr.Fence{}:
-		c.budget.refundAfter(idle, chargeFor(l.Size), by, true)
+		c.budget.refundAfter(idle, bytes, by, true)
 	default:
-		c.budget.refund(chargeFor(l.Size), true)
+		c.budget.refund(bytes, true)
 	}
 	return err
 }
 
 // pendingUntil returns the fence behind which a block that is freed on s is idle, and who may reuse it sooner.
-func (c *charged[P]) pendingUntil(p P, s *mr.Stream) (idle mr.Fence, by reuser, err error) {
+func (c *charged[P]) pendingUntil(p P, l mr.Layout, s *mr.Stream) (idle mr.Fence, by reuser, err error) {
 	others, err := mr.UsesOf(c.upstream, p)
 	if err != nil {
 		return idle, by, err
 	}
 	if others == (mr.Fence{}) && !s.Closed() {
-		by = c.reuser(s)
+		by = c.reuser(l, s)
 	}
 	idle, err = fenceBehind(s, others)
 	return idle, by, err

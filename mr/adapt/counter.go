@@ -1,6 +1,7 @@
 package adapt
 
 import (
+	"errors"
 	"slices"
 	"sync"
 
@@ -33,7 +34,7 @@ func (c *Counter[P]) Upstream() mr.MemoryResource[P] { return c.upstream }
 func (c *Counter[P]) Allocate(l mr.Layout, s *mr.Stream) (P, error) {
 	ticket := ticketIf(c.owned, c.upstream)
 	p, err := c.upstream.Allocate(l, s)
-	if err != nil || l.Size == 0 {
+	if err != nil || l.Empty() {
 		if _, refused := refusalIn(err, l); refused {
 			c.count((*tally).refused, l.Size)
 		}
@@ -49,7 +50,7 @@ func (c *Counter[P]) Allocate(l mr.Layout, s *mr.Stream) (P, error) {
 
 // Deallocate implements [mr.MemoryResource].
 func (c *Counter[P]) Deallocate(p P, l mr.Layout, s *mr.Stream) error {
-	if l.Size <= 0 {
+	if l.Size < 0 || l.Empty() {
 		return c.upstream.Deallocate(p, l, s)
 	}
 	// The count comes first: another goroutine may be given the memory before the upstream returns.
@@ -61,6 +62,35 @@ func (c *Counter[P]) Deallocate(p P, l mr.Layout, s *mr.Stream) error {
 		c.apply(measurements, (*tally).kept, l.Size)
 	}
 	return err
+}
+
+// Resize implements [mr.Resizer].
+func (c *Counter[P]) Resize(r mr.Resizing[P]) error {
+	if err := r.CheckAsked(c); err != nil {
+		return err
+	}
+	if r.Change() >= 0 {
+		err := r.PassTo(c.upstream)
+		if err == nil {
+			c.count((*tally).resized, r.Change())
+		} else if refusedForGood(r, err) {
+			c.count((*tally).refused, r.Change())
+		}
+		return err
+	}
+	measurements := c.count((*tally).resized, r.Change()) // first, as in a free
+	err := r.PassTo(c.upstream)
+	if err != nil {
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		c.apply(measurements, func(t *tally, size int) { t.Live.Restore(size) }, -r.Change())
+	}
+	return err
+}
+
+// refusedForGood reports whether err refuses a growth for lack of memory, and the block will not try to move instead.
+func refusedForGood[P mr.Pointer](r mr.Resizing[P], err error) bool {
+	return r.Layout.Room > 0 && errors.Is(err, mr.ErrOutOfMemory)
 }
 
 // count returns the measurements that saw the event.
@@ -90,6 +120,8 @@ func (t *tally) freed(size int) {
 	t.Blocks.Remove(1)
 	t.Live.Remove(size)
 }
+
+func (t *tally) resized(change int) { t.Live.Change(change) }
 
 // kept takes back a free that failed.
 func (t *tally) kept(size int) {

@@ -16,6 +16,8 @@ import (
 // Fallback allocates from second whenever first is out of memory, even if waiting would have helped. Other errors are
 // returned as they are. If both refuse, the error is the second's, and waits for whichever can be waited for.
 //
+// A growable block comes from the first that can page, and can grow only there.
+//
 // Its statistics count its own blocks and failures, and add up the other figures of the two.
 func Fallback[P mr.Pointer](first, second mr.MemoryResource[P]) mr.MemoryResource[P] {
 	if first == nil || second == nil {
@@ -45,7 +47,7 @@ type fallback[P mr.Pointer] struct {
 }
 
 func (f *fallback[P]) Allocate(l mr.Layout, s *mr.Stream) (P, error) {
-	if err := l.Check(); err != nil || l.Size == 0 {
+	if err := l.Check(); err != nil || l.Empty() {
 		return 0, err
 	}
 	var errs [2]error
@@ -55,9 +57,13 @@ func (f *fallback[P]) Allocate(l mr.Layout, s *mr.Stream) (P, error) {
 		if err == nil {
 			return f.add(f, ticket, p, l, s, i)
 		}
-		if errs[i] = err; !errors.Is(err, mr.ErrOutOfMemory) {
+		cannotPage := l.Room > 0 && errors.Is(err, mr.ErrUnsupported)
+		if errs[i] = err; !errors.Is(err, mr.ErrOutOfMemory) && !cannotPage {
 			return 0, err
 		}
+	}
+	if !errors.Is(errs[0], mr.ErrOutOfMemory) && !errors.Is(errs[1], mr.ErrOutOfMemory) {
+		return 0, errs[0]
 	}
 	f.failures.Add(1)
 	return 0, bothRefused(errs[0], errs[1])
@@ -102,6 +108,16 @@ func waitForEither(a, b func(context.Context) error) func(context.Context) error
 
 func (f *fallback[P]) Deallocate(p P, l mr.Layout, s *mr.Stream) error {
 	return f.table.Free(p, l, func(choice int, _ mr.Uses) error { return f.choices[choice].Deallocate(p, l, s) })
+}
+
+func (f *fallback[P]) Resize(c mr.Resizing[P]) error {
+	return f.table.Resize(c, func(choice int, _ mr.Uses) (int, error) {
+		err := c.PassTo(f.choices[choice])
+		if refusedForGood(c, err) {
+			f.failures.Add(1)
+		}
+		return choice, err
+	})
 }
 
 func (f *fallback[P]) Upstreams() []mr.Link { return f.links[:] }

@@ -8,6 +8,7 @@ import (
 	"slices"
 
 	"github.com/gpumr/gpumr/mr"
+	"github.com/gpumr/gpumr/mr/driver"
 )
 
 // The bytes that [Guard] writes. Neither poison makes a plausible number.
@@ -28,7 +29,10 @@ var ErrOverrun = errors.New("write out of bounds")
 // It is for debugging: a free waits for the block's work, to read the guards. If they are damaged, the error matches
 // [ErrOverrun] and says where. The block is then still live, with its guards mended, and can be freed again.
 // A block that is allocated or freed in a capture, or that an open graph or an export still uses, is neither checked
-// nor filled. A free that the upstream fails leaves the block live, but already filled.
+// nor filled, nor is one whose pool is asleep or has dropped its contents.
+// A free that the upstream fails leaves the block live, but already filled.
+//
+// Only a growable block is resized in place. That waits and checks as a free does, and moves the guard behind it.
 func Guard[P mr.Pointer](r mr.MemoryResource[P]) mr.MemoryResource[P] {
 	return &guarded[P]{decorator: decorator[P]{orMissing(r)}, filler: newFiller(r)}
 }
@@ -40,19 +44,24 @@ type guarded[P mr.Pointer] struct {
 }
 
 type guardNote struct {
-	dev      *mr.Device // of the stream that the block was allocated on
-	written  mr.Fence   // on the fills of the guards
-	captured bool       // those fills are in a graph, which may never be launched
+	dev     *mr.Device // of the stream that the block was allocated on
+	written mr.Fence   // on the fills of the guards
+	drops   int        // of the block's residency, when the guards were written
+	unset   bool       // those fills are in a graph, which may never be launched, or could not be made
 }
 
 // padded returns the layout that holds l between guards, and the block's offset in it.
 func padded(l mr.Layout) (outer mr.Layout, offset int) {
 	offset = max(guardSize, l.Align)
-	return mr.Layout{Size: offset + l.Size + guardSize, Align: l.Align}, offset
+	outer = mr.Layout{Size: offset + l.Size + guardSize, Align: l.Align}
+	if l.Room > 0 {
+		outer.Room = offset + l.Room + guardSize
+	}
+	return outer, offset
 }
 
 func (g *guarded[P]) Allocate(l mr.Layout, s *mr.Stream) (P, error) {
-	if err := l.Check(); err != nil || l.Size == 0 {
+	if err := l.Check(); err != nil || l.Empty() {
 		return 0, err
 	}
 	outer, offset := padded(l)
@@ -65,7 +74,7 @@ func (g *guarded[P]) Allocate(l mr.Layout, s *mr.Stream) (P, error) {
 	if err := ticket.ClaimWith(p, keepWhileFilling); err != nil {
 		return 0, err
 	}
-	note := guardNote{dev: s.Device(), captured: s.Capturing()}
+	note := guardNote{dev: s.Device(), unset: s.Capturing(), drops: g.dropsAt(p)}
 	if err = errors.Join(g.writeGuards(p, l, s), g.fill(p, l.Size, newByte, s)); err == nil {
 		note.written, err = s.ReuseFence()
 	}
@@ -78,6 +87,9 @@ func (g *guarded[P]) Allocate(l mr.Layout, s *mr.Stream) (P, error) {
 	return p, nil
 }
 
+// dropsAt counts the times that a pool has slept with no backup, and so lost the guards of the block at p.
+func (g *guarded[P]) dropsAt(p P) int { return g.dev.ResidencyOf(driver.Addr(p)).Drops() }
+
 func (f filler[P]) writeGuards(p P, l mr.Layout, s *mr.Stream) error {
 	return errors.Join(
 		f.fill(p-guardSize, guardSize, guardByte, s),
@@ -86,43 +98,90 @@ func (f filler[P]) writeGuards(p P, l mr.Layout, s *mr.Stream) error {
 
 func (g *guarded[P]) Deallocate(p P, l mr.Layout, s *mr.Stream) error {
 	return g.table.Free(p, l, func(note guardNote, _ mr.Uses) error {
-		if !s.Capturing() && !note.captured {
-			f := g.through(cmp.Or(note.dev, s.Device()))
-			if err := f.dev.Housekeep(func() error { return g.inspect(f, p, l, s, note.written) }); err != nil {
+		f := g.through(cmp.Or(note.dev, s.Device()))
+		err := f.dev.Housekeep(func() error {
+			if idle, err := g.inspect(f, p, l, s, note); !idle || err != nil {
 				return err
 			}
+			return f.fill(p, l.Size, freedByte, nil)
+		})
+		if err != nil {
+			return err
 		}
 		outer, offset := padded(l)
 		return g.upstream.Deallocate(p-P(offset), outer, s)
 	})
 }
 
-// inspect waits for the block's work, checks the guards and poisons it. It works in host order, as s may be closed.
-func (g *guarded[P]) inspect(f filler[P], p P, l mr.Layout, s *mr.Stream, written mr.Fence) error {
+var errGuardMoves = fmt.Errorf("%w: a guarded block moves to grow, which shows up its old pointers", mr.ErrUnsupported)
+
+func (g *guarded[P]) Resize(c mr.Resizing[P]) error {
+	if c.Layout.Room == 0 {
+		return errGuardMoves
+	}
+	return g.table.Resize(c, func(note guardNote, _ mr.Uses) (guardNote, error) {
+		outer, offset := padded(c.Layout)
+		pass := func() error { return mr.Resize(g.upstream, c.Ptr-P(offset), outer, outer.Size+c.Change(), c.Stream) }
+		if c.Change() == 0 {
+			return note, pass()
+		}
+		f, idle := g.through(cmp.Or(note.dev, c.Stream.Device())), false
+		err := f.dev.Housekeep(func() (err error) {
+			idle, err = g.inspect(f, c.Ptr, c.Layout, c.Stream, note)
+			return err
+		})
+		if err == nil {
+			err = pass()
+		}
+		if err != nil {
+			return note, err
+		}
+		// The block has its new size, so a failure from here on only leaves it unchecked. So does a shrink while a graph
+		// may use the bytes where the guard would go.
+		s := c.Stream
+		switch {
+		case c.Change() > 0:
+			err = errors.Join(f.fill(c.Ptr+P(c.Layout.Size), c.Change(), newByte, s), f.writeGuards(c.Ptr, c.Resized(), s))
+		case idle:
+			s, err = nil, f.dev.Housekeep(func() error { return f.writeGuards(c.Ptr, c.Resized(), nil) })
+		default:
+			note.unset = true
+			return note, nil
+		}
+		written, failure := fenceBehind(s, note.written)
+		note.written, note.unset = written, note.unset || err != nil || failure != nil
+		return note, nil
+	})
+}
+
+// inspect waits for the block's work and checks the guards, if it can, and reports whether it has. It works in host
+// order, as s may be closed.
+func (g *guarded[P]) inspect(f filler[P], p P, l mr.Layout, s *mr.Stream, note guardNote) (bool, error) {
+	if s.Capturing() || note.unset || g.dropsAt(p) != note.drops {
+		return false, nil
+	}
 	if err := g.dev.Accepts(p.Kind(), s); err != nil {
-		return err
+		return false, err
 	}
 	below, err := mr.UsesOf(g.upstream, p)
 	if err != nil {
-		return err
+		return false, err
 	}
-	idle, err := fenceBehind(s, below, written)
+	idle, err := fenceBehind(s, below, note.written)
 	if err != nil || idle.Held() {
-		return err
+		return false, err
 	}
 	if err := idle.Wait(context.Background()); err != nil {
-		return err
+		return false, err
 	}
 	err = errors.Join(f.checkGuard(p, l, -guardSize), f.checkGuard(p, l, l.Size))
 	switch {
 	case errors.Is(err, ErrOverrun):
-		return errors.Join(err, f.writeGuards(p, l, nil))
-	case errors.Is(err, mr.ErrClosed), errors.Is(err, mr.ErrDeviceLost): // it cannot be read, but may yet be freed
-		return nil
-	case err != nil:
-		return err
+		return false, errors.Join(err, f.writeGuards(p, l, nil))
+	case errors.Is(err, mr.ErrClosed), errors.Is(err, mr.ErrDeviceLost), errors.Is(err, mr.ErrAsleep):
+		return false, nil // it cannot be read, but may yet be freed
 	}
-	return f.fill(p, l.Size, freedByte, nil)
+	return err == nil, err
 }
 
 func (f filler[P]) checkGuard(p P, l mr.Layout, offset int) error {

@@ -9,6 +9,7 @@ import (
 
 // Faults choose calls to fail. Each function, if set, is given the number of the call, from 1, and its layout, and
 // returns the error to fail it with, or nil. It may be called concurrently. Empty and invalid layouts are not counted.
+// A resizing in place counts as the allocation or the free of the difference.
 type Faults struct {
 	Allocate   func(call int, l mr.Layout) error
 	Deallocate func(call int, l mr.Layout) error
@@ -27,14 +28,30 @@ type injector[P mr.Pointer] struct {
 }
 
 func (r *injector[P]) Allocate(l mr.Layout, s *mr.Stream) (P, error) {
-	err := chooseFault(r.faults.Allocate, &r.allocations, l)
-	if err == nil {
-		return r.upstream.Allocate(l, s)
+	if err := r.allocationFault(l); err != nil {
+		return 0, err
 	}
+	return r.upstream.Allocate(l, s)
+}
+
+func (r *injector[P]) Resize(c mr.Resizing[P]) (err error) {
+	if change := c.Change(); change > 0 {
+		err = r.allocationFault(mr.Layout{Size: change, Align: c.Layout.Align})
+	} else {
+		err = chooseFault(r.faults.Deallocate, &r.frees, mr.Layout{Size: -change, Align: c.Layout.Align})
+	}
+	if err != nil {
+		return err
+	}
+	return c.PassTo(r.upstream)
+}
+
+func (r *injector[P]) allocationFault(l mr.Layout) error {
+	err := chooseFault(r.faults.Allocate, &r.allocations, l)
 	if _, explained := errors.AsType[*mr.OutOfMemoryError](err); !explained && errors.Is(err, mr.ErrOutOfMemory) {
 		err = &mr.OutOfMemoryError{Layer: "injected fault", Requested: l.Size, Err: err}
 	}
-	return 0, err
+	return err
 }
 
 func (r *injector[P]) Deallocate(p P, l mr.Layout, s *mr.Stream) error {
@@ -47,7 +64,7 @@ func (r *injector[P]) Deallocate(p P, l mr.Layout, s *mr.Stream) error {
 func (r *injector[P]) IsEqual(other mr.MemoryResource[P]) bool { return mr.Equal(r.upstream, other) }
 
 func chooseFault(choose func(int, mr.Layout) error, calls *atomic.Int64, l mr.Layout) error {
-	if choose != nil && l.Size > 0 && l.Check() == nil {
+	if choose != nil && !l.Empty() && l.Check() == nil {
 		return choose(int(calls.Add(1)), l)
 	}
 	return nil

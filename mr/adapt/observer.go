@@ -14,7 +14,7 @@ import (
 )
 
 // An Observer is the adaptor that reports what happens to a resource. With no sink attached it costs one atomic load
-// a call, so it can stay in a stack until it is needed. Empty blocks are not reported.
+// a call, so it can stay in a stack until it is needed. Blocks of no bytes are not reported.
 type Observer[P mr.Pointer] struct {
 	upstream mr.MemoryResource[P]
 	label    string
@@ -188,14 +188,14 @@ func (o *Observer[P]) allocate(l mr.Layout, s *mr.Stream) (P, error) {
 	case err != nil:
 		err = nameHolders(err, sinks)
 		o.report(sinks, event[P]{mr.AllocateFailed, 0, l, s, err}, time.Time{})
-	case p != 0:
+	case l.Size > 0:
 		if first, detail := firstWanting(sinks, mr.Allocated, driver.Addr(p), l.Size); detail != NoRecord {
 			deliver(o.record(event[P]{mr.Allocated, p, l, s, nil}), detail, sinks[first:])
 		}
 	}
 	if o.owned && err == nil {
 		if err := ticket.Claim(o, p, l, s); err != nil {
-			o.report(o.sinks(), event[P]{mr.Freed, p, l, s, nil}, time.Time{})
+			o.reportBlock(o.sinks(), mr.Freed, p, l, s)
 			return 0, err
 		}
 	}
@@ -204,7 +204,7 @@ func (o *Observer[P]) allocate(l mr.Layout, s *mr.Stream) (P, error) {
 
 // Deallocate implements [mr.MemoryResource].
 func (o *Observer[P]) Deallocate(p P, l mr.Layout, s *mr.Stream) error {
-	if sinks := o.attached.Load(); sinks != nil && p != 0 {
+	if sinks := o.attached.Load(); sinks != nil && p != 0 && (l.Size != 0 || l.Room == 0) {
 		return o.deallocate(*sinks, p, l, s)
 	}
 	return o.upstream.Deallocate(p, l, s)

@@ -113,7 +113,7 @@ func (o *Ordered[P]) allocateRecorded(l mr.Layout, s *mr.Stream) (P, error) {
 	if o.closed.Load() {
 		return 0, errOrderedClosed
 	}
-	if o.recorded.Load() > 0 && l.Size > 0 {
+	if o.recorded.Load() > 0 && !l.Empty() {
 		if err := o.makeRoom(l); err != nil {
 			return 0, err
 		}
@@ -124,7 +124,7 @@ func (o *Ordered[P]) allocateRecorded(l mr.Layout, s *mr.Stream) (P, error) {
 	if err != nil {
 		return 0, o.explain(err, given)
 	}
-	if o.tracksAll && l.Size > 0 {
+	if o.tracksAll && !l.Empty() {
 		if p, err = o.live.add(o, ticket, p, l, s, struct{}{}); err != nil {
 			return 0, err
 		}
@@ -166,6 +166,41 @@ func (o *Ordered[P]) Deallocate(p P, l mr.Layout, s *mr.Stream) (err error) {
 		o.countLive(-l.Size)
 	}
 	return err
+}
+
+// Resize implements [mr.Resizer]. The bytes that a block loses go to the upstream at once, behind the block's uses.
+func (o *Ordered[P]) Resize(c mr.Resizing[P]) error {
+	if err := c.CheckAsked(o); err != nil {
+		return err
+	}
+	if c.Change() > 0 && o.closed.Load() {
+		return errOrderedClosed
+	}
+	if c.Change() > 0 && o.recorded.Load() > 0 {
+		if err := o.makeRoom(mr.Layout{Size: c.Change()}); err != nil {
+			return err
+		}
+	}
+	given := o.given.Load()
+	var err error
+	if !o.tracksAll && (o.recorded.Load() == 0 || !o.knows(c.Ptr)) {
+		err = c.PassTo(o.upstream)
+	} else {
+		err = o.live.table.Resize(c, func(note struct{}, uses mr.Uses) (_ struct{}, err error) {
+			behindUses := c
+			if c.Change() < 0 {
+				if behindUses.Stream, err = uses.FreeStream(o.dev, c.Stream); err != nil {
+					return note, err
+				}
+			}
+			return note, behindUses.PassTo(o.upstream)
+		})
+	}
+	if err != nil {
+		return o.explain(err, given)
+	}
+	o.countLive(c.Change())
+	return nil
 }
 
 func (o *Ordered[P]) knows(p P) bool {

@@ -22,12 +22,24 @@ type retrier[P mr.Pointer] struct {
 
 func (r *retrier[P]) Allocate(l mr.Layout, s *mr.Stream) (P, error) {
 	for try := 0; ; try++ {
-		p, err := r.MemoryResource.Allocate(l, s)
-		if err == nil || try >= r.tries {
+		if p, err := r.MemoryResource.Allocate(l, s); err == nil || !r.relieved(try, err, l) {
 			return p, err
 		}
-		if refusal, ok := refusalIn(err, l); !ok || !r.relieve(refusal) {
-			return 0, err
+	}
+}
+
+// Resize leaves it to the move to call back for a block that can move.
+func (r *retrier[P]) Resize(c mr.Resizing[P]) error {
+	for try := 0; ; try++ {
+		err := c.PassTo(r.MemoryResource)
+		if !refusedForGood(c, err) || !r.relieved(try, err, mr.Layout{Size: c.Change()}) {
+			return err
 		}
 	}
+}
+
+// relieved calls back after a refusal, and reports whether to try again.
+func (r *retrier[P]) relieved(try int, err error, l mr.Layout) bool {
+	refusal, ok := refusalIn(err, l)
+	return ok && try < r.tries && r.relieve(refusal)
 }

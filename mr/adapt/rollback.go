@@ -10,3 +10,12 @@ import (
 func rollBack[P mr.Pointer](cause error, r mr.MemoryResource[P], p P, l mr.Layout, s *mr.Stream) error {
 	return errors.Join(cause, mr.DeviceOf(r).Undo(func() error { return r.Deallocate(p, l, s) }))
 }
+
+// rollBackGrowth is rollBack for the bytes that a block has just gained.
+func rollBackGrowth[P mr.Pointer](cause error, r mr.MemoryResource[P], c mr.Resizing[P]) error {
+	undo := func() error { return mr.Resize(r, c.Ptr, c.Resized(), c.Layout.Size, c.Stream) }
+	if undo() == nil { // until it succeeds the block cannot be freed, so a passing fault gets a second try at once
+		return cause
+	}
+	return errors.Join(cause, mr.DeviceOf(r).Undo(undo))
+}

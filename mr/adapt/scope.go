@@ -42,7 +42,7 @@ func (sc *Scope[P]) Allocate(l mr.Layout, s *mr.Stream) (P, error) {
 	}
 	ticket := ticketIf(sc.below.Owned(), sc.upstream)
 	p, err := sc.upstream.Allocate(l, s)
-	if err != nil || l.Size == 0 {
+	if err != nil || l.Empty() {
 		return p, err
 	}
 	sc.blocks.Add(p, l, s)
@@ -69,6 +69,19 @@ func (sc *Scope[P]) Deallocate(p P, l mr.Layout, s *mr.Stream) error {
 		return errScopeEnded
 	}
 	return err
+}
+
+// Resize implements [mr.Resizer].
+func (sc *Scope[P]) Resize(c mr.Resizing[P]) error {
+	if err := c.CheckAsked(sc); err != nil {
+		return err
+	}
+	if sc.ended.Load() {
+		return errScopeEnded
+	}
+	return sc.blocks.Resize(c, func(allocatedOn *mr.Stream, _ mr.Uses) (*mr.Stream, error) {
+		return allocatedOn, c.PassTo(sc.upstream)
+	})
 }
 
 // Claim implements [mr.Owner].

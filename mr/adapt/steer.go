@@ -45,3 +45,13 @@ func (r *steerer) Allocate(l mr.Layout, s *mr.Stream) (managed.Ptr, error) {
 	}
 	return p, nil
 }
+
+func (r *steerer) Resize(c mr.Resizing[managed.Ptr]) error {
+	if err := c.PassTo(r.MemoryResource); err != nil || c.Change() <= 0 {
+		return err
+	}
+	if err := r.steer(c.Ptr+managed.Ptr(c.Layout.Size), c.Change(), c.Stream); err != nil {
+		return rollBackGrowth(err, r.MemoryResource, c)
+	}
+	return nil
+}

@@ -7,7 +7,7 @@ import (
 )
 
 // Zero clears every block as it is handed out, so that no caller sees another's bytes. Put it above the pool: below, it
-// clears only new chunks.
+// clears only new chunks. The bytes that a block gains in place are cleared too.
 //
 // Device memory is cleared by work queued on the stream, and so is that of a pool with the Scratch option. Other memory
 // that the CPU can touch is cleared before Allocate returns. Where the CPU and the GPU cannot use managed memory at
@@ -24,7 +24,7 @@ type zeroed[P mr.Pointer] struct {
 func (z *zeroed[P]) Allocate(l mr.Layout, s *mr.Stream) (P, error) {
 	ticket := ticketIf(z.properties.Owned(), z.MemoryResource)
 	p, err := z.MemoryResource.Allocate(l, s)
-	if err != nil || l.Size == 0 {
+	if err != nil || l.Empty() {
 		return p, err
 	}
 	if err := ticket.ClaimWith(p, keepWhileFilling); err != nil {
@@ -37,6 +37,16 @@ func (z *zeroed[P]) Allocate(l mr.Layout, s *mr.Stream) (P, error) {
 		return 0, rollBack(err, z.MemoryResource, p, l, s)
 	}
 	return p, nil
+}
+
+func (z *zeroed[P]) Resize(c mr.Resizing[P]) error {
+	if err := c.PassTo(z.MemoryResource); err != nil || c.Change() <= 0 {
+		return err
+	}
+	if err := z.fill(c.Ptr+P(c.Layout.Size), c.Change(), 0, c.Stream); err != nil {
+		return rollBackGrowth(err, z.MemoryResource, c)
+	}
+	return nil
 }
 
 func (z *zeroed[P]) Properties() mr.Properties { return z.properties }

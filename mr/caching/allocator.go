@@ -112,6 +112,14 @@ func (a *Allocator[P]) Device() *mr.Device {
 // Free is Deallocate for callers that do not know the block's layout.
 func (a *Allocator[P]) Free(p P, s *mr.Stream) error { return mr.Free(a, p, s) }
 
+// Resize implements [mr.Resizer]. Call it through [mr.Resize].
+func (a *Allocator[P]) Resize(c mr.Resizing[P]) error {
+	if err := c.CheckAsked(a); err != nil {
+		return err
+	}
+	return c.PassTo(a.observer)
+}
+
 // UseOn declares that work on s uses the block that p points into. See [adapt.Ordered.UseOn].
 func (a *Allocator[P]) UseOn(p P, s *mr.Stream) error { return a.stack().streams.UseOn(p, s) }
 

@@ -88,7 +88,7 @@ func (g *gate[P]) report(change mr.SegmentChange) {
 func (g *gate[P]) below() mr.MemoryResource[P] { return g.owner.stack().streams }
 
 func (g *gate[P]) Allocate(l mr.Layout, s *mr.Stream) (P, error) {
-	if err := l.Check(); err != nil || l.Size == 0 {
+	if err := l.CheckFixed(); err != nil || l.Size == 0 {
 		return 0, err
 	}
 	if err := g.open(s.Device()); err != nil {
@@ -100,6 +100,8 @@ func (g *gate[P]) Allocate(l mr.Layout, s *mr.Stream) (P, error) {
 func (g *gate[P]) Deallocate(p P, l mr.Layout, s *mr.Stream) error {
 	return g.below().Deallocate(p, l, s)
 }
+
+func (g *gate[P]) Resize(c mr.Resizing[P]) error { return c.PassTo(g.below()) }
 
 // Device opens the gate, since whoever asks may keep the answer.
 func (g *gate[P]) Device() *mr.Device {

@@ -44,6 +44,9 @@ func (c *cacheSwitch[P]) Allocate(l mr.Layout, s *mr.Stream) (P, error) {
 }
 
 func (c *cacheSwitch[P]) allocateUncached(l mr.Layout, s *mr.Stream) (P, error) {
+	if c.pool != nil && c.pool.Asleep() && !l.Empty() {
+		return 0, mr.ErrAsleep
+	}
 	p, err := c.direct.Allocate(l, s)
 	if err != nil {
 		return 0, c.explain(err, true)
@@ -107,6 +110,24 @@ func (c *cacheSwitch[P]) Deallocate(p P, l mr.Layout, s *mr.Stream) error {
 	}
 	return c.deallocateUncached(p, l, s)
 }
+
+func (c *cacheSwitch[P]) Resize(r mr.Resizing[P]) error {
+	switch {
+	case c.uncached.Load() > 0 && c.isUncached(r.Ptr):
+		return r.PassTo(c.direct)
+	case c.off.Load() && r.Layout.Room == 0 && r.Change() > 0:
+		return errCacheOff
+	}
+	if err := r.PassTo(c.resource); err != nil {
+		return c.explain(err, c.pool == nil || c.uncached.Load() > 0)
+	}
+	if c.uncached.Load() > 0 {
+		c.notePeaks()
+	}
+	return nil
+}
+
+var errCacheOff = fmt.Errorf("%w: while the cache is off, a block moves to grow", mr.ErrUnsupported)
 
 func (c *cacheSwitch[P]) deallocateUncached(p P, l mr.Layout, s *mr.Stream) error {
 	block, _ := mr.Lookup(c.direct, p)

@@ -97,7 +97,7 @@ var errAsyncClosed = fmt.Errorf("the async resource is %w", mr.ErrClosed)
 
 // Allocate implements [mr.MemoryResource].
 func (a *Async) Allocate(l mr.Layout, s *mr.Stream) (Ptr, error) {
-	if err := l.Check(); err != nil || l.Size == 0 {
+	if err := l.CheckFixed(); err != nil || l.Size == 0 {
 		return 0, err
 	}
 	if !a.enter(true) {

@@ -62,7 +62,16 @@ func (w *watched[P]) Allocate(l mr.Layout, s *mr.Stream) (P, error) {
 }
 
 func (w *watched[P]) Deallocate(p P, l mr.Layout, s *mr.Stream) error {
+	if l.Size == 0 { // a growable block with no bytes, which the simulator does not know
+		return w.upstream.Deallocate(p, l, s)
+	}
 	return w.watcher.Free(driver.Addr(p), order(s), func() error { return w.upstream.Deallocate(p, l, s) })
+}
+
+func (w *watched[P]) Resize(c mr.Resizing[P]) error {
+	return w.watcher.Resize(driver.Addr(c.Ptr), c.Layout.Size, c.Size, order(c.Stream), func() error {
+		return c.PassTo(w.upstream)
+	})
 }
 
 func (w *watched[P]) Upstream() mr.MemoryResource[P] { return w.upstream }

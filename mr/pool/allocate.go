@@ -9,7 +9,7 @@ package pool
 //  5. blocks of other stream caches, behind a wait on the stream;
 //  6. more memory, paid for with free memory: chunks are given back, pieces are moved;
 //  7. steps 4 to 6 again, with ever more stream caches, and at last with the device's margin; see room.go;
-//  8. all of that again after the pressure callbacks, in refusal.go.
+//  8. all of that again after the device's other pools and the pressure callbacks have been asked, in refusal.go.
 
 import (
 	"errors"
@@ -55,11 +55,17 @@ func (e *engine) newRequest(l mr.Layout, s *mr.Stream) request {
 
 // allocate is the slow path of Allocate. It takes the lock.
 func (e *engine) allocate(l mr.Layout, s *mr.Stream) (int, error) {
-	if err := l.Check(); err != nil || l.Size == 0 {
+	if e.pagedBacking() == nil && l.Room != 0 {
+		return 0, l.CheckFixed()
+	}
+	if err := l.Check(); err != nil || l.Empty() {
 		return 0, err
 	}
 	if err := e.checkStream(s); err != nil {
 		return 0, err
+	}
+	if l.Room > 0 {
+		return e.pagedBacking().allocateGrowable(l, s)
 	}
 	r := e.newRequest(l, s)
 
@@ -76,7 +82,7 @@ func (e *engine) allocate(l mr.Layout, s *mr.Stream) (int, error) {
 		return 0, err
 	}
 	if r.size >= e.packing.slowFrom {
-		if e.packBeforeRequest(&r); e.closed {
+		if e.packBeforeRequest(&r); e.ready() != nil {
 			return 0, e.ready()
 		}
 	}
@@ -190,6 +196,11 @@ func (e *engine) findWhenFull(r *request, cause error) (blocks.ID, error) {
 		if id, err := e.takeFromOtherStreams(r); id != 0 || err != nil {
 			return id, err
 		}
+		if r.reach == everyCache {
+			if err := e.spareMargin(r.size - e.cached() - e.surplus); err != nil {
+				return 0, err
+			}
+		}
 		id, err := e.backing.reclaimAndGrow(r, r.reach == everyCache)
 		if !errors.Is(err, mr.ErrOutOfMemory) {
 			return id, err
@@ -203,9 +214,9 @@ func (e *engine) findWhenFull(r *request, cause error) (blocks.ID, error) {
 	}
 }
 
-// cached returns the bytes in free blocks.
+// cached returns the bytes in free blocks, while the pool is awake.
 func (e *engine) cached() int {
-	return e.stats.Reserved.Current - e.table.Bytes.Current - e.stats.Pending
+	return e.stats.Reserved.Current - e.table.Bytes.Current - e.stats.Pending - e.surplus
 }
 
 // reserveInitial grows a new pool to Options.InitialSize. It takes the lock.
@@ -232,40 +243,4 @@ func (e *engine) reserveInitial() error {
 		e.table.Put(id, e.idle.heap.Young())
 	}
 	return err
-}
-
-// Grow tries to enlarge a live block to size bytes where it lies, for work queued on s from now on. It reports
-// whether it did; the block's layout then has the new size. It takes only cached memory, and leaves alone a block that
-// has been exported or that an owner may end. No adaptor above the pool learns of it, so it is for blocks that came
-// straight from the pool.
-func (p *Pool[P]) Grow(ptr P, l mr.Layout, size int, s *mr.Stream) (bool, error) {
-	grown := mr.Layout{Size: size, Align: l.Align}
-	if err := errors.Join(l.Check(), grown.Check(), p.checkStream(s)); err != nil {
-		return false, err
-	}
-	if size < l.Size {
-		return false, fmt.Errorf("%w: a block cannot grow from %d bytes to %d", mr.ErrInvalidLayout, l.Size, size)
-	}
-	r := p.newRequest(grown, s)
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	if err := p.ready(); err != nil {
-		return false, err
-	}
-	id, err := p.find(int(ptr), l)
-	if err != nil {
-		return false, err
-	}
-	cache, b := p.cacheOf(s), *p.table.At(id)
-	end, right := b.Addr+r.size, p.table.At(b.Right)
-	if b.Tag&tagRecorded != 0 || end > b.End() && (!p.usableWithoutWait(right.Owner, cache) || end > right.End()) {
-		return false, nil
-	}
-	p.table.Hold(id)
-	if end > b.End() {
-		p.table.Cut(b.Right, b.End(), end, right.Owner)
-		p.table.Join(id)
-	}
-	p.table.Publish(id, size, b.Tag)
-	return true, nil
 }

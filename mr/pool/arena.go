@@ -17,7 +17,8 @@ import (
 type Arena[P mr.Pointer] struct {
 	upstream mr.MemoryResource[P]
 	dev      *mr.Device
-	layout   mr.Layout // of the chunk
+	sleep    *sleepState // nil unless it is built on a paged pool
+	layout   mr.Layout   // of the chunk
 	base     P
 	blocks   mr.BlockTable[P, *mr.Stream] // each with the stream that it was allocated on
 
@@ -40,6 +41,7 @@ func NewArena[P mr.Pointer](upstream mr.MemoryResource[P], size int) (*Arena[P],
 		return nil, fmt.Errorf("%w: an arena of %d bytes", mr.ErrInvalidLayout, size)
 	}
 	a := &Arena[P]{upstream: upstream, dev: mr.DeviceOf(upstream), layout: mr.Layout{Size: size}}
+	a.sleep = sleepStateOf(upstream)
 	ticket := mr.TicketFor(upstream)
 	err := a.dev.Housekeep(func() (err error) {
 		a.base, err = mr.AllocateContext(context.Background(), upstream, a.layout, nil)
@@ -59,7 +61,7 @@ func NewArena[P mr.Pointer](upstream mr.MemoryResource[P], size int) (*Arena[P],
 
 // Allocate returns the next bytes of the arena, for work queued on s from now on.
 func (a *Arena[P]) Allocate(l mr.Layout, s *mr.Stream) (P, error) {
-	if err := l.Check(); err != nil || l.Size == 0 {
+	if err := l.CheckFixed(); err != nil || l.Size == 0 {
 		return 0, err
 	}
 	if err := cmp.Or(a.dev.Accepts(P(0).Kind(), s), s.Ready()); err != nil {
@@ -69,6 +71,9 @@ func (a *Arena[P]) Allocate(l mr.Layout, s *mr.Stream) (P, error) {
 	defer a.mu.Unlock()
 	if !a.open {
 		return 0, fmt.Errorf("the arena is %w", mr.ErrClosed)
+	}
+	if a.sleep.isAsleep() {
+		return 0, mr.ErrAsleep
 	}
 	from, skipped := a.base+P(a.used), a.skipped
 	for len(skipped) > 0 && units.RoundUp(from, l.Alignment())+P(l.Size) > skipped[0].Ptr {

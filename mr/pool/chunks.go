@@ -81,6 +81,7 @@ func (p *typedEngine[P]) initChunks(upstream mr.MemoryResource[P], opts Options)
 	}
 	c.freeChunk = func(addr int, l mr.Layout, s *mr.Stream) error { return upstream.Deallocate(P(addr), l, s) }
 	p.upstream, p.backing = upstream, c
+	p.followSleep(sleepStateOf(upstream))
 	return c, nil
 }
 

@@ -6,6 +6,7 @@ package pool
 
 import (
 	"context"
+	"fmt"
 
 	"github.com/gpumr/gpumr/mr"
 	"github.com/gpumr/gpumr/mr/pool/internal/blocks"
@@ -13,7 +14,7 @@ import (
 
 // deallocate is the slow path of Deallocate. It takes the lock.
 func (e *engine) deallocate(addr int, l mr.Layout, s *mr.Stream) error {
-	if err := l.Check(); err != nil || addr == 0 && l.Size == 0 {
+	if err := l.Check(); err != nil || addr == 0 && l.Empty() {
 		return err
 	}
 	if err := e.dev.Accepts(e.kind, s); err != nil {
@@ -21,21 +22,33 @@ func (e *engine) deallocate(addr int, l mr.Layout, s *mr.Stream) error {
 	}
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	id, err := e.find(addr, l)
-	if err != nil {
+	id, g, err := e.find(addr, l)
+	switch {
+	case err != nil:
 		return err
+	case g != nil:
+		err = e.pagedBacking().freeGrowable(g, s)
+	default:
+		err = e.free(id, s)
 	}
-	if err := e.free(id, s); err != nil {
-		return err
+	if err == nil {
+		e.finishClose()
 	}
-	e.finishClose()
-	return nil
+	return err
 }
 
-// find returns the live block that starts at addr, or an error if there is none or l is not its layout.
-func (e *engine) find(addr int, l mr.Layout) (blocks.ID, error) {
+// find returns the live block that starts at addr, which is either in the table or growable. It returns an error if
+// there is none, or l is not its layout.
+func (e *engine) find(addr int, l mr.Layout) (blocks.ID, *growable, error) {
 	id := e.table.Find(addr)
-	return id, blockOf[address](e.table.At(id)).CheckFree(address(addr), l)
+	if id == 0 {
+		if g := e.growableAt(addr); g != nil && g.growingTo > 0 {
+			return 0, g, fmt.Errorf("%w: the block at %#x is being resized by another call", mr.ErrInvalidPointer, addr)
+		} else if g != nil {
+			return 0, g, g.block().CheckFree(address(addr), l)
+		}
+	}
+	return id, nil, blockOf[address](e.table.At(id)).CheckFree(address(addr), l)
 }
 
 func (e *engine) free(id blocks.ID, s *mr.Stream) error {

@@ -42,16 +42,25 @@ func (e *engine) liveStats() mr.Stats {
 		g.Current, g.Peak, g.Added = sum.Current, max(g.Peak, sum.Peak), sum.Added
 		g.Removed += sum.Added - sum.Current
 	})
+	if e.unbacked() {
+		s.Asleep = max(s.Allocated.Current+s.Pending-s.Reserved.Current, 0)
+	}
 	return s
 }
 
 func (e *engine) snapshot() mr.Stats {
 	s := e.liveStats()
+	if e.unbacked() {
+		return s
+	}
 	s.Cached = e.cached()
 	s.Fragmented = s.Cached
 	for run := range e.table.Runs() {
 		s.Fragmented -= e.backing.releasable(run)
 		s.LargestFree = max(s.LargestFree, run.End-run.Addr)
+	}
+	if p := e.pagedBacking(); p != nil {
+		p.countSurplus(&s)
 	}
 	return s
 }
@@ -76,7 +85,7 @@ func (e *engine) ResetStats(which mr.Reset) {
 }
 
 // Segments returns the pool's chunks, or its runs of mapped pages, in address order. Those of a [Private] pool are
-// marked with its number. A live span's stream is not known.
+// marked with its number. A live span's stream is not known. A paged pool that is asleep has none.
 func (e *engine) Segments() []mr.Segment {
 	e.mu.Lock()
 	defer e.mu.Unlock()
@@ -91,6 +100,9 @@ func emptySegment(dev *mr.Device, kind mr.Kind) mr.Segment {
 }
 
 func (e *engine) describeSegments() []mr.Segment {
+	if e.unbacked() {
+		return nil
+	}
 	empty := emptySegment(e.dev, e.kind)
 	empty.Paged = e.backing.pageSize() > 0
 	if e.private != nil {
@@ -122,6 +134,9 @@ func (e *engine) describeSegments() []mr.Segment {
 			last.Spans, last.Size = append(last.Spans, span), last.Size+b.Size
 			last.Addr = last.Spans[0].Addr
 		}
+	}
+	if p := e.pagedBacking(); p != nil {
+		list = p.withGrowableSegments(list, empty)
 	}
 	return slices.DeleteFunc(list, func(s mr.Segment) bool { return s.Size == 0 })
 }

@@ -4,12 +4,27 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+
+	"github.com/gpumr/gpumr/mr/pool/internal/blocks"
 )
 
 // Check returns an error if the pool's bookkeeping is damaged.
 func (e *engine) Check() error {
 	e.mu.Lock()
 	defer e.mu.Unlock()
+	if p := e.pagedBacking(); p != nil { // the table's sums include the growable blocks, which it knows nothing of
+		defer func(counts blocks.Counts) { e.table.Counts = counts }(e.table.Counts)
+		surplus := 0
+		for span := range p.growables.all.All() {
+			g := span.Value
+			if surplus += g.mapped - g.allocated(); !g.layout.Empty() {
+				e.table.Adjust(-1, -g.allocated(), -g.layout.Size)
+			}
+		}
+		if surplus != e.surplus {
+			return fmt.Errorf("the surplus is %d, and counted as %d", surplus, e.surplus)
+		}
+	}
 	return e.table.Check()
 }
 

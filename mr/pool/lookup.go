@@ -12,10 +12,13 @@ func (p *typedEngine[P]) Lookup(ptr P) (mr.Block[P], bool) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	id := p.blockContaining(int(ptr))
-	if id == 0 {
-		return mr.Block[P]{}, false
+	if id != 0 {
+		return blockOf[P](p.table.At(id)), true
 	}
-	return blockOf[P](p.table.At(id)), true
+	if g := p.growableAt(int(ptr)); g != nil {
+		return mr.Block[P]{Ptr: P(g.base), Layout: g.layout}, true
+	}
+	return mr.Block[P]{}, false
 }
 
 func blockOf[P mr.Pointer](b *blocks.Block) mr.Block[P] {
@@ -35,6 +38,11 @@ func (e *engine) blockContaining(addr int) blocks.ID {
 func (e *engine) InSegment(addr driver.Addr) bool {
 	e.mu.Lock()
 	defer e.mu.Unlock()
+	if p := e.pagedBacking(); p != nil {
+		if g, found := p.growables.all.At(int(addr)); found {
+			return int(addr) < g.Lo+g.Value.mapped
+		}
+	}
 	id := e.table.BlockAt(int(addr))
 	return id != 0 && e.table.At(id).Owner != blocks.Gap
 }

@@ -53,9 +53,7 @@ func (p *pages) populate(g *growth) (blocks.ID, error) {
 	if err != nil {
 		released := p.stats.Reserved.Removed
 		p.abandon(g, pieces, cache)
-		if refusal, ok := errors.AsType[*mr.OutOfMemoryError](err); ok && refusal.Limit > 0 {
-			refusal.Free += max(p.stats.Reserved.Removed-released, 0) // the pieces that have just gone back
-		}
+		p.countAsFree(err, released)
 		return 0, err
 	}
 	id := p.table.Fuse(g.parts)
@@ -66,6 +64,13 @@ func (p *pages) populate(g *growth) (blocks.ID, error) {
 	}
 	// The site may end in the stream's own free blocks, so the block must lie just there for the rest to be new memory.
 	return p.table.Cut(id, g.addr, g.addr+r.size, p.ownerOfRest(r, busy)), nil
+}
+
+// countAsFree adds to the driver's refusal of a growth the pieces that have gone back since so many bytes had.
+func (p *pages) countAsFree(err error, released int) {
+	if refusal, ok := errors.AsType[*mr.OutOfMemoryError](err); ok && refusal.Limit > 0 {
+		refusal.Free += max(p.stats.Reserved.Removed-released, 0)
+	}
 }
 
 // waitForDonors orders the request's stream after the work on a growth's donors, and returns the fences on that work.
@@ -115,32 +120,37 @@ func (p *pages) obtainPieces(g *growth, fences map[blocks.Owner]mr.Fence) (piece
 }
 
 // mapPieces maps pieces side by side into the gaps of a growth, and grants access to each gap with one call.
-func (p *pages) mapPieces(g *growth, pieces []*piece) error {
+func (p *pages) mapPieces(g *growth, pieces []*piece) (err error) {
 	for _, part := range g.parts {
 		if part.Owner != blocks.Gap {
 			continue
 		}
 		gap := *p.table.At(part.ID)
-		for addr := gap.Addr; addr < gap.End(); pieces = pieces[1:] {
-			next := pieces[0]
-			p.stats.MapCalls++
-			mapNext := func() error { return p.pager.Map(driver.Addr(addr), next.size, next.handle) }
-			err := p.changeMappings(mapNext, func() {
-				p.mapped.Put(addr, addr+next.size, next)
-				next.addresses++
-			})
-			if err != nil {
-				return err
-			}
-			p.unlocked(func() { p.segmentChanged(addr, next.size, true) })
-			addr += next.size
-		}
-		grant := func() error { return p.pager.Grant(driver.Addr(gap.Addr), gap.Size, p.users...) }
-		if err := p.changeMappings(grant, func() {}); err != nil {
+		if pieces, err = p.mapRun(gap.Addr, gap.End(), pieces); err != nil {
 			return err
 		}
 	}
 	return nil
+}
+
+// mapRun fills a range of addresses with the first of the pieces, grants access to it, and returns the other pieces.
+func (p *pages) mapRun(start, end int, pieces []*piece) ([]*piece, error) {
+	for addr := start; addr < end; pieces = pieces[1:] {
+		next := pieces[0]
+		p.stats.MapCalls++
+		mapNext := func() error { return p.pager.Map(driver.Addr(addr), next.size, next.handle) }
+		err := p.changeMappings(mapNext, func() {
+			p.mapped.Put(addr, addr+next.size, next)
+			next.addresses++
+		})
+		if err != nil {
+			return nil, err
+		}
+		p.unlocked(func() { p.segmentChanged(addr, next.size, true) })
+		addr += next.size
+	}
+	grant := func() error { return p.pager.Grant(driver.Addr(start), end-start, p.users...) }
+	return pieces, p.changeMappings(grant, func() {})
 }
 
 // changeMappings makes a driver call with the lock released, and if that succeeds, calls record with the lock held.
@@ -202,12 +212,18 @@ func (p *pages) grantPeer(peer *mr.Device) (err error) {
 		return nil
 	}
 	users := append(slices.Clip(p.users), peer.Info().Ordinal)
-	var runs spans.Set
+	// A grant may not span two reservations, which can lie side by side.
+	var runs []spans.Span[*piece]
 	for m := range p.mapped.All() {
-		runs.Add(m.Lo, m.Hi)
+		g, _ := p.growables.all.At(m.Lo)
+		if last := len(runs) - 1; last >= 0 && runs[last].Hi == m.Lo && m.Lo != g.Lo && m.Lo != p.base {
+			runs[last].Hi = m.Hi
+		} else {
+			runs = append(runs, m)
+		}
 	}
 	p.unlocked(func() {
-		for run := range runs.All() {
+		for _, run := range runs {
 			if err = p.pager.Grant(driver.Addr(run.Lo), run.Hi-run.Lo, users...); err != nil {
 				return
 			}

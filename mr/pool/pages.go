@@ -47,7 +47,13 @@ type pages struct {
 	mapped     spans.Map[*piece]        // by address, stale mappings too
 	stale      mr.FenceQueue[blocks.ID] // the blocks of mappings to undo once their work is done
 	unmappable []blocks.ID              // those whose work is done
+	strays     []int                    // the addresses of mappings to undo that no block stands for; no work uses them
+	unmapping  spans.Set                // addresses that are unmapped, of which the watchers are still being told
 	unwanted   []*piece                 // pieces that are mapped nowhere, to release
+
+	growables growables
+	residency *mr.Residency // has the range, and those of the growable blocks
+	sleeper
 
 	lastAhead  int // the size of the last growth, if it was larger than its request needed
 	moveCredit int // how many more pieces may move while the pool has room to grow; see early_moves.go
@@ -69,7 +75,8 @@ func NewPaged(dev *mr.Device, opts Options) (*Pool[device.Ptr], error) {
 	}
 	p := new(Pool[device.Ptr])
 	opts.MaxSplitSize = 0
-	b := &pages{engine: &p.engine, release: release}
+	b := &pages{engine: &p.engine, release: release, residency: dev.NewResidency()}
+	b.turn, p.sleep = make(chan struct{}, 1), new(sleepState)
 	if err = p.init(dev, mr.DeviceMemory, opts); err == nil {
 		err = b.reserveRange()
 	}
@@ -114,6 +121,7 @@ func (p *pages) reserveRange() error {
 			var id blocks.ID
 			p.segment, id = p.table.AddSegment(p.base, p.span)
 			p.table.Put(id, blocks.Gap)
+			p.residency.Add(base, p.span)
 			return nil
 		case errors.Is(err, mr.ErrDeviceLost):
 			return err
@@ -126,7 +134,8 @@ func (p *pages) reserveRange() error {
 
 var errNoAddresses = fmt.Errorf("%w: the pool's address space has no hole that large", mr.ErrOutOfMemory)
 
-func (p *pages) tidy(*request) error {
+func (p *pages) tidy(r *request) error {
+	p.payWithSpare(r.size)
 	if err := p.unmapAndRelease(context.Background(), false); errors.Is(err, mr.ErrDeviceLost) {
 		return err
 	}
@@ -163,6 +172,7 @@ func (p *pages) grow(r *request) (blocks.ID, error) {
 	if g == nil {
 		return 0, errNoAddresses
 	}
+	p.growables.heapNeedsIdle = p.growables.tookIdle
 	if !p.planEarlyMoves(g, site.Unmapped) {
 		p.extend(g, p.ahead(r, site.Unmapped))
 		p.supply(g, nil, 0)
@@ -195,6 +205,11 @@ func (p *pages) ahead(r *request, need int) int {
 func (p *pages) reclaimAndGrow(r *request, withMargin bool) (blocks.ID, error) {
 	if withMargin && p.stats.Pending > p.active.bytes.pending { // some pieces wait to be released
 		if err := p.unmapAndRelease(context.Background(), true); errors.Is(err, mr.ErrDeviceLost) {
+			return 0, err
+		}
+	}
+	if short := units.RoundUp(r.size, p.size) + p.size - p.wholeRoom(false); short > 0 && p.surplus > 0 {
+		if err := p.releaseSpare(context.Background(), short, true); errors.Is(err, mr.ErrDeviceLost) {
 			return 0, err
 		}
 	}

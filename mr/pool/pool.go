@@ -19,6 +19,7 @@ package pool
 //	room.go           how much the pool may grow
 //	refusal.go        retries, pressure callbacks, and the out-of-memory error with its wait function
 //	free.go           frees that need a fence
+//	resize.go         changing the size of a live block where it lies
 //	records.go        blocks with an export or a claim
 //	trim.go           giving memory back; idle_timer.go does so unasked
 //	chunks.go         the backing that takes memory from an upstream; upstream_calls.go tracks the calls to it
@@ -26,6 +27,10 @@ package pool
 //	pages.go          the backing that maps pieces; supply.go chooses them
 //	creation.go       making pieces; few_pieces.go keeps their number down where handles are scarce
 //	mapping.go        mapping pieces; unmapping.go takes them away again
+//	growable.go       blocks with addresses of their own; growable_spare.go keeps and gives back what they do not need
+//	own_pages.go      mapping pieces at addresses that are settled already, for those blocks and for a wake
+//	sleep.go, wake.go taking all memory from under the blocks and putting it back; backup.go saves their contents
+//	siblings.go       giving idle memory to the device's other pools, and asking them for theirs
 //	early_moves.go    moving pieces to save memory, before the pool is full
 //	tight_packing.go  packing better when memory is short
 //	inspect.go        statistics and segments; active.go keeps the peak of what is live or pending
@@ -71,6 +76,9 @@ type engine struct {
 	private       *privateState // nil in an ordinary pool
 	stopIdleTimer func()        // nil without an idle timeout
 	properties    mr.Properties
+	sleep         *sleepState   // nil unless the pool is paged, or built on one that is
+	reclaimer     *mr.Reclaimer // nil unless the device's other pools may ask for its idle memory
+	unregister    []func()      // called at each Close, without the lock
 
 	mu    sync.Mutex // guards the fields below, and those of the backing
 	table blocks.Table
@@ -89,6 +97,7 @@ type engine struct {
 	active            activity
 	packing           tightPacking
 	allocationsAtTick int      // the count of allocations when the idle timer last fired
+	surplus           int      // the bytes that are mapped for growable blocks beyond their sizes
 	stats             mr.Stats // what the table does not count
 }
 
@@ -159,14 +168,22 @@ func (p *Pool[P]) start() (*Pool[P], error) {
 	if err := p.reserveInitial(); err != nil {
 		return nil, errors.Join(err, p.dev.Undo(p.Close))
 	}
+	p.joinSiblings()
 	if p.opts.IdleTimeout > 0 {
 		p.stopIdleTimer = poll.Every(p.opts.IdleTimeout, p.releaseIdle)
 	}
 	return p, nil
 }
 
-// ready returns an error unless the pool is open.
+// ready returns an error unless the pool is open and awake.
 func (e *engine) ready() error {
+	if !e.closed && e.sleep.isAsleep() {
+		return mr.ErrAsleep
+	}
+	return e.checkOpen()
+}
+
+func (e *engine) checkOpen() error {
 	if e.closed {
 		return fmt.Errorf("the pool is %w", mr.ErrClosed)
 	}
@@ -187,7 +204,7 @@ func (p *typedEngine[P]) Allocate(l mr.Layout, s *mr.Stream) (P, error) {
 		}
 		id = s.ID()
 	}
-	if uint(l.Size-1)/maxBlock != 0 || uint(l.Align) > maxBlock || l.Align&(l.Align-1) != 0 {
+	if uint(l.Size-1)/maxBlock != 0 || uint(l.Align) > maxBlock || l.Align&(l.Align-1)|l.Room != 0 {
 		goto slow
 	}
 	if p.opts.Round != nil {
@@ -232,6 +249,9 @@ func (p *typedEngine[P]) Deallocate(ptr P, l mr.Layout, s *mr.Stream) error {
 		}
 		id = s.ID()
 	}
+	if l.Room != 0 {
+		goto slow
+	}
 	if uint(l.Align) > blocks.Unit { // any other bad layout matches no block
 		if l.Align < 0 || l.Align&(l.Align-1) != 0 {
 			goto slow
@@ -263,7 +283,7 @@ func (p *Pool[P]) SetMaxSize(size int) error {
 	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if err := p.ready(); err != nil {
+	if err := p.checkOpen(); err != nil {
 		return err
 	}
 	p.maxSize = cmp.Or(size, math.MaxInt)
@@ -290,7 +310,7 @@ func (e *engine) Properties() mr.Properties { return e.properties }
 func (p *Pool[P]) GrantPeer(peer *mr.Device) error {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if err := p.ready(); err != nil {
+	if err := p.checkOpen(); err != nil {
 		return err
 	}
 	return p.backing.grantPeer(peer)

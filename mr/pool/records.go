@@ -39,10 +39,12 @@ func (e *engine) Export(addr driver.Addr, until mr.Fence) ([]mr.Mapping, error) 
 		return nil, err
 	}
 	id := e.blockContaining(int(addr))
-	if id == 0 {
+	b := *e.table.At(id)
+	if g := e.growableAt(int(addr)); g != nil { // it always has a record
+		b = blocks.Block{Addr: g.base, Want: g.layout.Size, Tag: tagRecorded}
+	} else if id == 0 {
 		return nil, fmt.Errorf("%w: %#x is in no live block of the pool", mr.ErrInvalidPointer, uintptr(addr))
 	}
-	b := *e.table.At(id)
 	pages, err := e.backing.mappings(b.Addr, b.Want)
 	if err != nil {
 		return nil, err

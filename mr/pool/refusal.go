@@ -1,6 +1,6 @@
 package pool
 
-// A request that found no memory tries again if another goroutine was just then calling the upstream, or if a private
+// A request that found no memory tries again if another goroutine was just then calling the upstream, or if another
 // pool or a pressure callback gives something up. Failing that, the request's error says what would help.
 
 import (
@@ -57,7 +57,7 @@ func (e *engine) findWithRetries(r *request) (blocks.ID, error) {
 			try, least = 1, now
 		}
 		if try == maxTries ||
-			!errors.Is(err, errCaptureBegan) && !e.awaitRoomFromUpstream(r, err) && !e.askForMemory(r.want) {
+			!errors.Is(err, errCaptureBegan) && !e.awaitRoomFromUpstream(r, err) && !e.askForMemory(r, err) {
 			return 0, e.refusal(r, err)
 		}
 		if err := e.ready(); err != nil {
@@ -70,12 +70,13 @@ func (e *engine) findWithRetries(r *request) (blocks.ID, error) {
 	}
 }
 
-// askForMemory calls the private pools over this one and then the pressure callbacks, with the lock released, until one
-// of them frees memory.
-func (e *engine) askForMemory(size int) (freed bool) {
-	children, callbacks := e.children, e.onPressure
+// askForMemory calls the private pools over this one, the device's other pools and then the pressure callbacks, with the
+// lock released, until one of them frees memory for r, which has been refused for the given cause.
+func (e *engine) askForMemory(r *request, cause error) (freed bool) {
+	children, callbacks, size, short := e.children, e.onPressure, r.want, e.deviceShortfall(r, cause)
 	e.unlocked(func() {
 		freed = slices.ContainsFunc(children, func(child *Child) bool { return child.Yield() }) ||
+			short > 0 && e.dev.Yield(short, e.reclaimer) ||
 			slices.ContainsFunc(callbacks, func(callback *func(int) bool) bool { return (*callback)(size) })
 	})
 	return freed
@@ -85,6 +86,7 @@ func (e *engine) askForMemory(size int) (freed bool) {
 func (e *engine) refusal(r *request, cause error) error {
 	e.stats.Failures++
 	refusal := &mr.OutOfMemoryError{Layer: "pool", Err: r.fenceErr}
+	defer e.offerReclaim(refusal, r, e.deviceShortfall(r, cause))
 	defer e.nameHolders(refusal, r, cause)
 	room := 0 // what growth could add
 	if below, ok := errors.AsType[*mr.OutOfMemoryError](cause); ok {

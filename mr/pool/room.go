@@ -21,16 +21,17 @@ const askShare = 128
 
 // deviceRoom is what a pool knows of the device's free memory.
 type deviceRoom struct {
-	margin  int // 0 unless the pool takes device memory straight from the driver
-	barred  int // the free bytes that such a pool may never take
-	ceiling int // the bytes that the pool would have reserved if it took all that was free when it last asked
-	unasked int // the bytes that it has grown by since then
+	direct  bool // the pool takes device memory straight from the driver
+	margin  int  // 0 unless it does
+	barred  int  // the free bytes that such a pool may never take
+	ceiling int  // the bytes that the pool would have reserved if it took all that was free when it last asked
+	unasked int  // the bytes that it has grown by since then
 }
 
 // leaveMargin makes the pool mind the device's margin.
 func (e *engine) leaveMargin() {
 	info := e.dev.Info()
-	e.device.margin, e.device.barred = margin.Of(info), margin.Hard(info)
+	e.device.direct, e.device.margin, e.device.barred = true, margin.Of(info), margin.Hard(info)
 	if p := e.pagedBacking(); p != nil && info.Overcommits {
 		p.pager = admittedPager{p.pager, e.dev}
 	}

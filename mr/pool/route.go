@@ -17,7 +17,8 @@ type Bin[P mr.Pointer] struct {
 	Resource mr.MemoryResource[P]
 }
 
-// Route sends each request to the smallest bin that it fits, or else to rest. It owns none of the resources.
+// Route sends each request to the smallest bin that it fits, or else to rest, as it does all growable blocks.
+// It owns none of the resources.
 //
 // Its statistics are the sum of theirs, so a bin that takes its chunks from rest is counted in both.
 func Route[P mr.Pointer](rest mr.MemoryResource[P], bins ...Bin[P]) (mr.MemoryResource[P], error) {
@@ -62,21 +63,38 @@ func (r *router[P]) add(target mr.MemoryResource[P]) error {
 	return nil
 }
 
-func (r *router[P]) target(size int) mr.MemoryResource[P] {
-	for _, bin := range r.bins {
-		if size <= bin.MaxSize {
-			return bin.Resource
+// binOf returns the index of the bin for a layout, or the number of bins for the rest.
+func (r *router[P]) binOf(l mr.Layout) int {
+	for i, bin := range r.bins {
+		if l.Size <= bin.MaxSize && l.Room == 0 {
+			return i
 		}
+	}
+	return len(r.bins)
+}
+
+func (r *router[P]) target(l mr.Layout) mr.MemoryResource[P] {
+	if i := r.binOf(l); i < len(r.bins) {
+		return r.bins[i].Resource
 	}
 	return r.rest
 }
 
 func (r *router[P]) Allocate(l mr.Layout, s *mr.Stream) (P, error) {
-	return r.target(l.Size).Allocate(l, s)
+	return r.target(l).Allocate(l, s)
 }
 
 func (r *router[P]) Deallocate(p P, l mr.Layout, s *mr.Stream) error {
-	return r.target(l.Size).Deallocate(p, l, s)
+	return r.target(l).Deallocate(p, l, s)
+}
+
+var errLeavesBin = fmt.Errorf("%w: the block's new size belongs in another bin", mr.ErrUnsupported)
+
+func (r *router[P]) Resize(c mr.Resizing[P]) error {
+	if r.binOf(c.Layout) != r.binOf(c.Resized()) {
+		return errLeavesBin
+	}
+	return c.PassTo(r.target(c.Layout))
 }
 
 func (r *router[P]) Upstreams() []mr.Link { return r.links }
@@ -94,7 +112,7 @@ func (r *router[P]) find(p P) (smallest mr.Block[P], found bool) {
 
 func (r *router[P]) Source(addr driver.Addr) mr.Link {
 	if block, found := r.find(P(addr)); found {
-		return mr.LinkTo(r.target(block.Layout.Size))
+		return mr.LinkTo(r.target(block.Layout))
 	}
 	return mr.Link{}
 }

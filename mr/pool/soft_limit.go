@@ -13,7 +13,7 @@ func (p *Pool[P]) SetSoftLimit(size int) error {
 	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if err := p.ready(); err != nil {
+	if err := p.checkOpen(); err != nil {
 		return err
 	}
 	p.opts.SoftLimit = size

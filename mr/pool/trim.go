@@ -24,14 +24,22 @@ func (e *engine) Trim(ctx context.Context, keep int) error {
 }
 
 func (e *engine) trim(ctx context.Context, keep int) error {
-	// One wait for each generation covers all that was freed before the call.
-	const waits = 2
 	var err error
-	if e.stats.Reserved.Current > keep {
+	if e.stats.Reserved.Current > keep || e.unbacked() {
 		err = e.trimChildren(ctx)
 	}
-	if failure := e.awaitGraphs(ctx); failure != nil {
-		return errors.Join(err, failure)
+	return errors.Join(err, e.trimOwn(ctx, keep))
+}
+
+// trimOwn is trim without the private pools over this one.
+func (e *engine) trimOwn(ctx context.Context, keep int) (err error) {
+	// One wait for each generation covers all that was freed before the call.
+	const waits = 2
+	if e.unbacked() {
+		return e.pagedBacking().trimAsleep(ctx)
+	}
+	if err := e.awaitGraphs(ctx); err != nil {
+		return err
 	}
 	for round := 0; ; round++ {
 		if e.stats.Reserved.Current > keep {
@@ -86,10 +94,13 @@ func (e *engine) waitOnHost(ctx context.Context, fences ...mr.Fence) (err error)
 //
 // Live blocks are reported in the error. They stay valid, and the rest of the memory goes back when the last is freed,
 // in a Deallocate that may then wait. Memory that an open graph or an export holds is reported too; after closing such
-// a graph, call Close again.
+// a graph, call Close again. A pool that is asleep gives up its backup, and stays asleep.
 func (e *engine) Close() error {
 	if e.stopIdleTimer != nil {
 		e.stopIdleTimer()
+	}
+	for _, unregister := range e.unregister {
+		unregister()
 	}
 	e.mu.Lock()
 	defer e.mu.Unlock()
@@ -101,13 +112,15 @@ func (e *engine) Close() error {
 			break
 		}
 	}
-	err := e.trim(context.Background(), 0)
+	err := errors.Join(e.endSleep(), e.trim(context.Background(), 0))
 	switch {
 	case e.table.Count.Current > 0:
 		return errors.Join(err, e.snapshot().CheckClose("pool"))
 	case err == nil && e.stats.Reserved.Current > 0 && !e.hasParent():
 		return fmt.Errorf("the pool was closed while a graph or another process holds %s of it",
 			units.Format(e.stats.Reserved.Current))
+	case err == nil && e.unbacked() && e.pagedBacking().span > 0:
+		return errors.New("the pool was closed while a graph holds some of its addresses")
 	}
 	return err
 }

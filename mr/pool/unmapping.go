@@ -30,11 +30,11 @@ func (p *pages) unmapAndRelease(ctx context.Context, thorough bool) (err error) 
 		sweep = p.stale.SweepAll
 	}
 	err = sweep(func(id blocks.ID) { p.unmappable = append(p.unmappable, id) })
-	if len(p.unmappable)+len(p.unwanted) == 0 {
+	if len(p.unmappable)+len(p.strays)+len(p.unwanted) == 0 {
 		return err
 	}
 	defer p.beginCall(0, 0)()
-	err = cmp.Or(err, retryEach(ctx, &p.unmappable, p.unmap))
+	err = cmp.Or(err, retryEach(ctx, &p.unmappable, p.unmap), retryEach(ctx, &p.strays, p.unmapAt))
 	return cmp.Or(retryEach(ctx, &p.unwanted, p.releasePiece), err)
 }
 
@@ -56,7 +56,16 @@ func retryEach[T any](ctx context.Context, list *[]T, do func(T) error) (first e
 
 // unmap turns the stale block of one mapping into a gap.
 func (p *pages) unmap(id blocks.ID) error {
-	m, _ := p.mapped.At(p.table.At(id).Addr)
+	err := p.unmapAt(p.table.At(id).Addr)
+	if err == nil {
+		p.table.Put(id, blocks.Gap)
+	}
+	return err
+}
+
+// unmapAt undoes the mapping at an address.
+func (p *pages) unmapAt(addr int) error {
+	m, _ := p.mapped.At(addr)
 	p.stats.UnmapCalls++
 	err := p.changeMappings(func() error { return p.pager.Unmap(driver.Addr(m.Lo), m.Value.size) }, func() {
 		p.mapped.Delete(m.Lo, m.Hi)
@@ -64,8 +73,9 @@ func (p *pages) unmap(id blocks.ID) error {
 	if err != nil {
 		return err
 	}
+	p.unmapping.Add(m.Lo, m.Hi)
 	p.unlocked(func() { p.segmentChanged(m.Lo, m.Value.size, false) })
-	p.table.Put(id, blocks.Gap)
+	p.unmapping.Delete(m.Lo, m.Hi)
 	if m.Value.addresses--; m.Value.addresses == 0 && m.Value.unwanted {
 		p.unwanted = append(p.unwanted, m.Value)
 	}
@@ -84,10 +94,15 @@ func (p *pages) shrinkUnasked(keep, _ int) error { return p.shrink(context.Backg
 
 func (p *pages) shrink(ctx context.Context, keep int) error {
 	err := p.unmapAndRelease(ctx, true)
-	if excess := p.stats.Reserved.Current - keep; excess > 0 {
+	if excess := p.stats.Reserved.Current - keep; excess > 0 || keep == 0 {
+		err = cmp.Or(err, p.releaseSpare(ctx, excess, true))
+	}
+	// The free blocks of a pool that is asleep have no pieces, or will soon have none.
+	if excess := p.stats.Reserved.Current - keep; excess > 0 && !p.sleep.isAsleep() {
 		err = cmp.Or(err, p.releaseIdlePieces(ctx, excess))
 	}
-	if err != nil || !p.closed || p.stats.Reserved.Current > 0 || p.calls.count > 0 || p.span == 0 {
+	if err != nil || !p.closed || p.stats.Reserved.Current > 0 || p.calls.count > 0 || p.span == 0 ||
+		p.table.Count.Current+p.active.blocks.pending > 0 || !p.growables.all.Empty() || len(p.turn) > 0 {
 		return err
 	}
 	return p.giveBackRange()
@@ -132,11 +147,20 @@ func (p *pages) releaseIdlePieces(ctx context.Context, excess int) (err error) {
 // giveBackRange frees the addresses and the device's context of a pool that is closed and has no pieces left.
 func (p *pages) giveBackRange() (err error) {
 	defer p.beginCall(0, 0)()
-	if p.unlocked(func() { err = p.pager.Unreserve(driver.Addr(p.base), p.span) }); err != nil {
+	if err := p.unreserve(p.base, p.span); err != nil {
 		return err
 	}
 	p.span = 0
 	p.table.RemoveSegment(p.segment)
 	p.unlocked(func() { err = p.release() })
+	return err
+}
+
+// unreserve frees a reservation in which nothing is mapped.
+func (p *pages) unreserve(base, span int) (err error) {
+	p.residency.Remove(driver.Addr(base), span)
+	if p.unlocked(func() { err = p.pager.Unreserve(driver.Addr(base), span) }); err != nil {
+		p.residency.Add(driver.Addr(base), span)
+	}
 	return err
 }

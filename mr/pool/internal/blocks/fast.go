@@ -175,6 +175,18 @@ func (s *Sum) add(n int) {
 	}
 }
 
+// Adjust changes the sums for a block that changes size, or that the table does not hold.
+func (c *Counts) Adjust(count, bytes, wanted int) {
+	c.Count.change(count)
+	c.Bytes.change(bytes)
+	c.Wanted.change(wanted)
+}
+
+func (s *Sum) change(n int) {
+	s.add(max(n, 0))
+	s.Current += min(n, 0)
+}
+
 func (c *Counts) subtract(size, want int) {
 	c.Count.Current--
 	c.Bytes.Current -= size
