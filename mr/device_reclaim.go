@@ -98,10 +98,14 @@ func (d *Device) countDown(size int) (lacking func() int) {
 func (d *Device) ReclaimWaiter(size int, own *Reclaimer, refusal OutOfMemoryError) func(context.Context) error {
 	cannotWait := func(r *Reclaimer) bool { return r.Spare == nil || r.Reclaim == nil }
 	others, total := slices.DeleteFunc(d.otherReclaimers(own), cannotWait), 0
+	size = max(size, 1)
 	for _, r := range others {
 		total += r.Spare()
 	}
-	if total < max(size, 1) {
+	if total < size && len(others) > 0 && refusal.Layer == "device" { // they may have given some back just now
+		size -= max(d.Refusal(0, nil).Free-refusal.Free, 0)
+	}
+	if total < size {
 		return nil
 	}
 	return func(ctx context.Context) error {

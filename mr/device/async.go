@@ -43,10 +43,11 @@ type Async struct {
 	plain mr.MemoryResource[Ptr]
 	pool  *driverPool // nil if the driver has none
 
-	headroom   int
-	softLimit  atomic.Int64
-	bound      idleBound
-	stopTimers []func()
+	headroom  int
+	softLimit atomic.Int64
+	bound     idleBound
+	reclaimer *mr.Reclaimer // nil if the driver has no pool
+	stops     []func()      // of the timers, and of the reclaimer
 
 	blocks mr.BlockTable[Ptr, driver.Addr] // each with its address before alignment
 	held   mr.FenceQueue[heldBlock]        // freed on a stream that could not take the free: a capturing or closed one
@@ -84,11 +85,14 @@ func NewAsync(dev *mr.Device, opts AsyncOptions) (*Async, error) {
 		return nil, err
 	}
 	a.readReserved()
+	if a.pool != nil {
+		a.joinSiblings()
+	}
 	if a.pool != nil && opts.IdleTimeout > 0 {
-		a.stopTimers = append(a.stopTimers, poll.Every(opts.IdleTimeout, a.releaseIdle))
+		a.stops = append(a.stops, poll.Every(opts.IdleTimeout, a.releaseIdle))
 	}
 	if a.pool != nil && a.bound.limit > 0 {
-		a.stopTimers = append(a.stopTimers, poll.Every(maxIdlePeriod, a.endIdlePeriod))
+		a.stops = append(a.stops, poll.Every(maxIdlePeriod, a.endIdlePeriod))
 	}
 	return a, nil
 }
@@ -114,7 +118,10 @@ func (a *Async) Allocate(l mr.Layout, s *mr.Stream) (Ptr, error) {
 		a.giveBack(0)
 		p, err = allocate(l, s)
 	}
-	return p, a.explain(err)
+	if short := shortfall(err); short > 0 && a.Device().Yield(short, a.reclaimer) {
+		p, err = allocate(l, s)
+	}
+	return p, a.offerReclaim(a.explain(err))
 }
 
 func (a *Async) allocatePlain(l mr.Layout, s *mr.Stream) (Ptr, error) {
@@ -224,7 +231,7 @@ func (a *Async) Deallocate(p Ptr, l mr.Layout, s *mr.Stream) error {
 // Close waits for queued work and gives the pool back. Live blocks are reported, and can still be freed.
 // So is a block that an open graph holds, for which Close can be called again.
 func (a *Async) Close() error {
-	for _, stop := range a.stopTimers {
+	for _, stop := range a.stops {
 		stop()
 	}
 	var wasOpen bool

@@ -197,7 +197,7 @@ func (e *engine) findWhenFull(r *request, cause error) (blocks.ID, error) {
 			return id, err
 		}
 		if r.reach == everyCache {
-			if err := e.spareMargin(r.size - e.cached() - e.surplus); err != nil {
+			if err := e.spareMargin(r, r.size-e.cached()-e.surplus); err != nil {
 				return 0, err
 			}
 		}

@@ -25,7 +25,6 @@ type chunks struct {
 	list          []*chunk // by address
 	last          *chunk   // the newest, which may have gone since
 	parent        *pages   // set in a private pool over a paged one
-	leaving       int      // how many chunks are on their way back
 	orderedBelow  bool     // the upstream has a use for a request's stream
 	stopShrinking func()   // ends the goroutine that waits to give back chunks; nil if there is none
 

@@ -99,10 +99,10 @@ func (c *chunks) giveBack(ch *chunk, s *mr.Stream) (err error) {
 	c.list = slices.Delete(c.list, i-1, i)
 	c.table.RemoveSegment(ch.segment)
 	gone := false
-	c.leaving++
+	c.calls.outgoing += ch.layout.Size
 	defer c.beginCall(0, 0)()
 	defer func() {
-		if c.leaving--; gone {
+		if c.calls.outgoing -= ch.layout.Size; gone {
 			c.noteReleased(ch.layout.Size)
 		} else {
 			f, _ := s.ReuseFence()

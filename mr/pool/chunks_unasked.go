@@ -63,7 +63,7 @@ func (c *chunks) shrinkIfDeviceIsIdle(keep, size int) bool {
 		return true
 	}
 	idle := false
-	if c.stopShrinking == nil && c.leaving == 0 { // else an earlier free is still waiting
+	if c.stopShrinking == nil && c.calls.outgoing == 0 { // else an earlier free is still waiting
 		ended, cancel := context.WithCancel(context.Background())
 		cancel()
 		c.unlocked(func() { idle = c.dev.AwaitIdle(ended) == nil })

@@ -172,7 +172,8 @@ func (p *pages) back(g *growable, size int, s *mr.Stream) error {
 		return errors.Join(err, p.ready())
 	}
 	lacking := func() int { return units.RoundUp(size, p.size) - g.mapped }
-	p.payForGrowable(lacking())
+	_, end := p.growablePieces(g.mapped, size, g.span)
+	p.payForGrowable(end - g.mapped)
 	return p.mapWithRetries(r, lacking, func() error {
 		if err := p.ready(); err != nil {
 			return err

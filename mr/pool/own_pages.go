@@ -51,7 +51,7 @@ func (p *pages) makeRoom(r *request) error {
 			p.stats.Retries++
 		}
 	}
-	if err := p.spareMargin(r.size); err != nil {
+	if err := p.spareMargin(r, r.size); err != nil {
 		return err
 	}
 	if r.size > p.wholeRoom(true) {

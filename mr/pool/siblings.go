@@ -44,11 +44,12 @@ func (e *engine) yieldToSibling(size int) bool {
 func (e *engine) spareForSibling() int {
 	e.mu.Lock()
 	defer e.mu.Unlock()
+	spare := e.onItsWayBack()
 	if e.ready() != nil {
-		return 0
+		return spare
 	}
 	now := e.snapshot()
-	spare := now.Cached - now.Fragmented
+	spare += now.Cached - now.Fragmented
 	pending := 0
 	for b, f := range e.pending.All() {
 		if !f.Held() {
@@ -61,11 +62,24 @@ func (e *engine) spareForSibling() int {
 	return spare
 }
 
+// onItsWayBack returns the bytes of the chunks and pieces that the pool has begun to give back.
+func (e *engine) onItsWayBack() int {
+	return e.calls.outgoing + e.stats.Pending - e.active.bytes.pending
+}
+
 // trimForSibling takes the lock.
 func (e *engine) trimForSibling(ctx context.Context, size int) error {
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	return e.trimOwn(ctx, max(e.stats.Reserved.Current-size, 0))
+	keep := max(e.stats.Reserved.Current-size, 0)
+	err := e.trimOwn(ctx, keep)
+	// Another goroutine may be giving back the very memory that was counted as spare.
+	for e.stats.Reserved.Current > keep && e.calls.count > 0 && e.onItsWayBack() > 0 {
+		if !e.awaitUpstreamCallFor(ctx, upstreamTimeout) {
+			break
+		}
+	}
+	return err
 }
 
 // shortOfDevice returns how many more free bytes the device needs for the pool to take size bytes and leave kept free.
@@ -76,9 +90,9 @@ func (e *engine) shortOfDevice(size, kept int) int {
 	return max(size+e.calls.incoming+max(kept, e.opts.Headroom-e.device.barred)-e.deviceFree(), 0)
 }
 
-// spareMargin asks the siblings for their idle memory if growing by size bytes would take some of the device's margin,
-// which is for kernels and other libraries.
-func (e *engine) spareMargin(size int) error {
+// spareMargin asks the siblings for their idle memory if growing by size bytes for r would take some of the device's
+// margin, which is for kernels and other libraries.
+func (e *engine) spareMargin(r *request, size int) error {
 	if size <= 0 || !e.device.direct {
 		return nil
 	}
@@ -89,7 +103,7 @@ func (e *engine) spareMargin(size int) error {
 	if !freed {
 		return nil
 	}
-	e.device.unasked = maxBlock
+	e.device.unasked, r.upstreamRefused = maxBlock, false
 	return e.askFreeMemory(size)
 }
 

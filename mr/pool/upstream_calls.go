@@ -25,7 +25,8 @@ type upstreamCalls struct {
 	count     int           // of calls
 	trims     int           // how many of them are giving back idle pieces
 	incoming  int           // the bytes that the calls ask for
-	spare     int           // how many of those no request is waiting for yet
+	outgoing  int           // the bytes of the chunks that the calls are giving back
+	spare     int           // how many of the incoming bytes no request is waiting for yet
 	returned  chan struct{} // closed when the next call returns; nil if nobody waits for that
 }
 

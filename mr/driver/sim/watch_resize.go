@@ -9,6 +9,12 @@ import (
 // Resize runs resize, which changes the size of the live block at addr. The bytes that it gains are judged as those of
 // [Watcher.Allocate] are, and the bytes that it loses as those of [Watcher.Free].
 func (w *Watcher) Resize(addr driver.Addr, from, to int, o Order, resize func() error) error {
+	w.gpu.mu.Lock()
+	forgotten := from > 0 && w.liveBlockAt(addr) == nil // its memory has been unmapped since
+	w.gpu.mu.Unlock()
+	if forgotten {
+		return resize()
+	}
 	if to < from {
 		// The end becomes a block of its own, which is then freed.
 		w.divide(addr, to)
