@@ -259,9 +259,10 @@ func TestCancellingUnderAHeldStreamKeepsTheRingForItsCopies(t *testing.T) {
 			var release func()
 			// All four reads come before any copy has run, so this shows that the two overlap as well.
 			err := load(ctx, r.buf, func(p []byte, offset int64) (int, error) {
-				if offset == 0 {
+				switch offset {
+				case 0:
 					release = r.gpu.Hold(r.s.Handle())
-				} else if offset == 3*chunk {
+				case 3 * chunk:
 					go cancel()
 				}
 				assert.Less(t, offset, int64(4*chunk), "a slot was reused under its copy")
@@ -284,18 +285,20 @@ func TestCancellingUnderAHeldStreamKeepsTheRingForItsCopies(t *testing.T) {
 }
 
 func TestACancelledSaveWritesNoMore(t *testing.T) {
-	r := newRig(t, sim.Config{}, large)
-	ctx, cancel := context.WithCancel(t.Context())
-	writes := 0
-	assert.ErrorIs(t, save(ctx, r.buf, func(p []byte, _ int64) (int, error) {
-		if writes++; writes == 1 {
-			r.gpu.Hold(r.s.Handle())
-		} else if writes == 3 {
-			cancel()
-		}
-		return len(p), nil
-	}, 0, r.s, none), context.Canceled)
-	assert.Equal(t, 3, writes)
+	for _, last := range []int{2, 6} { // before and after the last copy has been queued
+		r, writes := newRig(t, sim.Config{}, large), 0
+		ctx, cancel := context.WithCancel(t.Context())
+		assert.ErrorIs(t, save(ctx, r.buf, func(p []byte, _ int64) (int, error) {
+			if writes++; writes == last {
+				assert.NoError(t, r.s.Synchronize(ctx))
+				r.gpu.Hold(r.s.Handle())
+				cancel()
+			}
+			return len(p), nil
+		}, 0, r.s, none), context.Canceled)
+		assert.Equal(t, last, writes)
+		cancel()
+	}
 }
 
 func TestABusyDeviceNeitherDelaysTransfersNorCollectsRings(t *testing.T) {
