@@ -28,7 +28,7 @@ func (p *pages) mapWithRetries(r *request, lacking func() int, mapPieces func() 
 		// The driver may have refused what the pool took to be free. It then knows better, and may yet make room.
 		r.growthFailed = true
 		misjudged := try == 1 && !errors.Is(err, errFull)
-		if try == maxTries || !misjudged && !p.awaitRoomFromUpstream(r, err) && !p.askForMemory(r, err) {
+		if try == maxTries || !misjudged && !p.findMoreRoom(r, err) {
 			return p.refusal(r, err)
 		}
 	}

@@ -56,8 +56,7 @@ func (e *engine) findWithRetries(r *request) (blocks.ID, error) {
 		if now := e.stats.Reserved.Current; now < least { // a trim makes room one piece at a time, for many tries
 			try, least = 1, now
 		}
-		if try == maxTries ||
-			!errors.Is(err, errCaptureBegan) && !e.awaitRoomFromUpstream(r, err) && !e.askForMemory(r, err) {
+		if try == maxTries || !errors.Is(err, errCaptureBegan) && !e.findMoreRoom(r, err) {
 			return 0, e.refusal(r, err)
 		}
 		if err := e.ready(); err != nil {
@@ -68,6 +67,13 @@ func (e *engine) findWithRetries(r *request) (blocks.ID, error) {
 			return id, nil
 		}
 	}
+}
+
+// findMoreRoom reports whether r, which has been refused for the given cause, is worth another try. It releases the
+// lock, and another request may learn meanwhile that more of the device is free.
+func (e *engine) findMoreRoom(r *request, cause error) bool {
+	ceiling := e.device.ceiling
+	return e.awaitRoomFromUpstream(r, cause) || e.askForMemory(r, cause) || e.device.ceiling > ceiling
 }
 
 // askForMemory calls the private pools over this one, the device's other pools and then the pressure callbacks, with the
