@@ -15,7 +15,6 @@ import (
 
 	"github.com/gpumr/gpumr/internal/spans"
 	"github.com/gpumr/gpumr/mr"
-	"github.com/gpumr/gpumr/mr/pool"
 )
 
 // Options configure an [Allocator]. The zero value suits memory that no queued work uses when it is released.
@@ -80,9 +79,8 @@ func (a *Allocator[P]) Allocate(size int) []byte { return a.Reallocate(size, nil
 
 // Reallocate resizes b, keeping its contents and zeroing what is new. If it panics, as Allocate does, b is still live.
 //
-// Blocks are multiples of 256 bytes, and b stays where it is while it fits. Beyond that it grows in place if the
-// resource is itself a [pool.Pool] with room behind the block. Under an adaptor it moves, since a limit or a log has
-// to see the new size.
+// Blocks are multiples of 256 bytes, and b stays where it is while it fits. Beyond that it grows in place if
+// [mr.Resize] can do that, which every limit and log on the way sees, and otherwise it moves.
 func (a *Allocator[P]) Reallocate(size int, b []byte) []byte { return a.resize(size, b, true) }
 
 // Free frees b behind the work queued on the allocator's stream. Freeing nil does nothing. A failure is kept for
@@ -203,19 +201,15 @@ func (a *Allocator[P]) place(size int, b []byte) []byte {
 	return a.markLive(next, size)
 }
 
-// grow enlarges a block where it lies. The assertion is to the pool itself, and not along the upstream chain or to
-// an interface that an adaptor might inherit, so that no layer is bypassed.
+// grow enlarges a block where it lies, if that takes no wait. A lasting error, such as a closed pool or a full budget,
+// comes up again in the allocation that follows.
 func (a *Allocator[P]) grow(b *block, size int) bool {
-	p, ok := a.resource.(*pool.Pool[P])
-	if !ok || b.onHeap {
+	p := P(addressOf(b.bytes))
+	if b.onHeap || mr.Resize(a.resource, p, b.layout(), size, nil) != nil {
 		return false
 	}
-	// An error, such as a closed pool, comes up again in the allocation that follows.
-	grown, _ := p.Grow(P(addressOf(b.bytes)), b.layout(), size, nil)
-	if grown {
-		*b = blockAt(P(addressOf(b.bytes)), size)
-	}
-	return grown
+	*b = blockAt(p, size)
+	return true
 }
 
 func blockAt[P mr.HostPointer](p P, size int) block {

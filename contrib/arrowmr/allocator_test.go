@@ -138,7 +138,21 @@ func TestASliceGrowsInPlaceUntilItMeetsANeighbour(t *testing.T) {
 	a.Free(b)
 }
 
-// An heir has every method of the pool, Grow included, and limits only what comes through Allocate.
+func TestASliceGrowsInPlaceUnderAdaptorsWhichSeeIt(t *testing.T) {
+	budget := must.Get(adapt.NewBudget(4096, adapt.BudgetOptions{}))
+	counter := adapt.Count(adapt.Zero(adapt.Charge(pinnedPool(t), budget)))
+	a := newAllocator(t, counter, arrowmr.Options{})
+	b := fill(a.Allocate(256), 7)
+	grown := a.Reallocate(4096, b)
+	assert.Equal(t, address(b), address(grown))
+	assert.Equal(t, append(repeat(7, 256), repeat(0, 4096-256)...), grown)
+	assert.Equal(t, 4096, budget.Stats().Used)
+	assert.Equal(t, 4096, counter.Stats().Live.Current)
+	a.Free(grown)
+	assert.Zero(t, budget.Stats().Used)
+}
+
+// An heir has every method of the pool, Resize included, and limits only what comes through Allocate.
 type heir struct {
 	*pool.Pool[pinned.Ptr]
 	limited mr.MemoryResource[pinned.Ptr]

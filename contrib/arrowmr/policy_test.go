@@ -79,9 +79,10 @@ func TestWaitRefusesWhatCouldNeverFit(t *testing.T) {
 		assert.ErrorIs(t, panicOf(func() { a.Allocate(size) }), mr.ErrOutOfMemory)
 	}
 	a := newAllocator(t, adapt.Limit(p, 1024), arrowmr.Options{WhenFull: arrowmr.Wait})
-	b := a.Allocate(512)
+	b, neighbour := a.Allocate(512), a.Allocate(256)
 	defer a.Free(b)
-	assert.ErrorIs(t, panicOf(func() { a.Reallocate(1024, b) }), mr.ErrOutOfMemory, "a move needs both blocks at once")
+	defer a.Free(neighbour)
+	assert.ErrorIs(t, panicOf(func() { a.Reallocate(768, b) }), mr.ErrOutOfMemory, "a move needs both blocks at once")
 }
 
 func TestUseHeapSpillsAndComesBack(t *testing.T) {

@@ -29,7 +29,7 @@ type Options struct {
 //
 // For each rule it calls base, such as device.New, and gives the result to build, which returns the resource to test.
 // If build is nil, base itself is tested. A resource that needs no upstream finds its device with [mr.DeviceOf].
-// For the last rule it also builds the resource over an arena and over a scope, and ends those under its buffers.
+// For the rule about owners it also builds the resource over an arena and over a scope, and ends those under its buffers.
 // Check closes each layer that is an [io.Closer] along the chain of upstreams; build closes any other with t.Cleanup.
 //
 // The resource needs room for 16 blocks and 4 MiB at a time. An [Arena] needs 8 MiB.
@@ -68,6 +68,7 @@ func rules[P mr.Pointer]() []rule[P] {
 		of("9 user code runs outside locks", upstreamMayCallBack[P]),
 		of("10 graph capture", captureHoldsMemory[P]),
 		of("11 owners end buffers", endsWithArena[P], endsWithScope[P]),
+		of("12 resizing", resizesInPlace[P], roomIsHonoured[P]),
 	}
 }
 

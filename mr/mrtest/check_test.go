@@ -6,11 +6,13 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/gpumr/gpumr/internal/testkit/must"
 	"github.com/gpumr/gpumr/mr"
 	"github.com/gpumr/gpumr/mr/device"
 	"github.com/gpumr/gpumr/mr/driver"
 	"github.com/gpumr/gpumr/mr/driver/sim"
 	"github.com/gpumr/gpumr/mr/pinned"
+	"github.com/gpumr/gpumr/mr/pool"
 )
 
 // unknownBackend keeps Check from knowing that it runs on a simulator.
@@ -79,6 +81,36 @@ func TestEachFlawBreaksItsRule(t *testing.T) {
 		breaks(t, device.New, c.flaw, c.rule, Options{}, c.want)
 	}
 	breaks(t, pinned.New, "treats the host as a stream", 2, Options{}, "still queued")
+}
+
+// A carelessResizer passes on what it likes of a resizing.
+type carelessResizer struct {
+	mr.MemoryResource[device.Ptr]
+	resize func(upstream mr.MemoryResource[device.Ptr], c mr.Resizing[device.Ptr]) error
+}
+
+func (r carelessResizer) Upstream() mr.MemoryResource[device.Ptr] { return r.MemoryResource }
+
+func (r carelessResizer) Resize(c mr.Resizing[device.Ptr]) error {
+	return r.resize(r.MemoryResource, c)
+}
+
+func TestACarelessResizerBreaksItsRule(t *testing.T) {
+	type resource = mr.MemoryResource[device.Ptr]
+	paged := func(dev *mr.Device) resource { return must.Get(pool.NewPaged(dev, pool.Options{})) }
+	for want, resize := range map[string]func(resource, mr.Resizing[device.Ptr]) error{
+		"Lookup of a resized block": func(resource, mr.Resizing[device.Ptr]) error { return nil },
+		"would have to move": func(upstream resource, c mr.Resizing[device.Ptr]) error {
+			if c.Change() > 0 {
+				return mr.ErrUnsupported
+			}
+			return c.PassTo(upstream)
+		},
+	} {
+		build := func(_ testing.TB, upstream resource) resource { return carelessResizer{upstream, resize} }
+		s := subject[device.Ptr]{paged, build, Options{}, patience, patience}
+		require.Contains(t, failures(t, func(t testing.TB) { rules[device.Ptr]()[11].run(t, s) }), want)
+	}
 }
 
 // hasty is an adaptor that frees in host order, whatever stream it is given.

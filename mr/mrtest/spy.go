@@ -59,6 +59,18 @@ func (s *spy[P]) Deallocate(p P, l mr.Layout, on *mr.Stream) error {
 	return err
 }
 
+func (s *spy[P]) Resize(c mr.Resizing[P]) error {
+	s.enter()
+	if limit := s.limit.Load(); limit != nil && int64(c.Change()) > max(*limit-s.live.Load(), 0) {
+		return &mr.OutOfMemoryError{Layer: "test upstream", Requested: c.Change()}
+	}
+	err := c.PassTo(s.base)
+	if err == nil {
+		s.live.Add(int64(c.Change()))
+	}
+	return err
+}
+
 func (s *spy[P]) Upstream() mr.MemoryResource[P] { return s.base }
 
 func (s *spy[P]) Trim(context.Context, int) error {
