@@ -6,8 +6,10 @@ import (
 
 	"github.com/gpumr/gpumr/internal/testkit/must"
 	"github.com/gpumr/gpumr/mr"
+	"github.com/gpumr/gpumr/mr/adapt"
 	"github.com/gpumr/gpumr/mr/device"
 	"github.com/gpumr/gpumr/mr/driver/sim"
+	"github.com/gpumr/gpumr/mr/pinned"
 	"github.com/gpumr/gpumr/mr/pool"
 )
 
@@ -88,4 +90,40 @@ func ExampleNewPrivate() {
 	must.Do(graph.Launch(s))
 	fmt.Println(private.Graphs(), "graph holds", private.Stats().Reserved.Current>>20, "MiB")
 	// Output: 1 graph holds 4 MiB
+}
+
+func ExamplePool_Resize() {
+	dev, s := simulated()
+	defer dev.Close()
+	ctx := context.Background()
+	p := must.Get(pool.NewPaged(dev, pool.Options{}))
+	defer p.Close()
+	r := adapt.Limit(p, 1<<30)
+
+	cache := must.Get(mr.MakeGrowable[float32](ctx, r, 0, 1<<28, s)) // empty, with room for 1 GiB
+	defer cache.Free()
+	address := cache.Ptr()
+	must.Do(cache.Resize(ctx, 1<<20, s))              // maps 4 MiB, which the limit is charged for
+	must.Do(cache.Append(ctx, []float32{1, 2, 3}, s)) // grows, and uploads
+	fmt.Println(cache.Ptr() == address, cache.Len(), p.Stats().Reserved.Current>>20, "MiB")
+	// Output: true 1048579 6 MiB
+}
+
+func ExamplePool_Sleep() {
+	dev, s := simulated()
+	defer dev.Close()
+	ctx := context.Background()
+	p := must.Get(pool.NewPaged(dev, pool.Options{}))
+	defer p.Close()
+	weights := must.Get(mr.Make[float32](p, 1<<20, s))
+	defer weights.Free()
+	must.Do(weights.Fill(0.5, s))
+
+	must.Do(p.Sleep(ctx, pinned.New(dev))) // nil would drop the contents
+	fmt.Println(p.Stats().Reserved.Current, weights.Fill(0, s))
+	must.Do(p.Wake(ctx))
+	fmt.Println(must.Get(weights.At(ctx, 7, s)))
+	// Output:
+	// 0 the pool is asleep
+	// 0.5
 }
