@@ -136,22 +136,27 @@ func (g *guarded[P]) Resize(c mr.Resizing[P]) error {
 		if err != nil {
 			return note, err
 		}
-		// The block has its new size, so a failure from here on only leaves it unchecked. So does a shrink while a graph
-		// may use the bytes where the guard would go.
-		s := c.Stream
-		switch {
-		case c.Change() > 0:
-			err = errors.Join(f.fill(c.Ptr+P(c.Layout.Size), c.Change(), newByte, s), f.writeGuards(c.Ptr, c.Resized(), s))
-		case idle:
-			s, err = nil, f.dev.Housekeep(func() error { return f.writeGuards(c.Ptr, c.Resized(), nil) })
-		default:
-			note.unset = true
-			return note, nil
-		}
-		written, failure := fenceBehind(s, note.written)
-		note.written, note.unset = written, note.unset || err != nil || failure != nil
-		return note, nil
+		return f.moveGuard(c, note, idle), nil
 	})
+}
+
+// moveGuard writes the guards of a block that has just been resized, and returns its note. If it cannot, the block only
+// goes unchecked. That is also so after a shrink of a block that is not idle, where a graph may use the guard's bytes.
+func (f filler[P]) moveGuard(c mr.Resizing[P], note guardNote, idle bool) guardNote {
+	var err error
+	s := c.Stream
+	switch {
+	case c.Change() > 0:
+		err = errors.Join(f.fill(c.Ptr+P(c.Layout.Size), c.Change(), newByte, s), f.writeGuards(c.Ptr, c.Resized(), s))
+	case idle:
+		s, err = nil, f.dev.Housekeep(func() error { return f.writeGuards(c.Ptr, c.Resized(), nil) })
+	default:
+		note.unset = true
+		return note
+	}
+	written, failure := fenceBehind(s, note.written)
+	note.written, note.unset = written, note.unset || err != nil || failure != nil
+	return note
 }
 
 // inspect waits for the block's work and checks the guards, if it can, and reports whether it has. It works in host

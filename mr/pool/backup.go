@@ -30,7 +30,8 @@ type backup struct {
 	ptr    pinned.Ptr
 	size   int
 	runs   []savedRun
-	copies *mr.Stream // nil unless work may be queued there that uses the pool's memory or the block
+	freed  <-chan error // gets the result of a free that is under way, if one is
+	copies *mr.Stream   // nil unless work may be queued there that uses the pool's memory or the block
 }
 
 // A savedRun is a range of the pool's addresses, and where it lies in the backup.
@@ -182,22 +183,32 @@ func (p *pages) awaitCopies() (err error) {
 	return err
 }
 
-// freeBackup frees the backup's block, if there is one. Where that waits for the device, it does so until ctx ends.
+// freeBackup frees the backup's block, if there is one. Where that waits for the whole device and cannot be cancelled,
+// it waits only until ctx ends. The free then goes on by itself, and the next call collects its result.
 func (p *pages) freeBackup(ctx context.Context) (err error) {
 	if err := p.awaitCopies(); err != nil || p.backup.from == nil {
 		return err
 	}
 	b := p.backup
+	free := func() error { return b.from.Deallocate(b.ptr, mr.Layout{Size: b.size}, nil) }
 	p.unlocked(func() {
-		if ctx.Done() != nil && mr.PropertiesOf(b.from).FreeWaits == mr.WaitsForDevice {
-			if _ = p.dev.AwaitIdle(ctx); ctx.Err() != nil { // any other failure will be the free's too
-				err = ctx.Err()
+		if b.freed == nil {
+			if mr.PropertiesOf(b.from).FreeWaits != mr.WaitsForDevice {
+				err = free()
 				return
 			}
+			result := make(chan error, 1)
+			go func() { result <- free() }()
+			b.freed = result
 		}
-		err = b.from.Deallocate(b.ptr, mr.Layout{Size: b.size}, nil)
+		select {
+		case err = <-b.freed:
+			b.freed = nil
+		case <-ctx.Done():
+			err = ctx.Err()
+		}
 	})
-	if err == nil {
+	if p.backup.freed = b.freed; err == nil {
 		p.backup = backup{}
 	}
 	return err

@@ -137,7 +137,7 @@ func (p *pages) fallAsleep(ctx context.Context, to mr.MemoryResource[pinned.Ptr]
 		err = p.saveContents(ctx, to)
 	}
 	if err != nil {
-		return errors.Join(err, p.resume(ctx))
+		return errors.Join(err, p.resume())
 	}
 	p.noPieces, p.dropped = true, to == nil
 	return p.unmapAll()
@@ -178,14 +178,18 @@ func (p *pages) awaitCalls(ctx context.Context) error {
 }
 
 // resume ends the refusal of work, in a pool whose blocks have their memory and their contents.
-func (p *pages) resume(ctx context.Context) error {
+func (p *pages) resume() error {
 	if err := p.awaitCopies(); err != nil {
 		return err
 	}
 	p.residency.Resume(p.dropped)
 	p.dropped = false
 	p.sleep.asleep.Store(false)
-	_ = p.freeBackup(ctx) // the next sleep, wake or Close tries again, and reports it
+
+	// The pool's users need not wait for a free that waits for the work of all the others.
+	briefly, cancel := context.WithTimeout(context.Background(), unseenWorkTimeout)
+	defer cancel()
+	_ = p.freeBackup(briefly) // the next sleep, wake or Close tries again, and reports it
 	return nil
 }
 
@@ -235,5 +239,5 @@ func (e *engine) endSleep() error {
 	if p.noPieces {
 		return errors.Join(p.unmapAll(), p.freeBackup(context.Background()))
 	}
-	return errors.Join(p.resume(context.Background()), p.freeBackup(context.Background()))
+	return errors.Join(p.resume(), p.freeBackup(context.Background()))
 }

@@ -45,10 +45,13 @@ func (p *Pool[P]) Wake(ctx context.Context) error {
 
 func (p *pages) wake(ctx context.Context) error {
 	if !p.sleep.isAsleep() {
-		return p.freeBackup(ctx)
+		if p.backup.freed != nil {
+			return nil
+		}
+		return p.freeBackup(ctx) // if that has failed before
 	}
 	if !p.noPieces { // a sleep has failed, and could not tell that its copies were done
-		return p.resume(ctx)
+		return p.resume()
 	}
 	if err := p.unmapAll(); err != nil { // what an earlier failure has left
 		return err
@@ -152,7 +155,7 @@ func (p *pages) carryOut(ctx context.Context, plan wakePlan) error {
 		p.listRoomy(g) // it may have shrunk meanwhile
 	}
 	p.noPieces = false
-	return p.resume(ctx)
+	return p.resume()
 }
 
 // mapPlan returns the runs that it has mapped, those of growable blocks too.

@@ -394,3 +394,16 @@ func TestWorkThatRacesWithSleepSucceedsOrIsRefused(t *testing.T) {
 	stop()
 	workers.Wait()
 }
+
+func TestAWakeDoesNotWaitForOtherWorkToFreeItsBackup(t *testing.T) {
+	r := newRig(t, sim.Config{FreeWaits: true}, pool.Options{})
+	b, other := r.filled(r.pool, mib, 1), r.make(device.New(r.dev), mib, r.b)
+	r.sleep()
+	release := r.hold(r.b)
+	require.NoError(t, other.Fill(0, r.b))
+	require.NoError(t, errors.Join(r.pool.Wake(t.Context()), r.pool.Wake(t.Context())))
+	r.requireFilled(b, 0, mib, 1)
+	release()
+	require.NoError(t, r.pool.Sleep(t.Context(), nil))
+	assert.Zero(t, r.gpu.Live().HostBytes)
+}
