@@ -211,7 +211,8 @@ func (a *allocation) prepareMove(ctx context.Context, s *Stream) error {
 	return a.orderAfterWork(ctx, s)
 }
 
-// orderAfterWork makes s wait for the work on the block. Where the resource's free would wait for that, the caller does.
+// orderAfterWork makes s wait for the work on the block. Where the resource's free would wait for that, the caller
+// does.
 func (a *allocation) orderAfterWork(ctx context.Context, s *Stream) error {
 	queued, err := a.queuedWork()
 	switch freeWaits := a.source.properties().FreeWaits; {

@@ -134,7 +134,8 @@ func (c *charged[P]) Deallocate(p P, l mr.Layout, s *mr.Stream) error {
 
 // Resize charges or refunds the difference. A tenant's new bytes come cleared.
 func (c *charged[P]) Resize(r mr.Resizing[P]) error {
-	listed := mr.Resizing[chargedPtr]{Block: mr.Block[chargedPtr]{Ptr: chargedPtr(r.Ptr), Layout: r.Layout}, Size: r.Size}
+	listed := mr.Resizing[chargedPtr]{Size: r.Size}
+	listed.Ptr, listed.Layout = chargedPtr(r.Ptr), r.Layout
 	return c.budget.blocks.Resize(listed, func(note struct{}, _ mr.Uses) (struct{}, error) {
 		pass := func() error { return r.PassTo(c.source) }
 		bytes := chargeFor(r.Size) - chargeFor(r.Layout.Size)

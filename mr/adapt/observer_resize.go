@@ -17,8 +17,8 @@ func (o *Observer[P]) Resize(c mr.Resizing[P]) error {
 		o.reportBlock(sinks, mr.Freed, c.Ptr, from, c.Stream)
 		o.reportBlock(sinks, mr.Allocated, c.Ptr, to, c.Stream)
 	}
-	if c.Change() < 0 { // the records come first, as that of a free does
-		if block, live := mr.Lookup(o.upstream, c.Ptr); sinks != nil && (!live || block.CheckFree(c.Ptr, c.Layout) != nil) {
+	if c.Change() < 0 && sinks != nil { // the records come first, as that of a free does
+		if block, _ := mr.Lookup(o.upstream, c.Ptr); block.CheckFree(c.Ptr, c.Layout) != nil {
 			return c.PassTo(o.upstream) // which refuses it, and the records would bring a block to life
 		}
 		replace(c.Layout, c.Resized())

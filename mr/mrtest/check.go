@@ -29,8 +29,9 @@ type Options struct {
 //
 // For each rule it calls base, such as device.New, and gives the result to build, which returns the resource to test.
 // If build is nil, base itself is tested. A resource that needs no upstream finds its device with [mr.DeviceOf].
-// For the rule about owners it also builds the resource over an arena and over a scope, and ends those under its buffers.
-// Check closes each layer that is an [io.Closer] along the chain of upstreams; build closes any other with t.Cleanup.
+// For the rule about owners it also builds the resource over an arena and over a scope, and ends those under its
+// buffers. Check closes each layer that is an [io.Closer] along the chain of upstreams; build closes any other with
+// t.Cleanup.
 //
 // The resource needs room for 16 blocks and 4 MiB at a time. An [Arena] needs 8 MiB.
 func Check[P mr.Pointer](

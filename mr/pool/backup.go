@@ -105,8 +105,8 @@ func (p *pages) saveContents(ctx context.Context, to mr.MemoryResource[pinned.Pt
 	})
 }
 
-// restoreContents fills the blocks in the pieces of a wake. If their contents were dropped, it clears them: they may have
-// been handed out cleared, and the driver may have had the memory from another model's pool.
+// restoreContents fills the blocks in the pieces of a wake. If their contents were dropped, it clears them: they may
+// have been handed out cleared, and the driver may have had the memory from another model's pool.
 func (p *pages) restoreContents(ctx context.Context, mapped []savedRun) error {
 	if p.dropped {
 		return p.transfer(ctx, mapped, func(d driver.Device, addr driver.Addr, _, size int, s driver.Stream) error {
@@ -129,11 +129,12 @@ func (p *pages) restoreContents(ctx context.Context, mapped []savedRun) error {
 	})
 }
 
+// A queueFunc queues the work for size bytes at addr, which lie at an offset in the backup.
+type queueFunc func(d driver.Device, addr driver.Addr, offset, size int, s driver.Stream) error
+
 // transfer has queue put work for each run on a stream of its own, and waits for that. It releases the lock.
 // It goes to the driver directly, since the pool's memory is barred to everyone else.
-func (p *pages) transfer(
-	ctx context.Context, runs []savedRun, queue func(d driver.Device, addr driver.Addr, offset, size int, s driver.Stream) error,
-) (err error) {
+func (p *pages) transfer(ctx context.Context, runs []savedRun, queue queueFunc) (err error) {
 	if len(runs) == 0 {
 		return nil
 	}

@@ -31,7 +31,8 @@ type growables struct {
 	freed []*growable          // those that have no live block, oldest first
 	roomy []*growable          // those that may have whole pieces to spare
 
-	// Growable blocks pay for their pieces with the idle ones of the pool's range, until the range turns out to need them.
+	// Growable blocks pay for their pieces with the idle ones of the pool's range, until the range turns out to need
+	// them.
 	tookIdle, heapNeedsIdle bool
 	paidAhead               int // what has been given back beyond the need, since a piece goes whole
 }

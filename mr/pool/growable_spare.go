@@ -83,7 +83,8 @@ func (p *pages) payForGrowable(size int) {
 }
 
 // releaseSpare gives back at least excess bytes of spare pieces, if so many are idle, and the addresses of the freed
-// blocks that have none left. Unless it is thorough, it looks at only a few blocks, and spares what they have inherited.
+// blocks that have none left. Unless it is thorough, it looks at only a few blocks, and spares what they have
+// inherited.
 func (p *pages) releaseSpare(ctx context.Context, excess int, thorough bool) (err error) {
 	if p.sleep.isAsleep() && (!p.noPieces || len(p.turn) > 0) { // a sleep or a wake counts on them as they are
 		return nil

@@ -1,8 +1,8 @@
 package pool
 
 // A growable block and a wake need memory at addresses that are settled already, so there is no site to search for, and
-// no block of the table stands for a mapping that is being made or undone. They take new pieces only, and the pool makes
-// room for those by giving back idle ones.
+// no block of the table stands for a mapping that is being made or undone. They take new pieces only, and the pool
+// makes room for those by giving back idle ones.
 
 import (
 	"cmp"
@@ -60,7 +60,8 @@ func (p *pages) makeRoom(r *request) error {
 	return nil
 }
 
-// mapNew makes pieces of the given sizes, and maps them side by side from addr. If that fails, it takes them away again.
+// mapNew makes pieces of the given sizes, and maps them side by side from addr. If that fails, it takes them away
+// again.
 func (p *pages) mapNew(addr int, sizes []int) error {
 	g := new(growth)
 	for _, size := range sizes {

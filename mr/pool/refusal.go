@@ -76,8 +76,8 @@ func (e *engine) findMoreRoom(r *request, cause error) bool {
 	return e.awaitRoomFromUpstream(r, cause) || e.askForMemory(r, cause) || e.device.ceiling > ceiling
 }
 
-// askForMemory calls the private pools over this one, the device's other pools and then the pressure callbacks, with the
-// lock released, until one of them frees memory for r, which has been refused for the given cause.
+// askForMemory calls the private pools over this one, the device's other pools and then the pressure callbacks, with
+// the lock released, until one of them frees memory for r, which has been refused for the given cause.
 func (e *engine) askForMemory(r *request, cause error) (freed bool) {
 	children, callbacks, size, short := e.children, e.onPressure, r.want, e.deviceShortfall(r, cause)
 	e.unlocked(func() {

@@ -1,8 +1,8 @@
 package pool
 
-// The pools of one device are siblings, whoever made them. Each is an mr.Reclaimer of its idle memory, and one that finds
-// the device full asks the others: for what is idle now before it takes the margin or refuses, and in its refusal's wait
-// function for what queued work still uses.
+// The pools of one device are siblings, whoever made them. Each is an mr.Reclaimer of its idle memory, and one that
+// finds the device full asks the others: for what is idle now before it takes the margin or refuses, and in its
+// refusal's wait function for what queued work still uses.
 
 import (
 	"context"
@@ -125,8 +125,8 @@ func (e *engine) deviceShortfall(r *request, cause error) int {
 	return e.shortOfDevice(r.size, 0)
 }
 
-// offerReclaim gives a refusal that has none the wait for the siblings' memory, if they have enough of it. The device is
-// so many bytes short of all of r. It releases the lock.
+// offerReclaim gives a refusal that has none the wait for the siblings' memory, if they have enough of it. The device
+// is so many bytes short of all of r. It releases the lock.
 func (e *engine) offerReclaim(refusal *mr.OutOfMemoryError, r *request, short int) {
 	if short == 0 || refusal.Wait != nil || !r.growthFailed {
 		return

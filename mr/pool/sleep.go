@@ -89,8 +89,8 @@ func (p *Pool[P]) Asleep() bool { return p.sleep.isAsleep() }
 //
 // It waits, until ctx ends, for the work that is queued on the device and on its peers. From its start until the end of
 // [Pool.Wake], allocations, copies, fills and launches of graphs that use the pool fail with [mr.ErrAsleep], and so do
-// allocations from the pools and arenas that are built on it. Frees work. Nothing can stop the caller's own kernels, nor
-// a graph whose use of the pool was never declared.
+// allocations from the pools and arenas that are built on it. Frees work. Nothing can stop the caller's own kernels,
+// nor a graph whose use of the pool was never declared.
 //
 // If it fails before it has given anything back, the pool is awake as before. Otherwise it is asleep, and another call
 // gives back the rest. Sleep is repeatable, and refuses a pool that has an exported block.
@@ -211,8 +211,8 @@ func (p *pages) unmapAll() error {
 	return cmp.Or(p.awaitCalls(context.Background()), err)
 }
 
-// trimAsleep is the trim of an unbacked pool, which can have only pieces that the driver has failed to take back. If the
-// pool is closed and empty, its addresses go too.
+// trimAsleep is the trim of an unbacked pool, which can have only pieces that the driver has failed to take back. If
+// the pool is closed and empty, its addresses go too.
 func (p *pages) trimAsleep(ctx context.Context) error {
 	if len(p.turn) > 0 {
 		return nil

@@ -1,7 +1,7 @@
 package pool
 
-// A wake maps new pieces under the blocks that are left, and nowhere else: the free blocks in between become gaps. So it
-// needs no more than the pages that are in use, however large the pool once was.
+// A wake maps new pieces under the blocks that are left, and nowhere else: the free blocks in between become gaps. So
+// it needs no more than the pages that are in use, however large the pool once was.
 
 import (
 	"cmp"

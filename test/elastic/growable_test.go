@@ -44,7 +44,8 @@ func TestGrowingToFourGiBCopiesNothingAndWastesLittle(t *testing.T) {
 		}
 		requireLittleSlack(size)
 	}
-	t.Logf("%d pieces, %d driver calls, %.3f of the slack allowed", r.gpu.CallsTo(sim.CallNewPage), r.gpu.Calls()-before, worst)
+	t.Logf("%d pieces, %d driver calls, %.3f of the slack allowed",
+		r.gpu.CallsTo(sim.CallNewPage), r.gpu.Calls()-before, worst)
 	assert.Zero(t, r.gpu.CallsTo(sim.CallCopy))
 	assert.LessOrEqual(t, r.gpu.CallsTo(sim.CallNewPage), 120)
 	assert.LessOrEqual(t, r.gpu.Calls()-before, 500)
@@ -230,7 +231,8 @@ func (f forgetful) Deallocate(p device.Ptr, l mr.Layout, s *mr.Stream) error {
 
 func TestAStackThatCannotPageSaysSo(t *testing.T) {
 	r := plainRig(t)
-	chunks, async := must.Get(pool.New(device.New(r.dev), pool.Options{})), must.Get(device.NewAsync(r.dev, device.AsyncOptions{}))
+	chunks := must.Get(pool.New(device.New(r.dev), pool.Options{}))
+	async := must.Get(device.NewAsync(r.dev, device.AsyncOptions{}))
 	private, arena := must.Get(pool.NewPrivate(r.pool, pool.PrivateOptions{})), must.Get(pool.NewArena(r.pool, mib))
 	fixed := must.Get(pool.NewFixed(r.pool, pool.FixedOptions{}))
 	for _, closer := range []io.Closer{chunks, async, private, arena, fixed} {

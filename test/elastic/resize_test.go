@@ -114,7 +114,8 @@ func TestAFailedClearTakesTheGrowthBack(t *testing.T) {
 
 func TestAppendIsAmortised(t *testing.T) {
 	r := plainRig(t)
-	for _, b := range []*buffer{r.make(unaware{r.pool}, 0, r.a), r.make(r.pool, 0, r.a), r.growable(r.pool, 0, mib, r.a)} {
+	all := []*buffer{r.make(unaware{r.pool}, 0, r.a), r.make(r.pool, 0, r.a), r.growable(r.pool, 0, mib, r.a)}
+	for _, b := range all {
 		var want []byte
 		before := r.gpu.CallsTo(sim.CallCopy)
 		for i := range 1000 {

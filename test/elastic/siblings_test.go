@@ -19,18 +19,18 @@ import (
 	"github.com/gpumr/gpumr/mr/pool"
 )
 
-type closableResource interface {
+type closable interface {
 	resource
 	io.Closer
 }
 
 // eachPair runs a test for each kind of pool that has memory to give, and each that needs it, on a device of 256 MiB.
 func eachPair(t *testing.T, test func(r *rig, giver, taker resource)) {
-	kinds := map[string]func(*mr.Device) closableResource{
-		"pages":   func(dev *mr.Device) closableResource { return must.Get(pool.NewPaged(dev, pool.Options{})) },
-		"chunks":  func(dev *mr.Device) closableResource { return must.Get(pool.New(device.New(dev), pool.Options{})) },
-		"async":   func(dev *mr.Device) closableResource { return must.Get(device.NewAsync(dev, device.AsyncOptions{})) },
-		"caching": func(dev *mr.Device) closableResource { return must.Get(caching.New(dev, caching.Options{})) },
+	kinds := map[string]func(*mr.Device) closable{
+		"pages":   func(dev *mr.Device) closable { return must.Get(pool.NewPaged(dev, pool.Options{})) },
+		"chunks":  func(dev *mr.Device) closable { return must.Get(pool.New(device.New(dev), pool.Options{})) },
+		"async":   func(dev *mr.Device) closable { return must.Get(device.NewAsync(dev, device.AsyncOptions{})) },
+		"caching": func(dev *mr.Device) closable { return must.Get(caching.New(dev, caching.Options{})) },
 	}
 	for giver, newGiver := range kinds {
 		for taker, newTaker := range kinds {

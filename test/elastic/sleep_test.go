@@ -167,7 +167,9 @@ func TestASleepWaitsForTheWorkOfEveryKindOfStream(t *testing.T) {
 			r.atEnd(dev.Close)
 			return mrtest.Stream(r, dev)
 		},
-		"volatile":         func(r *rig) *mr.Stream { return must.Get(r.dev.WrapStream(r.foreignStream(), mr.WrapOptions{})) },
+		"volatile": func(r *rig) *mr.Stream {
+			return must.Get(r.dev.WrapStream(r.foreignStream(), mr.WrapOptions{}))
+		},
 		"another device's": func(r *rig) *mr.Stream { return mrtest.Stream(r, r.devs[1]) },
 	} {
 		for _, bare := range []bool{false, true} {
@@ -203,7 +205,8 @@ func (r *rig) foreignStream() driver.Stream {
 
 func TestPrivatePoolsAndTheirGraphsFollow(t *testing.T) {
 	r := plainRig(t)
-	private, nested := must.Get(pool.NewPrivate(adapt.Count(r.pool), pool.PrivateOptions{})), must.Get(pool.New(r.pool, pool.Options{}))
+	private := must.Get(pool.NewPrivate(adapt.Count(r.pool), pool.PrivateOptions{}))
+	nested := must.Get(pool.New(r.pool, pool.Options{}))
 	arena := must.Get(pool.NewArena(nested, kib))
 	for _, closer := range []io.Closer{private, nested, arena} {
 		r.atEnd(closer.Close)
@@ -278,7 +281,8 @@ func TestNoFailureLosesContentsOrMemory(t *testing.T) {
 				r := plainRig(t)
 				first, hole, second := r.filled(r.pool, 3*mib, 1), r.filled(r.pool, 8*mib, 0), r.filled(r.pool, kib, 2)
 				cache := r.growable(r.pool, 3*mib, gib, r.a)
-				require.NoError(t, errors.Join(hole.Free(), cache.Fill(3, r.a), r.growable(r.pool, mib, mib, r.a).Free()))
+				ended := r.growable(r.pool, mib, mib, r.a)
+				require.NoError(t, errors.Join(hole.Free(), cache.Fill(3, r.a), ended.Free()))
 				r.sync()
 
 				before, mend := r.gpu.Calls(), r.gpu.Inject(sim.Fault{Nth: nth, Sticky: sticky})
