@@ -120,7 +120,11 @@ func (d *device) addRegion(from source, base, size int, m *memory) *region {
 
 func (g *GPU) dropRegion(r *region) {
 	g.regions.Delete(r.base, r.base+r.size)
-	g.watched.Delete(r.base, r.base+r.size)
+	if r.source == fromMap {
+		g.forgetFreedBlocks(r.base, r.base+r.size)
+	} else {
+		g.watched.Delete(r.base, r.base+r.size)
+	}
 	if g.config.Races {
 		g.freed.add(freedRegion{r.base, r.base + r.size, callers()})
 	}

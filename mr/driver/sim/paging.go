@@ -66,6 +66,7 @@ func (d *device) Unreserve(addr driver.Addr, size int) error {
 			return err
 		}
 		g.reservations.Delete(lo, hi)
+		g.watched.Delete(lo, hi)
 		g.reserved.give(lo, hi)
 		return nil
 	})

@@ -170,3 +170,16 @@ func TestAPollThatSeesTheWorkDoneCountsAsAWait(t *testing.T) {
 	}
 	r.ok(r.Fill(x, 2, 1, r.b), r.gpu.Err())
 }
+
+func TestLiveBlocksStayWatchedWhileTheirPagesAreReplaced(t *testing.T) {
+	r := racing(t)
+	base, pages := r.mapped(1)
+	w := r.gpu.NewWatcher(sim.WatchOptions{})
+	must(w.Allocate(100, sim.Order{}, func() (driver.Addr, error) { return base, nil }))
+	r.ok(r.Unmap(base, page), r.Map(base, page, pages[0]), r.Grant(base, page, 0), r.Fill(base, 0, 101, r.a))
+	r.reported("out of bounds")
+	r.sync(r.a)
+	r.ok(r.Unmap(base, page), w.Free(base, sim.Order{}, func() error { return nil }))
+	r.ok(r.Map(base, page, pages[0]), r.Grant(base, page, 0), r.Fill(base, 0, 100, r.a))
+	r.reported("use after free")
+}

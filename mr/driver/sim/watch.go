@@ -165,6 +165,19 @@ func (w *Watcher) beginFree(addr driver.Addr, o Order) (conclude func(accepted b
 	}
 }
 
+// forgetFreedBlocks is for addresses that lose their page. Their live blocks stay watched, since a pool that sleeps
+// maps other pages there later. An arena's may have ended unseen.
+func (g *GPU) forgetFreedBlocks(lo, hi int) {
+	over := func(b *watchedBlock) bool { return b.freed != nil || b.watcher.options.Arena }
+	for _, span := range slices.Collect(g.watched.Within(lo, hi)) {
+		if live := slices.DeleteFunc(slices.Clone(span.Value), over); len(live) > 0 {
+			g.watched.Put(span.Lo, span.Hi, live)
+		} else {
+			g.watched.Delete(span.Lo, span.Hi)
+		}
+	}
+}
+
 // unorderedUseIn returns a use of the memory behind a range for which ordered reports false.
 func (g *GPU) unorderedUseIn(r Range, ordered func(use) bool) (use, bool) {
 	for span := range g.regions.Within(r.bounds()) {
