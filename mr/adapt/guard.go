@@ -119,7 +119,8 @@ func (g *guarded[P]) Resize(c mr.Resizing[P]) error {
 	if c.Layout.Room == 0 {
 		return errGuardMoves
 	}
-	return g.table.Resize(c, func(note guardNote, _ mr.Uses) (guardNote, error) {
+	var fillErr error
+	err := g.table.Resize(c, func(note guardNote, _ mr.Uses) (guardNote, error) {
 		outer, offset := padded(c.Layout)
 		pass := func() error { return mr.Resize(g.upstream, c.Ptr-P(offset), outer, outer.Size+c.Change(), c.Stream) }
 		if c.Change() == 0 {
@@ -136,13 +137,19 @@ func (g *guarded[P]) Resize(c mr.Resizing[P]) error {
 		if err != nil {
 			return note, err
 		}
-		return f.moveGuard(c, note, idle), nil
+		note, fillErr = f.moveGuard(c, note, idle)
+		return note, nil
 	})
+	if fillErr != nil && c.Change() > 0 { // a fill in host order may still be running, so the bytes are not handed out
+		return rollBackGrowth(fillErr, g, c)
+	}
+	return err
 }
 
-// moveGuard writes the guards of a block that has just been resized, and returns its note. If it cannot, the block only
-// goes unchecked. That is also so after a shrink of a block that is not idle, where a graph may use the guard's bytes.
-func (f filler[P]) moveGuard(c mr.Resizing[P], note guardNote, idle bool) guardNote {
+// moveGuard writes the guards of a block that has just been resized, and returns its note and any failure of a fill.
+// After a failure the block goes unchecked. That is also so after a shrink of a block that is not idle, where a graph
+// may use the guard's bytes.
+func (f filler[P]) moveGuard(c mr.Resizing[P], note guardNote, idle bool) (guardNote, error) {
 	var err error
 	s := c.Stream
 	switch {
@@ -152,11 +159,11 @@ func (f filler[P]) moveGuard(c mr.Resizing[P], note guardNote, idle bool) guardN
 		s, err = nil, f.dev.Housekeep(func() error { return f.writeGuards(c.Ptr, c.Resized(), nil) })
 	default:
 		note.unset = true
-		return note
+		return note, nil
 	}
 	written, failure := fenceBehind(s, note.written)
 	note.written, note.unset = written, note.unset || err != nil || failure != nil
-	return note
+	return note, err
 }
 
 // inspect waits for the block's work and checks the guards, if it can, and reports whether it has. It works in host

@@ -112,6 +112,16 @@ func TestAFailedClearTakesTheGrowthBack(t *testing.T) {
 	}
 }
 
+func TestAFailedFillOfAGuardedBlockTakesTheGrowthBack(t *testing.T) {
+	r := plainRig(t)
+	top, l := adapt.Guard(r.pool), mr.Layout{Size: kib, Room: gib}
+	p, before := must.Get(top.Allocate(l, r.a)), r.pool.Stats().Allocated.Current
+	r.gpu.Inject(sim.Fault{Call: sim.CallFill})
+	require.Error(t, mr.Resize(top, p, l, 5*mib, nil))
+	assert.Equal(t, before, r.pool.Stats().Allocated.Current)
+	require.NoError(t, top.Deallocate(p, l, r.a))
+}
+
 func TestAppendIsAmortised(t *testing.T) {
 	r := plainRig(t)
 	all := []*buffer{r.make(unaware{r.pool}, 0, r.a), r.make(r.pool, 0, r.a), r.growable(r.pool, 0, mib, r.a)}
