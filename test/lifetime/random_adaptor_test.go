@@ -125,7 +125,9 @@ func (b builder[P]) plainAdaptor() *layer {
 	case "PassThrough":
 		r = passThrough[P]{r}
 	}
-	return add(b.world, over(name, b.lower), r)
+	l := over(name, b.lower)
+	l.hidesResize = name == "PassThrough"
+	return add(b.world, l, r)
 }
 
 func refuseEveryFifth(call int, _ mr.Layout) error {

@@ -53,8 +53,11 @@ func (w *world) restore() bool {
 		w.refused(err)
 	}
 	w.noteEnding(l, err == nil)
-	// A created block may lie in a graph's scratch, where nothing protects a bare block.
-	exposed := slices.ContainsFunc(w.items, func(it *item) bool { return it.born != nil })
+	// A created block may lie in a graph's scratch, where nothing protects a bare block, or be the very block that a
+	// graph still uses.
+	exposed := slices.ContainsFunc(w.items, func(it *item) bool {
+		return it.born != nil || it.freed && it.layer.restsOn(l) && len(w.graphsUsing(it)) > 0
+	})
 	for _, b := range created {
 		it := w.adoptBlock(l, b, s)
 		w.logf("  it has created %v of %d bytes", it, b.layout.Size)

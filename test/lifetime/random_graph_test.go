@@ -8,6 +8,7 @@ import (
 	"sync"
 
 	"github.com/gpumr/gpumr/mr"
+	"github.com/gpumr/gpumr/mr/driver"
 	"github.com/gpumr/gpumr/mr/driver/sim"
 )
 
@@ -27,8 +28,9 @@ type graph struct {
 // An access is a fill of an item, or a copy of it to a result.
 type access struct {
 	item    *item
-	written content   // It is unknown for a copy.
-	result  sim.Range // It is empty for a fill.
+	size    int         // A growable item may have another by now.
+	written content     // It is unknown for a copy.
+	result  driver.Addr // It is 0 for a fill.
 }
 
 func (a access) writes() bool { return a.written.known }
@@ -133,15 +135,15 @@ func (w *world) recordFill(g *graph, it *item, s *stream) {
 	c := w.newContent()
 	w.logf("  fill %v with %#02x", it, c.value)
 	w.check(it.memory.Fill(c.value, s.Stream))
-	g.accesses = append(g.accesses, access{item: it, written: c})
+	g.accesses = append(g.accesses, access{item: it, size: it.layout.Size, written: c})
 }
 
 func (w *world) recordCopy(g *graph, it *item, s *stream) {
 	w.logf("  read %v", it)
 	result := w.newResult(it.layout.Size)
-	if err := it.layer.copyTo(result, it.memory, s.Stream); !w.foundOverwritten(it, err) {
+	if err := w.anyCopy(it)(result, it.memory, s.Stream); !w.foundOverwritten(it, err) {
 		w.check(err)
-		g.accesses = append(g.accesses, access{item: it, result: sim.RangeOf(result.Ptr(), result.Size())})
+		g.accesses = append(g.accesses, access{item: it, size: result.Size(), result: driver.Addr(result.Ptr())})
 	}
 }
 
@@ -176,11 +178,14 @@ func (w *world) launch() bool {
 
 	g.lastLaunch = s
 	for _, a := range g.accesses {
-		if a.writes() {
-			a.item.noteWrite(a.written, s)
-		} else {
+		switch size := a.item.layout.Size; {
+		case !a.writes():
 			a.item.users.add(s)
-			w.expect(line, a.result, a.item.content, s)
+			w.expect(line, sim.RangeOf(a.result, min(a.size, size)), a.item.content, s)
+		case a.size < size:
+			a.item.noteWrite(unknown, s)
+		default:
+			a.item.noteWrite(a.written, s)
 		}
 	}
 	if g.allocates {

@@ -34,6 +34,7 @@ type layer struct {
 	boundsSize   bool // It refuses large requests with mr.ErrInvalidLayout.
 	unexportable bool // Its memory cannot be shared with another process.
 	poisons      bool // Its free overwrites the block.
+	hidesResize  bool // It is no mr.Resizer.
 	closed       bool // The end of a scope or of an arena's chunk may have closed it.
 
 	// Each of these is nil unless the layer has the ability.
@@ -43,6 +44,7 @@ type layer struct {
 	useOn      func(addr uintptr, s *mr.Stream) error // It declares a further stream for a bare block.
 	finish     func() error                           // It closes the layer, or checks that it counts nothing.
 
+	sleeper  sleeper  // It is nil unless the layer is backed by pages.
 	stream   *stream  // This is a scope's stream.
 	restorer restorer // This belongs to a private pool's latest checkpoint.
 }
@@ -88,6 +90,28 @@ func (l *layer) reaches(matches func(*layer) bool) bool {
 
 func (l *layer) restsOn(lower *layer) bool {
 	return l.reaches(func(other *layer) bool { return other == lower })
+}
+
+// liesIn reports whether every block of l comes from lower.
+func (l *layer) liesIn(lower *layer) bool {
+	return !slices.ContainsFunc(l.paths(), func(path []*layer) bool { return !slices.Contains(path, lower) })
+}
+
+// sleepsWith reports whether l must refuse requests while paged is asleep. A pool or an arena cannot see past an
+// mr.Junction, so above one it may go on handing out the memory that it has.
+func (l *layer) sleepsWith(paged *layer) bool {
+	if l.role == adaptorRole || l.role == scopeRole {
+		return !slices.ContainsFunc(l.below, func(lower *layer) bool { return !lower.sleepsWith(paged) })
+	}
+	isJunction := func(lower *layer) bool { return len(lower.below) > 1 || lower.name == "Cast" }
+	return l.liesIn(paged) && !l.reaches(isJunction)
+}
+
+// pages reports whether l must serve growable buffers: it reaches a paged pool through adaptors and scopes alone.
+func (l *layer) pages() bool {
+	passesOn := (l.role == adaptorRole || l.role == scopeRole) && !l.hidesResize
+	cannot := func(lower *layer) bool { return !lower.pages() }
+	return l.sleeper != nil || passesOn && !slices.ContainsFunc(l.below, cannot)
 }
 
 func (l *layer) mayBeClosed() bool { return l.reaches(func(other *layer) bool { return other.closed }) }

@@ -3,13 +3,16 @@ package lifetime
 // One stack may hold resources of several pointer types. These interfaces hide the type from the model.
 
 import (
+	"bytes"
 	"context"
+	"errors"
 	"fmt"
 
 	"github.com/gpumr/gpumr/internal/testkit/must"
 	"github.com/gpumr/gpumr/mr"
 	"github.com/gpumr/gpumr/mr/device"
 	"github.com/gpumr/gpumr/mr/ipc"
+	"github.com/gpumr/gpumr/mr/transfer"
 )
 
 // A memory is what buffers and views of bytes have in common.
@@ -24,7 +27,9 @@ type memory interface {
 // A buffer is an mr.Buffer of bytes.
 type buffer interface {
 	memory
+	Append(ctx context.Context, values []byte, s *mr.Stream) error
 	Cap() int
+	Len() int
 	Free() error
 	FreeOn(s *mr.Stream) error
 	Reserve(ctx context.Context, n int, s *mr.Stream) error
@@ -36,6 +41,7 @@ type buffer interface {
 type resource interface {
 	kind() mr.Kind
 	makeBuffer(size int, s *mr.Stream) (buffer, error)
+	makeGrowable(l mr.Layout, s *mr.Stream) (buffer, error)
 	allocate(l mr.Layout, s *mr.Stream) (uintptr, error)
 	deallocate(addr uintptr, l mr.Layout, s *mr.Stream) error
 	trim() error
@@ -43,6 +49,9 @@ type resource interface {
 	addressOf(b buffer) uintptr
 	view(dev *mr.Device, addr uintptr, size int) memory
 	copyTo(dst mr.View[byte, device.Ptr], src memory, s *mr.Stream) error
+	copyRowsTo(dst mr.View[byte, device.Ptr], src memory, s *mr.Stream) error
+	uploadRows(dst memory, src []byte, s *mr.Stream) error
+	load(dst memory, src []byte, s *mr.Stream) error
 }
 
 // A typed is the resource for one pointer type.
@@ -52,6 +61,10 @@ func (typed[P]) kind() mr.Kind { return P(0).Kind() }
 
 func (t typed[P]) makeBuffer(size int, s *mr.Stream) (buffer, error) {
 	return mr.Make[byte](t.r, size, s)
+}
+
+func (t typed[P]) makeGrowable(l mr.Layout, s *mr.Stream) (buffer, error) {
+	return mr.MakeGrowable[byte](context.Background(), t.r, l.Size, l.Room, s)
 }
 
 func (t typed[P]) allocate(l mr.Layout, s *mr.Stream) (uintptr, error) {
@@ -81,6 +94,32 @@ func (typed[P]) view(dev *mr.Device, addr uintptr, size int) memory {
 
 func (typed[P]) copyTo(dst mr.View[byte, device.Ptr], src memory, s *mr.Stream) error {
 	return mr.Copy(dst, src.(mr.Range[byte, P]), s)
+}
+
+// columns cuts size bytes, a multiple of 4, into a left and a right part of four rows.
+func columns[P mr.Pointer](r mr.Range[byte, P], size int) [2]mr.Pitched[byte, P] {
+	pitch := size / 4
+	whole := must.Get(mr.PitchedOf(r, pitch, 4, pitch))
+	return [2]mr.Pitched[byte, P]{must.Get(whole.Crop(0, 0, 1, 4)), must.Get(whole.Crop(1, 0, pitch-1, 4))}
+}
+
+func (typed[P]) copyRowsTo(dst mr.View[byte, device.Ptr], src memory, s *mr.Stream) error {
+	to, from := columns(dst, dst.Len()), columns(src.(mr.Range[byte, P]), dst.Len())
+	if err := mr.CopyPitched(to[0], from[0], s); err != nil {
+		return err
+	}
+	return mr.CopyPitched(to[1], from[1], s)
+}
+
+func (typed[P]) uploadRows(dst memory, src []byte, s *mr.Stream) (err error) {
+	for _, part := range columns(dst.(mr.Range[byte, P]), len(src)) {
+		err = errors.Join(err, part.Upload(context.Background(), src, part.Width(), s))
+	}
+	return err
+}
+
+func (typed[P]) load(dst memory, src []byte, s *mr.Stream) error {
+	return transfer.Load(context.Background(), dst.(mr.Range[byte, P]), bytes.NewReader(src), 0, s, transfer.Options{})
 }
 
 // A passThrough is an adaptor as a user would write it: it has the two methods and Upstream, and nothing else.

@@ -61,18 +61,23 @@ func hostVisibleBase[P mr.Pointer](w *world, name string, r mr.MemoryResource[P]
 }
 
 func (w *world) deviceBase() *layer {
-	switch w.random.IntN(6) {
+	switch w.random.IntN(7) {
 	case 0:
 		async := must.Get(device.NewAsync(w.dev, device.AsyncOptions{}))
 		return add(w, &layer{name: "async", role: baseRole, unexportable: true}, async)
-	case 1:
+	case 1, 3:
 		opts := w.poolOptions()
 		opts.MaxSize = units.RoundUp(opts.MaxSize, 2*units.MiB)
-		return add(w, &layer{name: "paged", role: poolRole}, must.Get(pool.NewPaged(w.dev, opts)))
+		paged := must.Get(pool.NewPaged(w.dev, opts))
+		return add(w, &layer{name: "paged", role: poolRole, sleeper: paged}, paged)
 	case 2:
 		opts := caching.Options{Device: w.poolOptions(), Logger: slog.New(slog.DiscardHandler)}
 		opts.Backing = pick(w, caching.Pages, caching.Chunks)
-		return add(w, &layer{name: "caching", role: poolRole}, must.Get(caching.New(w.dev, opts)))
+		l, allocator := &layer{name: "caching", role: poolRole}, must.Get(caching.New(w.dev, opts))
+		if allocator.Name() == "pages" {
+			l.sleeper = allocator
+		}
+		return add(w, l, allocator)
 	}
 	base := add(w, &layer{name: "device", role: baseRole}, device.New(w.dev))
 	if w.chance(2) {

@@ -8,6 +8,7 @@ import (
 	"errors"
 
 	"github.com/gpumr/gpumr/mr"
+	"github.com/gpumr/gpumr/mr/device"
 	"github.com/gpumr/gpumr/mr/driver/sim"
 )
 
@@ -87,7 +88,7 @@ func (w *world) readOn(it *item, s *stream) {
 		return
 	}
 	result := w.newResult(it.layout.Size)
-	err := it.layer.copyTo(result, it.memory, s.Stream)
+	err := w.anyCopy(it)(result, it.memory, s.Stream)
 	if w.foundUnreadable(it, err) {
 		return
 	}
@@ -97,6 +98,11 @@ func (w *world) readOn(it *item, s *stream) {
 	} else {
 		w.expect(line, sim.RangeOf(result.Ptr(), result.Size()), it.content, s)
 	}
+}
+
+// anyCopy draws a plain copy or a pitched one.
+func (w *world) anyCopy(it *item) func(mr.View[byte, device.Ptr], memory, *mr.Stream) error {
+	return pick(w, it.layer.copyTo, it.layer.copyTo, it.layer.copyRowsTo)
 }
 
 func (w *world) downloadOn(it *item, s *stream) {
@@ -174,7 +180,7 @@ func (w *world) deallocate(it *item, s *stream) {
 }
 
 func (w *world) useFreedBuffer() bool {
-	it := pickWhere(w, w.items, func(it *item) bool { return it.freed && !it.isBare() })
+	it := pickWhere(w, w.items, func(it *item) bool { return it.freed && !it.isBare() && it.layout.Size > 0 })
 	if it == nil {
 		return false
 	}
@@ -196,7 +202,7 @@ func (w *world) requireClosed(it *item) {
 
 // move changes the capacity of a buffer, and leaves its length as it was.
 func (w *world) move() bool {
-	it := pickWhere(w, w.items, (*item).isLiveBuffer)
+	it := pickWhere(w, w.items, func(it *item) bool { return it.isLiveBuffer() && it.layout.Room == 0 })
 	if it == nil {
 		return false
 	}
@@ -214,7 +220,8 @@ func (w *world) move() bool {
 			w.succeeded(err, it.layer.refusals()...)
 		}
 		return false
-	case addr == it.addr:
+	case addr == it.addr: // It has grown where it lies.
+		it.users.add(s)
 		return false
 	case inGraph || it.export != nil:
 		w.failf("%v has moved while an open graph or an export uses it", it)
