@@ -91,6 +91,9 @@ func resizing(addr int, l mr.Layout, size int) mr.Resizing[address] {
 // growBlock enlarges a live block to r's size.
 func (e *engine) growBlock(id blocks.ID, r *request, mayMap bool) error {
 	b := *e.table.At(id)
+	if b.Tag&tagShrunk != 0 {
+		return errNoRoomBehind
+	}
 	lacking := b.Addr + r.size - b.End()
 	if lacking <= 0 {
 		e.reshape(id, r.want, func() {})
@@ -158,6 +161,9 @@ func (p *pages) mapBehind(addr int, r *request) (blocks.ID, error) {
 
 // shrinkBlock frees on r's stream what a live block has beyond r's size.
 func (e *engine) shrinkBlock(id blocks.ID, r *request) (err error) {
+	if !e.reusesAtOnce && r.stream != nil && r.want < r.size {
+		e.table.At(id).Tag |= tagShrunk
+	}
 	b := *e.table.At(id)
 	if r.size >= b.Size {
 		e.reshape(id, r.want, func() {})

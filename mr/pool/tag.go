@@ -14,6 +14,7 @@ const (
 	tagLarge    blocks.Tag = 1 << 8  // the low bits are the alignment's logarithm, not the alignment
 	tagRecorded blocks.Tag = 1 << 9  // the block has a record; see records.go
 	tagStale    blocks.Tag = 1 << 10 // of a held block: it has no memory of its own yet, or no longer
+	tagShrunk   blocks.Tag = 1 << 11 // queued work may use its rounding, which the CPU must therefore not be given
 )
 
 // smallTag is tagOf for alignments up to the default, which has tag 0 however it is spelt.

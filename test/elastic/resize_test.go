@@ -98,6 +98,17 @@ func TestResizeRefusesBadArgumentsAndLosesNothing(t *testing.T) {
 	})
 }
 
+func TestPinnedBytesThatWereCutOffOnAStreamDoNotComeBackUnderItsWork(t *testing.T) {
+	r := plainRig(t)
+	p := must.Get(pool.New(r.pinned, pool.Options{}))
+	r.atEnd(p.Close)
+	block := must.Get(p.Allocate(mr.Layout{Size: 200}, r.a))
+	r.hold(r.a)
+	require.NoError(t, mr.Resize(p, block, mr.Layout{Size: 200}, 100, r.a))
+	require.ErrorIs(t, mr.Resize(p, block, mr.Layout{Size: 100}, 200, r.a), mr.ErrUnsupported)
+	require.NoError(t, p.Deallocate(block, mr.Layout{Size: 100}, r.a))
+}
+
 func TestAFailedClearTakesTheGrowthBack(t *testing.T) {
 	r := plainRig(t)
 	budget := must.Get(adapt.NewBudget(gib, adapt.BudgetOptions{}))
