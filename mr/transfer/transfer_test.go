@@ -331,7 +331,8 @@ func TestAPanicLeaksNothing(t *testing.T) {
 				}, 0, s, none)
 			})
 			assert.PanicsWithValue(t, "progress", func() {
-				_ = move(t.Context(), r.buf, complete, 0, s, transfer.Options{Progress: func(int, int) { panic("progress") }})
+				opts := transfer.Options{Progress: func(int, int) { panic("progress") }}
+				_ = move(t.Context(), r.buf, complete, 0, s, opts)
 			})
 		}
 		require.NoError(t, r.dev.Synchronize(t.Context()))

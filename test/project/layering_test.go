@@ -20,7 +20,7 @@ var rows = [][]string{
 	{"mr/driver/all"},
 	{"mr"},
 	{"mr/device", "mr/managed", "mr/pinned", "mr/host"},
-	{"mr/pool", "mr/adapt"},
+	{"mr/pool", "mr/adapt", "mr/models"},
 	{"mr/trace", "mr/ipc", "mr/transfer"},
 	{"mr/caching", "mr/mrtest", "mr/profile"},
 }
