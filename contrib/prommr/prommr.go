@@ -1,6 +1,6 @@
-// Package prommr exports the figures of pools and budgets to Prometheus.
+// Package prommr exports the figures of pools, budgets and models to Prometheus.
 //
-// Each collector stands for one pool or budget, whose name is a label. Register one when a tenant arrives, and
+// Each collector stands for one pool, budget or model, whose name is a label. Register one when a tenant arrives, and
 // unregister it when the tenant leaves. Figures are read at the scrape, so allocating costs nothing more.
 //
 // A bad argument, or a name that is taken, is reported by the registry's Register.
@@ -15,6 +15,7 @@ import (
 
 	"github.com/gpumr/gpumr/mr"
 	"github.com/gpumr/gpumr/mr/adapt"
+	"github.com/gpumr/gpumr/mr/models"
 )
 
 // NewPoolCollector returns the metrics gpumr_pool_*, labelled pool=name, of a pool or any other stack for which
@@ -37,6 +38,14 @@ func NewBudgetCollector(name string, b *adapt.Budget) prometheus.Collector {
 	return newCollector("budget", name, b.Stats, budgetFigures)
 }
 
+// NewModelCollector returns the metrics gpumr_model_*, labelled with the model's name. Its pool has its bytes.
+func NewModelCollector(m *models.Model) prometheus.Collector {
+	if m == nil {
+		return invalid(errors.New("prommr: the model is nil"))
+	}
+	return newCollector("model", m.Name(), m.Stats, modelFigures)
+}
+
 // A figure is the value of one metric. It is a counter if its name ends in _total, and else a gauge.
 type figure struct {
 	name  string
@@ -52,6 +61,7 @@ func poolFigures(s mr.Stats) []figure {
 		{"allocated_bytes", s.Allocated.Current, "Bytes that callers hold, after rounding."},
 		{"reserved_bytes", s.Reserved.Current, "Bytes held from the upstream or the driver."},
 		{"reserved_peak_bytes", s.Reserved.Peak, "The most bytes that have been reserved."},
+		{"asleep_bytes", s.Asleep, "Allocated bytes that have no memory, since the pool is asleep."},
 		{"pending_bytes", s.Pending, "Bytes freed behind unfinished work."},
 		{"cached_bytes", s.Cached, "Bytes free for reuse."},
 		{"fragmented_bytes", s.Fragmented, "Cached bytes that a trim cannot give back."},
@@ -75,6 +85,24 @@ func budgetFigures(s adapt.BudgetStats) []figure {
 		{"waiters", s.Waiting, "Callers waiting for room."},
 		{"refused_bytes_total", s.Refused, "Bytes in requests that were refused, or gave up waiting."},
 		{"refusals_total", s.Refusals, "Requests that were refused, or gave up waiting."},
+	}
+}
+
+func modelFigures(s models.Stats) []figure {
+	asleep := 0
+	if s.Asleep {
+		asleep = 1
+	}
+	return []figure{
+		{"asleep", asleep, "1 if the model is asleep, and else 0."},
+		{"holds", s.Holds, "Holds that have not been released."},
+		{"waiters", s.Waiting, "Requests waiting for a hold."},
+		{"grants_total", s.Granted, "Holds granted."},
+		{"sleeps_total", s.Sleeps, "Times that the model went to sleep."},
+		{"wakes_total", s.Wakes, "Times that the model woke."},
+		{"loads_total", s.Loads, "Times that the model was loaded or reloaded."},
+		{"retries_total", s.Retries, "Requests that found the device full, and queued to run without other models."},
+		{"failures_total", s.Failures, "Sleeps, wakes and loads that failed."},
 	}
 }
 

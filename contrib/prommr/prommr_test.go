@@ -1,6 +1,7 @@
 package prommr_test
 
 import (
+	"context"
 	"strings"
 	"testing"
 
@@ -13,7 +14,9 @@ import (
 	"github.com/gpumr/gpumr/internal/testkit/must"
 	"github.com/gpumr/gpumr/mr"
 	"github.com/gpumr/gpumr/mr/adapt"
+	"github.com/gpumr/gpumr/mr/driver/sim"
 	"github.com/gpumr/gpumr/mr/host"
+	"github.com/gpumr/gpumr/mr/models"
 	"github.com/gpumr/gpumr/mr/mrtest"
 	"github.com/gpumr/gpumr/mr/pinned"
 	"github.com/gpumr/gpumr/mr/pool"
@@ -40,7 +43,7 @@ func (fixed) Stats() mr.Stats {
 	return mr.Stats{
 		Blocks: mr.Gauge{Current: 1, Added: 2}, Live: mr.Gauge{Current: 3, Peak: 4}, Allocated: mr.Gauge{Current: 5},
 		Reserved: mr.Gauge{Current: 6, Peak: 7}, Pending: 8, Cached: 9, Fragmented: 10, LargestFree: 11,
-		Failures: 12, Retries: 13, StreamWaits: 14, HostWaits: 15,
+		Failures: 12, Retries: 13, StreamWaits: 14, HostWaits: 15, Asleep: 16,
 	}
 }
 
@@ -51,7 +54,7 @@ func TestEachPoolFigureIsFoundThroughAdaptors(t *testing.T) {
 		"live_blocks": 1, "allocations_total": 2, "live_bytes": 3, "live_peak_bytes": 4, "allocated_bytes": 5,
 		"reserved_bytes": 6, "reserved_peak_bytes": 7, "pending_bytes": 8, "cached_bytes": 9, "fragmented_bytes": 10,
 		"largest_free_bytes": 11, "refusals_total": 12, "retries_total": 13, "stream_waits_total": 14,
-		"host_waits_total": 15,
+		"host_waits_total": 15, "asleep_bytes": 16,
 	}, scrape(t, registry, "gpumr_pool_", "p"))
 }
 
@@ -84,6 +87,36 @@ func TestEachTenantHasItsOwnFigures(t *testing.T) {
 	assert.Empty(t, scrape(t, registry, "gpumr_budget_", "idle"))
 }
 
+func TestAModelHasItsOwnFigures(t *testing.T) {
+	devs, _ := mrtest.Devices(t, sim.Config{Capacity: 4 << 20})
+	manager := must.Get(models.New(devs[0]))
+	defer manager.Close()
+	p := must.Get(pool.NewPaged(devs[0], pool.Options{}))
+	defer p.Close()
+	defer must.Get(mr.Make[byte](p, 4<<20, nil)).Free()
+	nothing := func(context.Context) error { return nil }
+	m := must.Get(manager.Add("chat", p, models.Options{Load: nothing, Reload: nothing}))
+	registry := prometheus.NewPedanticRegistry()
+	registry.MustRegister(prommr.NewModelCollector(m))
+
+	other := must.Get(pool.NewPaged(devs[0], pool.Options{}))
+	defer other.Close()
+	require.NoError(t, m.Do(t.Context(), nothing))
+	buf := must.Get(mr.Make[byte](other, 1, nil))
+	assert.Subset(t, scrape(t, registry, "gpumr_model_", "chat"), map[string]int{"asleep": 1, "sleeps_total": 1})
+	for range 4 {
+		require.ErrorIs(t, m.Do(t.Context(), nothing), mr.ErrOutOfMemory)
+	}
+	require.NoError(t, buf.Free())
+	for range 5 {
+		defer must.Get(m.Hold(t.Context()))()
+	}
+	assert.Equal(t, map[string]int{
+		"asleep": 0, "holds": 5, "waiters": 0, "grants_total": 6, "sleeps_total": 1, "wakes_total": 1, "loads_total": 2,
+		"retries_total": 0, "failures_total": 4,
+	}, scrape(t, registry, "gpumr_model_", "chat"))
+}
+
 func TestRegisterNamesABadArgument(t *testing.T) {
 	type plain struct{ mr.MemoryResource[host.Ptr] }
 	budget := must.Get(adapt.NewBudget(1, adapt.BudgetOptions{}))
@@ -93,6 +126,7 @@ func TestRegisterNamesABadArgument(t *testing.T) {
 		`"plain" keeps no statistics`: prommr.NewPoolCollector("plain", plain{host.New()}),
 		`"none" keeps no statistics`:  prommr.NewPoolCollector[host.Ptr]("none", nil),
 		"is nil":                      prommr.NewBudgetCollector("none", nil),
+		"model is nil":                prommr.NewModelCollector(nil),
 		"needs a name":                prommr.NewBudgetCollector("", budget),
 		"not valid UTF-8":             prommr.NewBudgetCollector("\xff", budget),
 		"duplicate":                   prommr.NewBudgetCollector("taken", budget),
