@@ -34,7 +34,7 @@ type allocation struct {
 // A blockSource is a buffer's resource without its pointer type.
 type blockSource interface {
 	deallocate(a *allocation, s *Stream) error
-	resize(ctx context.Context, addr driver.Addr, l Layout, size int, s *Stream) error
+	resize(ctx context.Context, a *allocation, l Layout, size int, s *Stream) error
 	usesOf(a *allocation) (Fence, error)
 	properties() Properties
 	kind() Kind
@@ -208,12 +208,7 @@ func (a *allocation) prepareMove(ctx context.Context, s *Stream) error {
 		}
 		return nil
 	}
-	return a.orderAfterWork(ctx, s)
-}
 
-// orderAfterWork makes s wait for the work on the block. Where the resource's free would wait for that, the caller
-// does.
-func (a *allocation) orderAfterWork(ctx context.Context, s *Stream) error {
 	queued, err := a.queuedWork()
 	switch freeWaits := a.source.properties().FreeWaits; {
 	case err != nil:

@@ -49,6 +49,9 @@ func (a *allocation) awaitOperations() {
 func (a *allocation) freeAfterUses(s, also *Stream) error {
 	uses, capture, born := a.copyOfUses(), s.capture(), a.bornIn()
 	inOwnCapture := capture != nil && capture == born
+	if capture != nil {
+		s.dev.ResidencyOf(a.addr).NoteCapture(s)
+	}
 	if born != nil && !inOwnCapture { // the pool keeps the block for later launches
 		launches, _ := born.work.state()
 		uses.AddFence(joinFences(launches))

@@ -13,8 +13,9 @@ import (
 
 // A resizable is what an allocation needs once its size may change.
 type resizable struct {
-	size atomic.Int64 // in place of the allocation's
-	room int
+	size     atomic.Int64 // in place of the allocation's
+	room     int
+	growable bool // it is from MakeGrowable, even if that gave it no room
 
 	// The usage's lock guards the rest.
 	graphExtent int // how many of the bytes open graphs may have captured
@@ -66,17 +67,10 @@ func (r region) check() error {
 func (r region) extent() int { return int(r.addr-r.owner.addr) + r.size }
 
 // growInPlace tries to enlarge an ordinary block, and reports whether it has. If not, the move meets any lasting error.
-// The caller has ordered s after the block's work.
+// On another stream than its own the block has to move, since only that makes s its own. The caller has ordered s after
+// the block's work.
 func (a *allocation) growInPlace(ctx context.Context, size int, s *Stream) bool {
-	switch {
-	case a.size == 0 || s.Capturing() || a.bornIn() != nil:
-		return false
-	case s != a.home && s.Volatile(): // only a move makes it the stream of the free, which then follows its kernels
-		return false
-	case s != nil && a.sharedUsage() == nil && a.source.properties().Fills: // no other stream would follow the fill
-		return false
-	}
-	return a.grow(ctx, size, s) == nil
+	return a.size > 0 && s == a.home && !s.Capturing() && a.bornIn() == nil && a.grow(ctx, size, s) == nil
 }
 
 // resizeGrowable changes the size of a block that has room.
@@ -87,8 +81,12 @@ func (a *allocation) resizeGrowable(ctx context.Context, size int, s *Stream) er
 	if err := cmp.Or(a.dev.Accepts(a.source.kind(), s), s.Ready()); err != nil {
 		return err
 	}
-	if a.source.properties().FreeWaits != WaitsForNothing { // that wait takes no context, so it is made here first
-		if err := a.orderAfterWork(ctx, s); err != nil {
+	if a.source.properties().ResizeWaits { // that wait takes no context, so it is made here first
+		queued, err := a.queuedWork()
+		if err == nil {
+			err = cmp.Or(queued.Wait(ctx), s.Synchronize(ctx))
+		}
+		if err != nil {
 			return err
 		}
 	}
@@ -171,7 +169,7 @@ func (a *allocation) cutOff(ctx context.Context, size int, s *Stream, forGraphs 
 				return err
 			}
 		}
-		return a.source.resize(ctx, a.addr, l, size, s)
+		return a.source.resize(ctx, a, l, size, s)
 	})
 }
 
@@ -180,14 +178,14 @@ func (a *allocation) cutOff(ctx context.Context, size int, s *Stream, forGraphs 
 func (a *allocation) changeSize(ctx context.Context, size int, s *Stream, record func() error) error {
 	return a.whileResizing(func(r *resizable) error {
 		before := a.layout()
-		if err := a.source.resize(ctx, a.addr, before, size, s); err != nil {
+		if err := a.source.resize(ctx, a, before, size, s); err != nil {
 			return err
 		}
 		if r.size.Store(int64(size)); record == nil {
 			return nil
 		}
 		err := record()
-		if err != nil && a.source.resize(context.WithoutCancel(ctx), a.addr, a.layout(), before.Size, s) == nil {
+		if err != nil && a.source.resize(context.WithoutCancel(ctx), a, a.layout(), before.Size, s) == nil {
 			r.size.Store(int64(before.Size))
 		}
 		return err
@@ -215,6 +213,16 @@ func (a *allocation) whileResizing(resize func(*resizable) error) (err error) {
 		}
 	}()
 	return resize(r)
+}
+
+// mendsLayout reports whether a call that has failed is worth another try. A layer that could not take back a failed
+// growth has left that to the device, and until then the layers below it know the block by another size.
+func (a *allocation) mendsLayout(err error) bool {
+	if a.dev == nil || a.resizable() == nil || !errors.Is(err, ErrInvalidLayout) {
+		return false
+	}
+	_ = a.dev.retryUndos() // the second try tells whether the one that matters has succeeded
+	return true
 }
 
 // leaveFreeToResizing reports whether the block is being resized, and if so has that call free it.

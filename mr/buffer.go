@@ -17,11 +17,19 @@ type Buffer[T any, P Pointer] struct {
 }
 
 func (b *Buffer[T, P]) deallocate(a *allocation, s *Stream) error {
-	return b.resource.Deallocate(P(a.addr), a.layout(), s)
+	err := b.resource.Deallocate(P(a.addr), a.layout(), s)
+	if err != nil && a.mendsLayout(err) {
+		err = b.resource.Deallocate(P(a.addr), a.layout(), s)
+	}
+	return err
 }
 
-func (b *Buffer[T, P]) resize(ctx context.Context, addr driver.Addr, l Layout, size int, s *Stream) error {
-	return ResizeContext(ctx, b.resource, P(addr), l, size, s)
+func (b *Buffer[T, P]) resize(ctx context.Context, a *allocation, l Layout, size int, s *Stream) error {
+	err := ResizeContext(ctx, b.resource, P(a.addr), l, size, s)
+	if err != nil && a.mendsLayout(err) {
+		err = ResizeContext(ctx, b.resource, P(a.addr), l, size, s)
+	}
+	return err
 }
 
 func (b *Buffer[T, P]) usesOf(a *allocation) (Fence, error) { return UsesOf(b.resource, P(a.addr)) }

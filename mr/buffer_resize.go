@@ -33,12 +33,12 @@ func MakeGrowable[T any, P Pointer](
 	if err != nil {
 		return nil, err
 	}
-	if b.capacity = most; l.Empty() {
+	a := b.view.owner
+	if b.capacity, a.ensureResizable().growable = most, true; l.Empty() {
 		return b, nil
 	}
 
 	// A layer that knows nothing of growth may have passed the layout on, or ignored its room. Better to say so now.
-	a := b.view.owner
 	if a.addr == 0 {
 		return nil, errCannotPage
 	}
@@ -57,15 +57,15 @@ func errPastRoom(n, most int) error {
 }
 
 func (b *Buffer[T, P]) growable() bool {
-	return b != nil && b.view.owner != nil && b.view.owner.layout().Room > 0
+	return b != nil && b.view.owner.resizable() != nil && b.view.owner.resizable().growable
 }
 
 // Resize sets the length. New elements are not cleared, and are for work on s.
 //
-// Past the capacity, the block grows to exactly that size: in place if the memory behind it is free and every layer is
-// a [Resizer], and otherwise by a move on s. Either way s then follows all the work that the buffer knows of, and where
-// the resource's free waits for that, so does Resize, until ctx ends. The capacity cannot change while an open graph or
-// an export uses the buffer.
+// Past the capacity, the block grows to exactly that size: in place if s is the buffer's own stream, the
+// memory behind it is free and every layer is a [Resizer], and otherwise by a move on s. Either way s then follows all
+// the work that the buffer knows of, and where the resource's free waits for that, so does Resize, until ctx ends. The
+// capacity cannot change while an open graph or an export uses the buffer.
 //
 // A buffer from [MakeGrowable] never moves, and cannot pass its capacity. It grows whatever uses it. When it shrinks,
 // the elements beyond are freed as by [Buffer.FreeOn]: behind queued work, and those that an open graph has captured
@@ -130,7 +130,7 @@ func (b *Buffer[T, P]) Append(ctx context.Context, values []T, s *Stream) error 
 		return nil
 	}
 	// If this fails too, the buffer keeps the bytes until it is next resized. It must not wait once ctx has ended.
-	if PropertiesOf(b.resource).FreeWaits == WaitsForNothing {
+	if !PropertiesOf(b.resource).ResizeWaits {
 		ctx = context.WithoutCancel(ctx)
 	}
 	_ = b.Resize(ctx, before, s)

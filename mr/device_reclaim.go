@@ -97,21 +97,32 @@ func (d *Device) countDown(size int) (lacking func() int) {
 // other than own cannot spare that much. The function has them give it back. If none does, it returns the refusal.
 func (d *Device) ReclaimWaiter(size int, own *Reclaimer, refusal OutOfMemoryError) func(context.Context) error {
 	cannotWait := func(r *Reclaimer) bool { return r.Spare == nil || r.Reclaim == nil }
-	others, total := slices.DeleteFunc(d.otherReclaimers(own), cannotWait), 0
-	size = max(size, 1)
-	for _, r := range others {
-		total += r.Spare()
-	}
-	if total < size && len(others) > 0 && refusal.Layer == "device" { // they may have given some back just now
-		size -= max(d.Refusal(0, nil).Free-refusal.Free, 0)
-	}
-	if total < size {
-		return nil
-	}
-	return func(ctx context.Context) error {
-		var failures error
-		asked, helped, lacking := false, false, d.countDown(size)
+	others, size := slices.DeleteFunc(d.otherReclaimers(own), cannotWait), max(size, 1)
+	for look := 0; look < looks && len(others) > 0; look++ {
+		total := 0
 		for _, r := range others {
+			total += r.Spare()
+		}
+		if total < size && refusal.Layer == "device" { // they may have given some back just now
+			total += max(d.Refusal(0, nil).Free-refusal.Free, 0)
+		}
+		if total >= size {
+			return func(ctx context.Context) error { return d.reclaim(ctx, size, others, &refusal) }
+		}
+	}
+	return nil
+}
+
+// Reclaimers that are at work cannot all be seen at one moment, so a refusal rests on more than one look at them.
+const looks = 2
+
+// reclaim asks the reclaimers in turn until the device has size more bytes free. It returns nil if any has helped.
+func (d *Device) reclaim(ctx context.Context, size int, reclaimers []*Reclaimer, refusal *OutOfMemoryError) error {
+	var failures error
+	lacking := d.countDown(size)
+	for range looks {
+		asked, helped := false, false
+		for _, r := range reclaimers {
 			spare := r.Spare()
 			if spare == 0 {
 				continue
@@ -126,12 +137,12 @@ func (d *Device) ReclaimWaiter(size int, own *Reclaimer, refusal OutOfMemoryErro
 			}
 			asked, helped = true, helped || r.Spare() != spare || lacking() < before
 		}
-		switch {
-		case helped || !asked: // if there was nothing left to ask for, another request has had it given back
+		if helped || !asked { // if there was nothing left to ask for, another request has had it given back
 			return nil
-		case failures != nil:
-			return fmt.Errorf("%w; reclaiming memory from others failed: %w", &refusal, failures)
 		}
-		return &refusal
+		if failures != nil {
+			return fmt.Errorf("%w; reclaiming memory from others failed: %w", refusal, failures)
+		}
 	}
+	return refusal
 }

@@ -88,6 +88,9 @@ func (g *Graph) Launch(s *Stream) error {
 			return fmt.Errorf("the graph was launched, but synchronize its stream before closing it: %w", err)
 		}
 		g.work.add(launched)
+		for _, r := range residencies {
+			r.noteLaunch(launched)
+		}
 		return nil
 	})
 }

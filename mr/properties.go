@@ -4,6 +4,8 @@ package mr
 type Properties struct {
 	// FreeWaits says what Deallocate may wait for.
 	FreeWaits FreeWait
+	// ResizeWaits says that [Resize] may wait for the work on the block and on the stream that it is given.
+	ResizeWaits bool
 	// ReusesInStreamOrder says that a stream may be given a block that its earlier work still uses. Even if the CPU can
 	// touch the memory, only queued work may then touch a new block.
 	ReusesInStreamOrder bool
@@ -62,6 +64,7 @@ func (top Link) properties() (all Properties) {
 				all.FreeWaits = max(all.FreeWaits, one.FreeWaits)
 				all.ReusesInStreamOrder = all.ReusesInStreamOrder || one.ReusesInStreamOrder
 				all.Fills, all.ServesGraphs = all.Fills || one.Fills, all.ServesGraphs || one.ServesGraphs
+				all.ResizeWaits = all.ResizeWaits || one.ResizeWaits
 				all.Ending = max(all.Ending, one.Ending)
 			}
 			return all

@@ -61,8 +61,9 @@ func (d *Device) ResidencyOf(addr driver.Addr) *Residency {
 }
 
 // Suspend makes copies, fills and graph launches that use the addresses fail with [ErrAsleep], until Resume is called,
-// even if Suspend fails. It then waits for the work that may use them: all that has been queued on the GPUs with the
-// given ordinals, and copies from others. On a volatile stream it waits only for the work that has been declared.
+// even if Suspend fails. It then waits for the work that may use them: all that has been queued on the open streams of
+// the GPUs with the given ordinals, and copies and launches on others. On a volatile stream it waits only for the work
+// that has been declared.
 func (r *Residency) Suspend(ctx context.Context, ordinals ...int) error {
 	r.mu.Lock()
 	var left <-chan struct{}
@@ -172,7 +173,7 @@ func (r region) noteResidentUse(residency *Residency, s *Stream) error {
 	switch {
 	case residency == nil:
 	case s.Capturing():
-		s.capture().noteResidency(residency)
+		residency.NoteCapture(s)
 	case s.volatile && r.owner == nil, s.dev.info.Ordinal != residency.dev.info.Ordinal:
 		residency.usesMu.Lock()
 		defer residency.usesMu.Unlock()
@@ -180,6 +181,19 @@ func (r region) noteResidentUse(residency *Residency, s *Stream) error {
 	}
 	return nil
 }
+
+// noteLaunch follows the launch of a graph that uses the addresses, which may be another device's.
+func (r *Residency) noteLaunch(launched Fence) {
+	if launched.line != nil && launched.line.dev.info.Ordinal != r.dev.info.Ordinal {
+		r.usesMu.Lock()
+		defer r.usesMu.Unlock()
+		r.unseen.AddFence(launched)
+	}
+}
+
+// NoteCapture says that the graph which s is capturing, if any, uses the addresses, as when it frees a block there.
+// It does nothing for a nil residency.
+func (r *Residency) NoteCapture(s *Stream) { s.capture().noteResidency(r) }
 
 // noteResidency has each launch of the graph check a residency. Both may be nil.
 func (g *Graph) noteResidency(r *Residency) {

@@ -50,8 +50,8 @@ func (c Resizing[P]) CheckAsked(layer MemoryResource[P]) error {
 
 // Resize changes the size of a live block of r, which stays where it is. The block's layout then has the new size.
 // Bytes that it gains are allocated on s, and bytes that it loses are freed there, under the contract of a
-// [MemoryResource]. Resize waits for queued work only where r's free does. No other call may name the block meanwhile.
-// A block keeps its rounding, so a stream that grows it must follow the one on which it last shrank.
+// [MemoryResource]. Resize waits for queued work only if r's [Properties] say so. No other call may name the block
+// meanwhile. A block keeps its rounding, so a stream that grows it must follow the one on which it last shrank.
 //
 // The error matches [ErrUnsupported] if the block would have to move: some layer is no [Resizer], or a neighbour is in
 // the way. A block with [Layout.Room] has no neighbours.

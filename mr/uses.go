@@ -26,7 +26,7 @@ func (u *Uses) Add(s *Stream) error {
 		return nil
 	}
 	if s.Capturing() && u.addr != 0 {
-		s.capture().noteResidency(s.dev.ResidencyOf(u.addr))
+		s.dev.ResidencyOf(u.addr).NoteCapture(s)
 	}
 	if s.Volatile() || s.Capturing() || s.Closed() {
 		f, err := s.ReuseFence()

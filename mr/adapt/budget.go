@@ -23,7 +23,7 @@ type Budget struct {
 	countPending bool
 	uncleared    bool // see BudgetOptions
 	reservation  bool
-	blocks       mr.BlockTable[chargedPtr, struct{}] // those charged to it, and not to a descendant
+	blocks       mr.BlockTable[chargedPtr, *keptCharge] // those charged to it, and not to a descendant
 
 	// tree.mu guards the rest.
 	closed       bool

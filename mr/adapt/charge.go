@@ -67,7 +67,7 @@ func (c *charged[P]) Allocate(l mr.Layout, s *mr.Stream) (p P, err error) {
 		if err != nil {
 			return err
 		}
-		c.budget.blocks.Add(chargedPtr(made), l, struct{}{})
+		c.budget.blocks.Add(chargedPtr(made), l, nil)
 		if err := ticket.Claim(c, made, l, s); err != nil {
 			_ = c.budget.blocks.Free(chargedPtr(made), l, nil)
 			return err
@@ -122,9 +122,16 @@ func (c *charged[P]) cancel(bytes int, takenOver bool, l mr.Layout, s *mr.Stream
 
 func (c *charged[P]) Deallocate(p P, l mr.Layout, s *mr.Stream) error {
 	known := false
-	err := c.budget.blocks.Free(chargedPtr(p), l, func(struct{}, mr.Uses) error {
+	err := c.budget.blocks.Free(chargedPtr(p), l, func(*keptCharge, mr.Uses) error {
 		known = true
-		return c.refunding(chargeFor(l.Size), p, l, s, func() error { return c.upstream.Deallocate(p, l, s) })
+		idle, by, err := c.pendingUntil(p, l, s)
+		if err == nil {
+			err = c.upstream.Deallocate(p, l, s)
+		}
+		if err == nil {
+			c.budget.refundOnceIdle(idle, chargeFor(l.Size), by)
+		}
+		return err
 	})
 	if !known && errors.Is(err, mr.ErrInvalidPointer) {
 		return fmt.Errorf("%w of the %s", err, c.budget.layer())
@@ -132,41 +139,21 @@ func (c *charged[P]) Deallocate(p P, l mr.Layout, s *mr.Stream) error {
 	return err
 }
 
-// Resize charges or refunds the difference. A tenant's new bytes come cleared.
-func (c *charged[P]) Resize(r mr.Resizing[P]) error {
-	listed := mr.Resizing[chargedPtr]{Size: r.Size}
-	listed.Ptr, listed.Layout = chargedPtr(r.Ptr), r.Layout
-	return c.budget.blocks.Resize(listed, func(note struct{}, _ mr.Uses) (struct{}, error) {
-		pass := func() error { return r.PassTo(c.source) }
-		bytes := chargeFor(r.Size) - chargeFor(r.Layout.Size)
-		if r.Change() < 0 {
-			return note, c.refunding(-bytes, r.Ptr, r.Layout, r.Stream, pass)
-		}
-		return note, c.charging(bytes, mr.Layout{Size: r.Change(), Room: r.Layout.Room}, r.Stream, pass)
-	})
-}
-
-// refunding refunds bytes of the block at p, once free has freed them on s.
-func (c *charged[P]) refunding(bytes int, p P, l mr.Layout, s *mr.Stream, free func() error) (err error) {
-	var idle mr.Fence
-	var by reuser
-	if bytes > 0 && c.budget.countsPending() {
-		if idle, by, err = c.pendingUntil(p, l, s); err != nil {
-			return err
-		}
+// refundOnceIdle refunds bytes that have been freed behind a fence from pendingUntil.
+func (b *Budget) refundOnceIdle(idle mr.Fence, bytes int, by reuser) {
+	if idle == (mr.Fence{}) || bytes == 0 {
+		b.refund(bytes, true)
+	} else {
+		b.refundAfter(idle, bytes, by, true)
 	}
-	switch err = free(); {
-	case err != nil:
-	case idle != mr.Fence{}:
-		c.budget.refundAfter(idle, bytes, by, true)
-	default:
-		c.budget.refund(bytes, true)
-	}
-	return err
 }
 
 // pendingUntil returns the fence behind which a block that is freed on s is idle, and who may reuse it sooner.
+// If the budget does not count pending frees, that is the zero Fence.
 func (c *charged[P]) pendingUntil(p P, l mr.Layout, s *mr.Stream) (idle mr.Fence, by reuser, err error) {
+	if !c.budget.countsPending() {
+		return idle, by, nil
+	}
 	others, err := mr.UsesOf(c.upstream, p)
 	if err != nil {
 		return idle, by, err

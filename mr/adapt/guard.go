@@ -222,5 +222,6 @@ func (g *guarded[P]) ResetStats(which mr.Reset) { g.table.ResetStats(which) }
 func (g *guarded[P]) Properties() mr.Properties {
 	properties := g.properties
 	properties.FreeWaits = max(properties.FreeWaits, mr.WaitsForStream)
+	properties.ResizeWaits = true
 	return properties
 }

@@ -37,6 +37,9 @@ type Ordered[P mr.Pointer] struct {
 	waiting mr.FenceQueue[mr.Block[P]] // those of them whose work may not be done
 	refused undo.Retries               // those that the upstream has refused
 
+	joinOnce        sync.Once // at the first free that is put off, or else at Close
+	leaveReclaimers func()    // nil unless it has joined them
+
 	mu         sync.Mutex    // guards the fields below, and marking a block; taken before the queue's lock
 	ready      []mr.Block[P] // those whose work is done
 	readyBytes int

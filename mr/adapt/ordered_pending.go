@@ -29,8 +29,33 @@ func (o *Ordered[P]) putOffFree(block mr.Block[P], s *mr.Stream) error {
 		o.putOff.Add(block.Ptr, block.Layout, struct{}{})
 		o.rounded.Add(int64(units.RoundUp(block.Layout.Size, mr.DefaultAlign)))
 		o.waiting.Add(f, block)
+		o.joinOnce.Do(o.joinReclaimers)
 	}
 	return err
+}
+
+// joinReclaimers lets a pool that finds the device full have the frees carried out, since no call may come to do that.
+func (o *Ordered[P]) joinReclaimers() {
+	if P(0).Kind() != mr.DeviceMemory {
+		return
+	}
+	o.leaveReclaimers = o.dev.AddReclaimer(&mr.Reclaimer{
+		Yield: func(int) bool {
+			given := o.given.Load()
+			_ = o.collect(false, o.hidesWait != mr.WaitsForDevice) // Trim and Close report it
+			return o.given.Load() != given
+		},
+		Spare: func() int {
+			if _, ready := o.readyNow(); o.waiting.AllHeld() {
+				return ready
+			}
+			return o.pendingBytes()
+		},
+		Reclaim: func(ctx context.Context, size int) error {
+			keep := max(o.pendingBytes()-size, 0)
+			return o.drain(ctx, func() bool { return o.pendingBytes() <= keep })
+		},
+	})
 }
 
 func (o *Ordered[P]) pendingBytes() int { return o.putOff.Stats().Live.Current }
@@ -225,6 +250,9 @@ func (o *Ordered[P]) Trim(ctx context.Context, keep int) error {
 func (o *Ordered[P]) Close() error {
 	wasClosed := o.closed.Swap(true)
 	o.mayPass.Store(false)
+	if o.joinOnce.Do(func() {}); o.leaveReclaimers != nil {
+		o.leaveReclaimers()
+	}
 	if err := o.Trim(context.Background(), 0); err != nil || wasClosed {
 		return err
 	}

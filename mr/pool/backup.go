@@ -26,16 +26,15 @@ const (
 )
 
 type backup struct {
-	from   mr.MemoryResource[pinned.Ptr] // nil if there is no block
-	ptr    pinned.Ptr
-	size   int
-	runs   []savedRun
-	freed  <-chan error // gets the result of a free that is under way, if one is
-	copies *mr.Stream   // nil unless work may be queued there that uses the pool's memory or the block
+	block     *mr.Buffer[byte, pinned.Ptr] // nil if there is none
+	freeWaits bool                         // its free waits for the whole device
+	runs      []addressRun
+	freed     <-chan error // gets the result of a free that is under way, if one is
+	copies    *mr.Stream   // nil unless work may be queued there that uses the pool's memory or the block
 }
 
-// A savedRun is a range of the pool's addresses, and where it lies in the backup.
-type savedRun struct{ addr, end, offset int }
+// An addressRun is a range of the pool's addresses, and if it has been saved, where it lies in the backup.
+type addressRun struct{ addr, end, offset int }
 
 // keptBlocks yields, in address order, the blocks of the pool's range that are not free: the live ones, and the freed
 // ones that a graph may still use.
@@ -51,7 +50,7 @@ func (p *pages) keptBlocks(yield func(addr, end int) bool) {
 }
 
 // planBackup returns the runs to save, and their bytes. It releases the lock.
-func (p *pages) planBackup() (runs []savedRun, size int) {
+func (p *pages) planBackup() (runs []addressRun, size int) {
 	var free []blocks.Run
 	p.unlocked(func() {
 		p.sleep.eachFollower(func(e *engine) {
@@ -72,14 +71,14 @@ func (p *pages) planBackup() (runs []savedRun, size int) {
 		if last := len(runs) - 1; last >= 0 && b.Lo-runs[last].end <= min((b.Hi-b.Lo)/paddingShare, p.size-1) {
 			size, runs[last].end = size+b.Hi-runs[last].end, b.Hi
 		} else {
-			runs, size = append(runs, savedRun{b.Lo, b.Hi, size}), size+b.Hi-b.Lo
+			runs, size = append(runs, addressRun{b.Lo, b.Hi, size}), size+b.Hi-b.Lo
 		}
 	}
 	for span := range p.growables.all.All() {
 		g := span.Value
 		g.needs()
 		if length := min(max(g.layout.Size, g.heldTo), g.mapped); length > 0 {
-			runs, size = append(runs, savedRun{g.base, g.base + length, size}), size+length
+			runs, size = append(runs, addressRun{g.base, g.base + length, size}), size+length
 		}
 	}
 	return runs, size
@@ -94,12 +93,16 @@ func (p *pages) saveContents(ctx context.Context, to mr.MemoryResource[pinned.Pt
 	if size == 0 {
 		return nil
 	}
-	var ptr pinned.Ptr
-	p.unlocked(func() { ptr, err = mr.AllocateContext(ctx, to, mr.Layout{Size: size}, nil) })
+	made := backup{runs: runs}
+	p.unlocked(func() {
+		made.freeWaits = mr.PropertiesOf(to).FreeWaits == mr.WaitsForDevice
+		made.block, err = mr.MakeContext[byte](ctx, to, size, nil)
+	})
 	if err != nil {
 		return fmt.Errorf("allocating a backup of %s: %w", units.Format(size), err)
 	}
-	p.backup = backup{from: to, ptr: ptr, size: size, runs: runs}
+	p.backup = made
+	ptr := made.block.Ptr()
 	return p.transfer(ctx, runs, func(d driver.Device, addr driver.Addr, offset, size int, s driver.Stream) error {
 		return d.Copy(driver.Addr(ptr)+driver.Addr(offset), addr, size, s)
 	})
@@ -107,23 +110,23 @@ func (p *pages) saveContents(ctx context.Context, to mr.MemoryResource[pinned.Pt
 
 // restoreContents fills the blocks in the pieces of a wake. If their contents were dropped, it clears them: they may
 // have been handed out cleared, and the driver may have had the memory from another model's pool.
-func (p *pages) restoreContents(ctx context.Context, mapped []savedRun) error {
+func (p *pages) restoreContents(ctx context.Context, mapped []addressRun) error {
 	if p.dropped {
 		return p.transfer(ctx, mapped, func(d driver.Device, addr driver.Addr, _, size int, s driver.Stream) error {
 			return d.Fill(addr, 0, size, s)
 		})
 	}
-	var runs []savedRun // without the pages of the blocks that have been freed since
+	var runs []addressRun // without the pages of the blocks that have been freed since
 	var present spans.Set
 	for _, run := range mapped {
 		present.Add(run.addr, run.end)
 	}
 	for _, run := range p.backup.runs {
 		for part := range present.Within(run.addr, run.end) {
-			runs = append(runs, savedRun{part.Lo, part.Hi, run.offset + part.Lo - run.addr})
+			runs = append(runs, addressRun{part.Lo, part.Hi, run.offset + part.Lo - run.addr})
 		}
 	}
-	ptr := p.backup.ptr
+	ptr := p.backup.block.Ptr()
 	return p.transfer(ctx, runs, func(d driver.Device, addr driver.Addr, offset, size int, s driver.Stream) error {
 		return d.Copy(addr, driver.Addr(ptr)+driver.Addr(offset), size, s)
 	})
@@ -134,7 +137,7 @@ type queueFunc func(d driver.Device, addr driver.Addr, offset, size int, s drive
 
 // transfer has queue put work for each run on a stream of its own, and waits for that. It releases the lock.
 // It goes to the driver directly, since the pool's memory is barred to everyone else.
-func (p *pages) transfer(ctx context.Context, runs []savedRun, queue queueFunc) (err error) {
+func (p *pages) transfer(ctx context.Context, runs []addressRun, queue queueFunc) (err error) {
 	if len(runs) == 0 {
 		return nil
 	}
@@ -143,7 +146,11 @@ func (p *pages) transfer(ctx context.Context, runs []savedRun, queue queueFunc) 
 		return err
 	}
 	p.backup.copies = s
+	block := p.backup.block
 	p.unlocked(func() {
+		if err = block.UseOn(s); err != nil { // a scope or an arena may have ended it, or be about to
+			err = fmt.Errorf("the backup has gone: %w", err)
+		}
 		queued := 0
 		for _, run := range runs {
 			for addr := run.addr; addr < run.end && err == nil; addr += copyBatch {
@@ -187,19 +194,18 @@ func (p *pages) awaitCopies() (err error) {
 // freeBackup frees the backup's block, if there is one. Where that waits for the whole device and cannot be cancelled,
 // it waits only until ctx ends. The free then goes on by itself, and the next call collects its result.
 func (p *pages) freeBackup(ctx context.Context) (err error) {
-	if err := p.awaitCopies(); err != nil || p.backup.from == nil {
+	if err := p.awaitCopies(); err != nil || p.backup.block == nil {
 		return err
 	}
 	b := p.backup
-	free := func() error { return b.from.Deallocate(b.ptr, mr.Layout{Size: b.size}, nil) }
 	p.unlocked(func() {
 		if b.freed == nil {
-			if mr.PropertiesOf(b.from).FreeWaits != mr.WaitsForDevice {
-				err = free()
+			if !b.freeWaits {
+				err = b.block.Free()
 				return
 			}
 			result := make(chan error, 1)
-			go func() { result <- free() }()
+			go func() { result <- b.block.Free() }()
 			b.freed = result
 		}
 		select {

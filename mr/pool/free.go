@@ -9,6 +9,7 @@ import (
 	"fmt"
 
 	"github.com/gpumr/gpumr/mr"
+	"github.com/gpumr/gpumr/mr/driver"
 	"github.com/gpumr/gpumr/mr/pool/internal/blocks"
 )
 
@@ -31,10 +32,14 @@ func (e *engine) deallocate(addr int, l mr.Layout, s *mr.Stream) error {
 	default:
 		err = e.free(id, s)
 	}
-	if err == nil {
-		e.finishClose()
+	if err != nil {
+		return err
 	}
-	return err
+	if s.Capturing() {
+		e.dev.ResidencyOf(driver.Addr(addr)).NoteCapture(s)
+	}
+	e.finishClose()
+	return nil
 }
 
 // find returns the live block that starts at addr, which is either in the table or growable. It returns an error if

@@ -47,12 +47,18 @@ type growable struct {
 	work      mr.Uses // what may still use the mapped bytes beyond the size
 	holds     mr.Uses // the open graphs and exports that may use those before heldTo
 	heldTo    int
+	awaited   bool // the pool's pending queue has a fence on all of work
 	listed    bool // it is in growables.roomy
 	inherited bool // its spare pieces are from the block before, so this one will probably want them too
 }
 
 func (g *growable) block() mr.Block[address] {
 	return mr.Block[address]{Ptr: address(g.base), Layout: g.layout}
+}
+
+func (g *growable) addWork(f mr.Fence) {
+	g.work.AddFence(f)
+	g.awaited = false
 }
 
 // allocated returns the bytes that count as the block's.
@@ -213,7 +219,7 @@ func (p *pages) growablePieces(from, to, furthest int) (sizes []int, end int) {
 // could wait for that.
 func (p *pages) followSpareWork(g *growable, r *request) error {
 	if !g.holds.Empty() { // a graph's launches may use the bytes, though they were freed
-		g.work.AddFence(fenceOn(&g.holds).Queued())
+		g.addWork(fenceOn(&g.holds).Queued())
 	}
 	busy, err := g.work.Beyond(r.stream)
 	switch {
@@ -253,16 +259,10 @@ func (p *pages) cutOff(g *growable, l mr.Layout, exports mr.Uses, s *mr.Stream) 
 		g.holds.AddFence(f)
 		g.heldTo = max(g.heldTo, g.allocated(), 1) // the addresses are held even if there are no bytes
 	} else {
-		g.work.AddFence(f)
+		g.addWork(f)
 	}
 	p.setLayout(g, l)
 	p.listRoomy(g)
 	g.inherited = false
-	if f != (mr.Fence{}) && (l.Empty() || g.mapped-g.allocated() >= p.size) {
-		if p.pending.Len() > leastReach { // a program with only growable blocks has no misses to sweep for it
-			_ = p.collectPending(leastReach)
-		}
-		p.pending.Add(f, pendingBlock{}) // so that a trim or a refused request can wait for it
-	}
 	return nil
 }

@@ -25,7 +25,7 @@ func fenceOn(uses *mr.Uses) mr.Fence {
 // needs returns how many bytes from its start a reservation must keep. It forgets the holds that have ended.
 func (g *growable) needs() int {
 	if g.heldTo > 0 && !fenceOn(&g.holds).Held() {
-		g.work.AddFence(fenceOn(&g.holds))
+		g.addWork(fenceOn(&g.holds))
 		g.holds.Clear()
 		g.heldTo = 0
 	}
@@ -84,21 +84,27 @@ func (p *pages) payForGrowable(size int) {
 
 // releaseSpare gives back at least excess bytes of spare pieces, if so many are idle, and the addresses of the freed
 // blocks that have none left. Unless it is thorough, it looks at only a few blocks, and spares what they have
-// inherited.
+// inherited while the pool is within half as much again as was ever live.
 func (p *pages) releaseSpare(ctx context.Context, excess int, thorough bool) (err error) {
 	if p.sleep.isAsleep() && (!p.noPieces || len(p.turn) > 0) { // a sleep or a wake counts on them as they are
 		return nil
 	}
 	all := &p.growables
 	visits := len(all.roomy)
+	peak := max(p.stats.Allocated.Peak, p.table.Bytes.Peak)
+	oversized := p.stats.Reserved.Current+excess > peak+peak/2
 	if !thorough {
 		visits = min(visits, leastReach)
 	}
 	for ; visits > 0 && excess > 0; visits-- {
 		g := all.roomy[0]
 		all.roomy, g.listed = all.roomy[1:], false
-		if needs := g.needs(); p.wholeBeyond(g, needs) > 0 && (thorough || !g.inherited) {
+		if needs := g.needs(); p.wholeBeyond(g, needs) > 0 && (thorough || !g.inherited || oversized) {
 			idle, failure := g.idle()
+			if !idle && thorough && !g.awaited { // so that a trim or a refused request can wait for it
+				p.pending.Add(fenceOn(&g.work), pendingBlock{})
+				g.awaited = true
+			}
 			for err = cmp.Or(err, failure); idle && excess > 0 && p.wholeBeyond(g, needs) > 0; {
 				last, _ := p.mapped.At(g.base + g.mapped - 1)
 				p.setMapped(g, last.Lo-g.base)

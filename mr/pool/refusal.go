@@ -79,13 +79,21 @@ func (e *engine) findMoreRoom(r *request, cause error) bool {
 // askForMemory calls the private pools over this one, the device's other pools and then the pressure callbacks, with
 // the lock released, until one of them frees memory for r, which has been refused for the given cause.
 func (e *engine) askForMemory(r *request, cause error) (freed bool) {
-	children, callbacks, size, short := e.children, e.onPressure, r.want, e.deviceShortfall(r, cause)
+	children, short, waking := e.children, e.deviceShortfall(r, cause), e.unbacked()
 	e.unlocked(func() {
 		freed = slices.ContainsFunc(children, func(child *Child) bool { return child.Yield() }) ||
 			short > 0 && e.dev.Yield(short, e.reclaimer) ||
-			slices.ContainsFunc(callbacks, func(callback *func(int) bool) bool { return (*callback)(size) })
+			!waking && e.relievePressure(r.want) // Wake calls them itself
 	})
 	return freed
+}
+
+// relievePressure calls the pressure callbacks until one of them frees memory. The caller does not hold the lock.
+func (e *engine) relievePressure(size int) (freed bool) {
+	e.mu.Lock()
+	callbacks := e.onPressure
+	e.mu.Unlock()
+	return slices.ContainsFunc(callbacks, func(callback *func(int) bool) bool { return (*callback)(size) })
 }
 
 // refusal returns the error for a request that failed for the given cause.

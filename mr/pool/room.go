@@ -22,6 +22,7 @@ const askShare = 128
 // deviceRoom is what a pool knows of the device's free memory.
 type deviceRoom struct {
 	direct  bool // the pool takes device memory straight from the driver
+	yielded bool // it has given memory to a sibling since it was last trimmed
 	margin  int  // 0 unless it does
 	barred  int  // the free bytes that such a pool may never take
 	ceiling int  // the bytes that the pool would have reserved if it took all that was free when it last asked

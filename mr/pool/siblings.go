@@ -37,6 +37,7 @@ func (e *engine) yieldToSibling(size int) bool {
 	}
 	_ = e.collect(nil, everyCache)
 	_ = e.backing.shrinkUnasked(max(e.stats.Reserved.Current-size, 0), maxBlock)
+	e.device.yielded = e.device.yielded || e.stats.Reserved.Current < before
 	return e.stats.Reserved.Current < before
 }
 
@@ -72,6 +73,7 @@ func (e *engine) trimForSibling(ctx context.Context, size int) error {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	keep := max(e.stats.Reserved.Current-size, 0)
+	e.device.yielded = true
 	err := e.trimOwn(ctx, keep)
 	// Another goroutine may be giving back the very memory that was counted as spare.
 	for e.stats.Reserved.Current > keep && e.calls.count > 0 && e.onItsWayBack() > 0 {
@@ -80,6 +82,15 @@ func (e *engine) trimForSibling(ctx context.Context, size int) error {
 		}
 	}
 	return err
+}
+
+// couldFit reports whether r would fit if the pool had the device to itself, and no free memory.
+func (e *engine) couldFit(r *request) bool {
+	live := e.table.Bytes.Current
+	if e.unbacked() { // so r is for the live blocks themselves
+		live = 0
+	}
+	return r.size <= min(e.maxSize, e.dev.Info().Memory)-live
 }
 
 // shortOfDevice returns how many more free bytes the device needs for the pool to take size bytes and leave kept free.
@@ -93,11 +104,12 @@ func (e *engine) shortOfDevice(size, kept int) int {
 // spareMargin asks the siblings for their idle memory if growing by size bytes for r would take some of the device's
 // margin, which is for kernels and other libraries.
 func (e *engine) spareMargin(r *request, size int) error {
-	if size <= 0 || !e.device.direct {
+	// A pool that needs back what it has given takes the margin, or two that fit together would swap memory for ever.
+	if size <= 0 || !e.device.direct || e.device.yielded && e.shortOfDevice(size, 0) == 0 {
 		return nil
 	}
 	freed := false
-	if short := e.shortOfDevice(size, e.device.margin); short > 0 {
+	if short := e.shortOfDevice(size, e.device.margin); short > 0 && e.couldFit(r) {
 		e.unlocked(func() { freed = e.dev.Yield(short, e.reclaimer) })
 	}
 	if !freed {
@@ -110,7 +122,7 @@ func (e *engine) spareMargin(r *request, size int) error {
 // deviceShortfall returns how many more free bytes on the device would serve r, which has been refused for the given
 // cause. That is 0 if it is not the device that is full.
 func (e *engine) deviceShortfall(r *request, cause error) int {
-	if e.kind != mr.DeviceMemory || r.size > e.maxSize-e.table.Bytes.Current && !e.unbacked() {
+	if e.kind != mr.DeviceMemory || e.dev == nil || !e.couldFit(r) {
 		return 0
 	}
 	if below, ok := errors.AsType[*mr.OutOfMemoryError](cause); ok {

@@ -16,6 +16,7 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"github.com/gpumr/gpumr/internal/spans"
 	"github.com/gpumr/gpumr/mr"
 	"github.com/gpumr/gpumr/mr/pinned"
 )
@@ -30,10 +31,11 @@ type sleepState struct {
 
 // A sleeper is the paged backing's own part of the state.
 type sleeper struct {
-	turn     chan struct{} // has an element while a call puts the pool to sleep or wakes it
-	noPieces bool          // the blocks have no memory, and their contents are in the backup or dropped
-	dropped  bool
-	backup   backup
+	turn      chan struct{} // has an element while a call puts the pool to sleep or wakes it
+	noPieces  bool          // the blocks have no memory, and their contents are in the backup or dropped
+	dropped   bool
+	backup    backup
+	oldPieces spans.Map[struct{}] // where the pieces of the range lay before the sleep
 }
 
 func (s *sleepState) isAsleep() bool { return s != nil && s.asleep.Load() }
@@ -87,10 +89,10 @@ func (p *Pool[P]) Asleep() bool { return p.sleep.isAsleep() }
 // Sleep gives back all the memory of a paged pool, and keeps its addresses. It first copies the live blocks into one
 // block of backup. If backup is nil it drops their contents, and they are zero after the wake.
 //
-// It waits, until ctx ends, for the work that is queued on the device and on its peers. From its start until the end of
-// [Pool.Wake], allocations, copies, fills and launches of graphs that use the pool fail with [mr.ErrAsleep], and so do
-// allocations from the pools and arenas that are built on it. Frees work. Nothing can stop the caller's own kernels,
-// nor a graph whose use of the pool was never declared.
+// It waits, until ctx ends, for the work on the streams that have been made or wrapped on the device and its peers.
+// From its start until the end of [Pool.Wake], allocations, copies, fills and launches of graphs that use the pool fail
+// with [mr.ErrAsleep], and so do allocations from the pools and arenas that are built on it. Frees work. Nothing can
+// stop the caller's own kernels, nor a graph whose use of the pool was never declared.
 //
 // If it fails before it has given anything back, the pool is awake as before. Otherwise it is asleep, and another call
 // gives back the rest. Sleep is repeatable, and refuses a pool that has an exported block.
@@ -140,6 +142,9 @@ func (p *pages) fallAsleep(ctx context.Context, to mr.MemoryResource[pinned.Ptr]
 		return errors.Join(err, p.resume())
 	}
 	p.noPieces, p.dropped = true, to == nil
+	for m := range p.mapped.Within(p.base, p.base+p.span) {
+		p.oldPieces.Put(m.Lo, m.Hi, struct{}{})
+	}
 	return p.unmapAll()
 }
 
@@ -231,7 +236,7 @@ func (e *engine) endSleep() error {
 	if p == nil {
 		return nil
 	}
-	if len(p.turn) == 0 && !p.sleep.isAsleep() && p.backup.from == nil {
+	if len(p.turn) == 0 && !p.sleep.isAsleep() && p.backup.block == nil {
 		return nil
 	}
 	e.unlocked(func() { p.turn <- struct{}{} })

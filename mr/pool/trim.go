@@ -20,6 +20,7 @@ func (e *engine) Trim(ctx context.Context, keep int) error {
 	}
 	e.mu.Lock()
 	defer e.mu.Unlock()
+	e.device.yielded = false
 	return e.trim(ctx, keep)
 }
 

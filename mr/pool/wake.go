@@ -1,7 +1,8 @@
 package pool
 
 // A wake maps new pieces under the blocks that are left, and nowhere else: the free blocks in between become gaps. So
-// it needs no more than the pages that are in use, however large the pool once was.
+// it needs no more than the pages that are in use, however large the pool once was. Pieces end where the old ones did,
+// so the pool can move and trim as much as before.
 
 import (
 	"cmp"
@@ -18,10 +19,8 @@ import (
 
 const (
 	// Each run of pages costs five driver calls by the next sleep. So a wake that has the room maps the smallest holes
-	// too, until it has no more than fewRuns.
-	fewRuns = 256
-	// A piece of a wake is 1/wakeShare of all that it maps, or smallWakePiece if that is more.
-	wakeShare, smallWakePiece = 64, 8 << 20
+	// too, until it has no more than fewRuns, or they add 1/holeShare to what it needs.
+	fewRuns, holeShare = 256, 2
 )
 
 // Wake gives the blocks of a sleeping pool memory again, at the same addresses, and restores their contents. Pointers,
@@ -31,13 +30,20 @@ const (
 // It is all or nothing. If it fails, the pool is still asleep, its backup is whole, and it holds no device memory.
 // Wake is repeatable.
 func (p *Pool[P]) Wake(ctx context.Context) error {
-	for {
+	// The pressure callbacks and the wait run outside the turn, since they may put other pools to sleep.
+	for tries := 1; ; {
 		err := p.inTurn(ctx, func(paged *pages) error { return paged.wake(ctx) })
 		refusal, ok := errors.AsType[*mr.OutOfMemoryError](err)
-		if !ok || refusal.Wait == nil {
+		switch {
+		case !ok:
+			return err
+		case tries < maxTries && p.relievePressure(refusal.Requested):
+			tries++
+			continue
+		case refusal.Wait == nil:
 			return err
 		}
-		if err := refusal.Wait(ctx); err != nil { // outside the turn, since it may put other pools to sleep
+		if err := refusal.Wait(ctx); err != nil {
 			return fmt.Errorf("waiting for %s to wake the pool: %w", units.Format(refusal.Requested), err)
 		}
 	}
@@ -64,10 +70,10 @@ func (p *pages) wake(ctx context.Context) error {
 		return plan.size
 	}
 	return p.mapWithRetries(r, lacking, func() error {
-		generous := plan.withFewRuns(p.roomAhead())
+		generous := plan.withFewRuns(min(p.roomAhead(), plan.size+plan.size/holeShare))
 		err := p.carryOut(ctx, generous)
 		if errors.Is(err, mr.ErrOutOfMemory) && generous.size > plan.size {
-			err = p.carryOut(ctx, plan)
+			err = p.carryOut(ctx, p.planWake()) // afresh, since blocks may have been freed, and their addresses gone
 		}
 		return err
 	})
@@ -75,7 +81,7 @@ func (p *pages) wake(ctx context.Context) error {
 
 // A wakePlan says which pages a wake maps.
 type wakePlan struct {
-	runs      []savedRun        // in the pool's range, in address order
+	runs      []addressRun      // in the pool's range, in address order
 	holes     []int             // the indexes of the runs that only free blocks part from the one before
 	growables map[*growable]int // the bytes of each that needs any
 	size      int
@@ -97,7 +103,7 @@ func (p *pages) planWake() wakePlan {
 			if !afterGap {
 				plan.holes = append(plan.holes, len(plan.runs))
 			}
-			plan.size, plan.runs = plan.size+end-addr, append(plan.runs, savedRun{addr: addr, end: end})
+			plan.size, plan.runs = plan.size+end-addr, append(plan.runs, addressRun{addr: addr, end: end})
 		}
 		afterGap = false
 	}
@@ -122,7 +128,7 @@ func (plan wakePlan) withFewRuns(room int) wakePlan {
 		}
 		filled[hole], plan.size = true, plan.size+sizeOf(hole)
 	}
-	var runs []savedRun
+	var runs []addressRun
 	for i, run := range plan.runs {
 		if filled[i] {
 			runs[len(runs)-1].end = run.end
@@ -154,17 +160,16 @@ func (p *pages) carryOut(ctx context.Context, plan wakePlan) error {
 		p.setMapped(g, size)
 		p.listRoomy(g) // it may have shrunk meanwhile
 	}
-	p.noPieces = false
+	p.noPieces, p.oldPieces = false, spans.Map[struct{}]{}
 	return p.resume()
 }
 
 // mapPlan returns the runs that it has mapped, those of growable blocks too.
-func (p *pages) mapPlan(ctx context.Context, plan wakePlan) ([]savedRun, error) {
-	largest := max(max(plan.size/wakeShare, smallWakePiece)&^(p.size-1), p.size)
+func (p *pages) mapPlan(ctx context.Context, plan wakePlan) ([]addressRun, error) {
 	for _, run := range plan.runs {
 		var sizes []int
-		for addr := run.addr; addr < run.end; addr += largest {
-			sizes = append(sizes, min(largest, run.end-addr))
+		for old := range p.oldPieces.Within(run.addr, run.end) {
+			sizes = append(sizes, old.Hi-old.Lo)
 		}
 		if err := cmp.Or(p.mapNew(run.addr, sizes), ctx.Err()); err != nil {
 			return nil, err
@@ -176,13 +181,13 @@ func (p *pages) mapPlan(ctx context.Context, plan wakePlan) ([]savedRun, error) 
 		if err := cmp.Or(p.mapNew(g.base, sizes), ctx.Err()); err != nil {
 			return nil, err
 		}
-		mapped = append(mapped, savedRun{addr: g.base, end: g.base + size})
+		mapped = append(mapped, addressRun{addr: g.base, end: g.base + size})
 	}
 	return mapped, nil
 }
 
 // makeGapsOutside turns into gaps the parts of free blocks that lie outside some runs.
-func (p *pages) makeGapsOutside(runs []savedRun) {
+func (p *pages) makeGapsOutside(runs []addressRun) {
 	var unmapped spans.Set
 	for id := range p.table.Blocks(p.segment) {
 		if b := p.table.At(id); b.Owner.Free() {

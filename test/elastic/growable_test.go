@@ -444,3 +444,61 @@ func TestAPeerReachesWhatABlockGains(t *testing.T) {
 	}}))
 	require.NoError(t, peer.Synchronize(t.Context()))
 }
+
+func TestTrimWaitsForASmallShrinkOnAnotherStream(t *testing.T) {
+	r := plainRig(t)
+	b := r.growable(r.pool, 64*mib, gib, r.a)
+	r.hold(r.b)
+	r.resize(b, 64*mib-kib, r.b)
+	require.NoError(t, b.Free())
+	r.requireWaits(func(ctx context.Context) error { return r.pool.Trim(ctx, 0) })
+}
+
+func TestAGrowableWithNoRoomCannotGrow(t *testing.T) {
+	r := plainRig(t)
+	b := r.growable(r.pool, 0, 0, r.a)
+	require.ErrorIs(t, b.Resize(t.Context(), kib, r.a), mr.ErrInvalidLayout)
+}
+
+func TestAFailedGrowthLeavesTheBufferUsable(t *testing.T) {
+	r := plainRig(t)
+	b := r.growable(adapt.Zero(r.pool), kib, gib, r.a)
+	r.sync()
+	mend := r.gpu.Inject(sim.Fault{Sticky: true})
+	require.Error(t, b.Resize(t.Context(), 2*kib, r.a))
+	mend()
+	assert.NoError(t, b.Resize(t.Context(), 3*kib, r.a))
+	assert.NoError(t, b.Free())
+	r.sync()
+}
+
+func TestWatchAcceptsRegrowthOnAnotherStream(t *testing.T) {
+	r := plainRig(t)
+	b := r.growable(mrtest.Watch(r.pool), mib, gib, r.a)
+	r.hold(r.a)
+	require.NoError(t, b.Fill(1, r.a))
+	r.resize(b, kib, r.b)
+	r.resize(b, mib, r.b)
+	require.NoError(t, part(b, kib, mib).Fill(2, r.b))
+}
+
+func TestCachesForRequestsDoNotAllGrowToTheLargest(t *testing.T) {
+	r := plainRig(t)
+	caches := make([]*buffer, 16)
+	for i := range caches { // one long request at a time, whose successor is short
+		require.NoError(t, r.growable(r.pool, 256*mib, gib, r.a).Free())
+		caches[i] = r.growable(r.pool, mib, gib, r.a)
+		r.sync()
+	}
+	stats := r.pool.Stats()
+	assert.LessOrEqual(t, stats.Reserved.Peak/mib, 2*stats.Live.Peak/mib)
+}
+
+func TestResizingHeedsItsContextOverAGuard(t *testing.T) {
+	r := plainRig(t)
+	ordered := adapt.StreamOrdered(adapt.Guard(r.pool))
+	r.atEnd(ordered.Close)
+	b := r.growable(ordered, kib, gib, r.a)
+	r.hold(r.a)
+	r.requireWaits(func(ctx context.Context) error { return b.Resize(ctx, 2*kib, r.a) })
+}

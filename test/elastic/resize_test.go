@@ -69,7 +69,7 @@ func TestGrowingInPlaceNeverTakesWhatAnotherStreamStillUses(t *testing.T) {
 
 func TestGrowingInPlaceOrdersTheStreamAsAMoveDoes(t *testing.T) {
 	r := plainRig(t)
-	b, out := r.make(r.pool, kib, nil), r.make(device.New(r.dev), kib, r.b)
+	b, out := r.make(r.pool, kib, r.b), r.make(device.New(r.dev), kib, r.b)
 	start, release := b.Ptr(), r.hold(r.a)
 	require.NoError(t, b.Fill(8, r.a))
 	r.resize(b, mib, r.b)

@@ -134,7 +134,7 @@ func TestALastResortIsAskedOnlyForWhatOthersCannotGive(t *testing.T) {
 
 func TestAReclaimerThatGivesNothingEndsTheWait(t *testing.T) {
 	r := newRig(t, sim.Config{Capacity: 256 * mib}, pool.Options{})
-	r.make(r.pool, 200*mib, r.a)
+	r.make(device.New(r.dev), 200*mib, nil)
 	for _, failure := range []error{nil, io.ErrClosedPipe} {
 		remove := r.dev.AddReclaimer(&mr.Reclaimer{
 			Spare: func() int { return gib }, Reclaim: func(context.Context, int) error { return failure },
@@ -144,4 +144,39 @@ func TestAReclaimerThatGivesNothingEndsTheWait(t *testing.T) {
 		assert.True(t, failure == nil || errors.Is(err, failure))
 		remove()
 	}
+}
+
+func TestASiblingGetsWhatCachingHasPutOff(t *testing.T) {
+	r := newRig(t, sim.Config{Capacity: 256 * mib}, pool.Options{})
+	a := must.Get(caching.New(r.dev, caching.Options{}))
+	r.atEnd(a.Close)
+	p, release := must.Get(a.Allocate(mr.Layout{Size: 200 * mib}, r.a)), r.hold(r.b)
+	require.NoError(t, errors.Join(a.UseOn(p, r.b), a.Free(p, r.a)))
+	release()
+	r.sync()
+	r.make(r.pool, 200*mib, r.a)
+}
+
+func TestAHopelessRequestLeavesSiblingsAlone(t *testing.T) {
+	r := newRig(t, sim.Config{Capacity: gib}, pool.Options{})
+	other := r.paged(pool.Options{InitialSize: 500 * mib})
+	_, err := mr.Make[byte](r.pool, 100*gib, r.a)
+	require.ErrorIs(t, err, mr.ErrOutOfMemory)
+	assert.Equal(t, 500*mib, other.Stats().Reserved.Current)
+}
+
+func TestPoolsThatFitTogetherSettle(t *testing.T) {
+	r := newRig(t, sim.Config{Capacity: 8 * gib}, pool.Options{})
+	pools := []resource{r.pool, r.paged(pool.Options{})}
+	round := func() {
+		for _, p := range pools {
+			require.NoError(t, r.make(p, 4000*mib, r.a).Free())
+			r.sync()
+		}
+	}
+	round()
+	round()
+	before := r.gpu.Calls()
+	round()
+	assert.LessOrEqual(t, r.gpu.Calls()-before, 20)
 }

@@ -57,9 +57,11 @@ func (r *rig) wake() {
 
 func TestSleepingAndWakingFourGiBTakesFewCalls(t *testing.T) {
 	const size = 4 * gib / 1000
-	for name, hole := range map[string]int{"side by side": 0, "small holes": 300 * kib, "large holes": 5 * mib} {
+	for name, c := range map[string]struct{ hole, device int }{
+		"side by side": {0, 80 * gib}, "on a full device": {0, 4*gib + 8*mib}, "with holes": {5 * mib, 80 * gib},
+	} {
 		t.Run(name, func(t *testing.T) {
-			r := plainRig(t)
+			r, hole := newRig(t, sim.Config{Capacity: c.device}, pool.Options{}), c.hole
 			var blocks, holes []*buffer
 			for i := range 1000 {
 				blocks, holes = append(blocks, r.make(r.pool, size, r.a)), append(holes, r.make(r.pool, hole, r.a))
@@ -74,7 +76,8 @@ func TestSleepingAndWakingFourGiBTakesFewCalls(t *testing.T) {
 				assert.Zero(t, r.gpu.Used(0))
 				backup := r.gpu.Live().HostBytes
 				r.wake()
-				t.Logf("%d driver calls; the backup is %.4f of the live bytes", r.gpu.Calls()-before, float64(backup)/(1000*size))
+				t.Logf("%d driver calls; the backup is %.4f of the live bytes",
+					r.gpu.Calls()-before, float64(backup)/(1000*size))
 				assert.LessOrEqual(t, r.gpu.Calls()-before, 5000)
 				assert.InEpsilon(t, 1000*size, backup, 0.02)
 			}

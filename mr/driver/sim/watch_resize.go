@@ -50,7 +50,9 @@ func (w *Watcher) divide(addr driver.Addr, size int) {
 	if b := w.liveBlockAt(addr); b != nil && size > 0 && size < b.Size {
 		rest := *b
 		rest.Range, b.Size = Range{addr + driver.Addr(size), b.Size - size}, size
-		rest.lifetime = w.gpu.newLifetime(b.allocated)
+		// If the block grows back, its new bytes follow the old ones as the next block would.
+		b.lifetime.end()
+		b.lifetime, rest.lifetime = w.gpu.newLifetime(b.allocated), w.gpu.newLifetime(b.allocated)
 		w.replace(rest.Range, b, &rest)
 	}
 }
