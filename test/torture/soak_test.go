@@ -20,6 +20,7 @@ import (
 	"github.com/gpumr/gpumr/mr"
 	"github.com/gpumr/gpumr/mr/driver/sim"
 	"github.com/gpumr/gpumr/mr/mrtest"
+	"github.com/gpumr/gpumr/mr/pinned"
 )
 
 var (
@@ -87,6 +88,12 @@ func soak(t *testing.T, st stack, random *rand.Rand, ops int) {
 			all.Go(func() { w.work(ops/phases/len(workers) + 1) })
 		}
 		all.Wait()
+		// The workers check their blocks as they free them. An integrated device that is full has no room for a backup.
+		if b.sleeper != nil && phase == 0 && !b.dev.Info().Integrated {
+			require.NoError(t, b.sleeper.Sleep(context.Background(), pinned.New(b.dev)))
+			require.Zero(t, gpu.Used(0))
+			require.NoError(t, b.sleeper.Wake(context.Background()))
+		}
 		for _, w := range workers {
 			w.finish()
 			require.NoError(t, errors.Join(w.failure, gpu.Err()))

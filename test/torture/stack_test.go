@@ -13,6 +13,7 @@ import (
 	"github.com/gpumr/gpumr/mr/device"
 	"github.com/gpumr/gpumr/mr/driver/sim"
 	"github.com/gpumr/gpumr/mr/managed"
+	"github.com/gpumr/gpumr/mr/models"
 	"github.com/gpumr/gpumr/mr/mrtest"
 	"github.com/gpumr/gpumr/mr/pinned"
 	"github.com/gpumr/gpumr/mr/pool"
@@ -55,6 +56,7 @@ type built struct {
 	poisons  bool // a free that fails may have overwritten the block
 	closers  []func() error
 	reset    func(*mr.Stream) error // of an arena
+	sleeper  models.Memory          // the base, if that is backed by pages
 }
 
 // build builds the stack. If that fails, what there is of it must still be closed.
@@ -70,6 +72,10 @@ func (b *built) build(st stack) (err error) {
 		b.resource, err = pile(b, managed.New(b.dev), names[1:])
 	default:
 		if b.resource, err = b.deviceBase(names[0]); err == nil {
+			cache, ok := b.resource.(*caching.Allocator[device.Ptr])
+			if names[0] == "paged" || ok && cache.Name() == "pages" {
+				b.sleeper = b.resource.(models.Memory)
+			}
 			b.resource, err = pile(b, b.resource, names[1:])
 		}
 	}

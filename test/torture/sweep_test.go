@@ -30,6 +30,7 @@ type trial struct {
 	first    int // the count of calls when the fault was armed
 	failures int
 	problems []error
+	crowded  bool // the device is truly full, so a fault in making room may leave only its refusal
 
 	live     []*block
 	cleanUps []func() error // repeatable; they run in reverse
@@ -120,6 +121,9 @@ func (c *trial) try(what string, step func() error) bool {
 }
 
 func (c *trial) namesTheFault(err error) bool {
+	if c.crowded && errors.Is(err, mr.ErrOutOfMemory) {
+		return true
+	}
 	if c.fault.Lost {
 		return errors.Is(err, mr.ErrDeviceLost)
 	}
@@ -130,6 +134,9 @@ func (c *trial) namesTheFault(err error) bool {
 func (c *trial) cleanUp() error {
 	c.gpu.ReleaseAll()
 	err := c.dev.Synchronize(context.Background())
+	if err == nil && c.sleeper != nil && c.sleeper.Asleep() {
+		err = c.wake() // so that the live data shows whether the backup is whole
+	}
 	if err == nil {
 		err = c.checkLiveData()
 	}

@@ -42,6 +42,7 @@ var moves = spread([]move{
 	{440, (*worker).allocate}, {440, (*worker).free}, {40, (*worker).changeStream}, {10, (*worker).send},
 	{12, (*worker).receive}, {10, (*worker).hold}, {12, (*worker).release}, {10, (*worker).synchronize},
 	{5, (*worker).replaceStream}, {4, (*worker).shareBuffer}, {2, (*worker).capture}, {1, (*worker).trim},
+	{6, (*worker).resize}, {3, (*worker).growBuffer},
 })
 
 type move struct {
@@ -239,6 +240,48 @@ func (w *worker) shareBuffer() {
 	w.hold()
 	b := block{Block: mr.Block[device.Ptr]{Ptr: buf.Ptr(), Layout: mr.Layout{Size: buf.Size()}}, value: value}
 	w.ok(buf.Fill(value, home), other.WaitStream(home), buf.UseOn(other), b.check(w.gpu, other), buf.Free())
+}
+
+// resize grows or shrinks a block where it lies, if the stack can.
+func (w *worker) resize() {
+	b, ok := w.takeLive()
+	if !ok {
+		return
+	}
+	s, size := w.anyStream(), w.layout().Size
+	w.ok(s.WaitStream(b.stream))
+	b.stream = s
+	if err := mr.Resize(w.resource, b.Ptr, b.Layout, size, s); !errors.Is(err, mr.ErrUnsupported) && w.granted(err) {
+		b.Layout.Size = min(b.Layout.Size, size)
+		w.ok(b.check(w.gpu, s))
+		b.Layout.Size = size
+		w.ok(b.write(w.value(), s))
+	}
+	w.live = append(w.live, b)
+}
+
+// growBuffer takes a growable buffer through a few lengths, while a second stream has yet to read each.
+func (w *worker) growBuffer() {
+	w.release()
+	ctx, home, other := context.Background(), w.anyStream(), w.anyStream()
+	buf, err := mr.MakeGrowable[byte](ctx, w.resource, 0, 4*w.unit, home)
+	if errors.Is(err, mr.ErrUnsupported) || !w.granted(err) {
+		return
+	}
+	for range 3 {
+		size := w.layout().Size
+		if size > buf.Len() { // which may wait
+			w.release()
+		}
+		if !w.granted(buf.Resize(ctx, size, home)) {
+			break
+		}
+		b := block{Block: mr.Block[device.Ptr]{Ptr: buf.Ptr(), Layout: mr.Layout{Size: size}}, value: w.value()}
+		w.ok(home.WaitStream(other), buf.Fill(b.value, home), other.WaitStream(home))
+		w.hold()
+		w.ok(buf.UseOn(other), b.check(w.gpu, other))
+	}
+	w.ok(buf.Free())
 }
 
 // capture records a graph that uses scratch from a private pool, and checks and frees an ordinary block.
