@@ -83,6 +83,8 @@ func TestEachPlantedFlawFailsTheCheck(t *testing.T) {
 		{fakegpu.LateEvents, "limits", "short waits end late"},
 		{fakegpu.HidesFailedCapture, "driver", "a capture that had failed gave a graph"},
 		{fakegpu.Misaligns, "driver", "are misaligned"},
+		{fakegpu.CopiesPadding, "driver", "touched the padding"},
+		{fakegpu.KeepsMemory, "elastic", "did not come back"},
 		{fakegpu.HastyPool, "reuse", "wrote into the next owner's block"},
 	} {
 		for _, flavour := range fakegpu.Flavours() {

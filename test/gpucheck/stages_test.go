@@ -22,11 +22,12 @@ type stage struct {
 
 var stages = []stage{
 	{name: "device", limit: 15 * time.Second, tests: "^TestDevice$"},
-	{name: "driver", limit: 50 * time.Second, tests: "^TestDriver"},
-	{name: "contract", limit: 50 * time.Second, tests: "^TestContract"},
-	{name: "reuse", limit: 25 * time.Second, tests: "^TestReuse"},
-	{name: "sharing", limit: 25 * time.Second, tests: "^TestSharing"},
+	{name: "driver", limit: 45 * time.Second, tests: "^TestDriver"},
+	{name: "contract", limit: 40 * time.Second, tests: "^TestContract"},
+	{name: "reuse", limit: 20 * time.Second, tests: "^TestReuse"},
+	{name: "sharing", limit: 20 * time.Second, tests: "^TestSharing"},
 	{name: "limits", limit: 35 * time.Second, tests: "^TestLimits"},
+	{name: "elastic", limit: 25 * time.Second, tests: "^TestElastic"},
 	{name: "prices", limit: 25 * time.Second, tests: "^TestPrices$"},
 	{name: "peer", limit: 55 * time.Second, tests: "^TestPeer$", measures: true},
 	{name: "timings", limit: 15 * time.Second, tests: "^$", measures: true},
