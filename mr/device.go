@@ -27,6 +27,8 @@ type Device struct {
 	streams  map[*Stream]struct{}
 	draining []*timeline // of closed streams, until their last work is seen to be done
 
+	background []chan struct{} // of UndoInBackground; each is closed when its goroutine is done
+
 	undos      undo.Retries // see Undo
 	fillSource fillSource
 }
@@ -144,6 +146,9 @@ func (d *Device) Synchronize(ctx context.Context) error {
 	f, err := d.fence((*Stream).Fence)
 	if err == nil {
 		err = f.Wait(ctx)
+	}
+	if err == nil {
+		err = d.awaitBackground(ctx)
 	}
 	if err != nil {
 		return err

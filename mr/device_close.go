@@ -3,6 +3,7 @@ package mr
 // A device's context is counted: it goes once the device is closed and nothing that needs it is left.
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"maps"
@@ -92,7 +93,7 @@ func (d *Device) Close() error {
 	if d == nil {
 		return nil
 	}
-	err := d.retryUndos()
+	err := errors.Join(d.awaitBackground(context.Background()), d.retryUndos())
 	d.mu.Lock()
 	wasOpen := d.open
 	d.open = false

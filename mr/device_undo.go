@@ -1,6 +1,10 @@
 package mr
 
-import "errors"
+import (
+	"context"
+	"errors"
+	"slices"
+)
 
 // Undo runs undo, which takes back part of a call that has failed, and returns its error. The fault may fail that too,
 // and the caller of the failed call has nothing to try again with. So the device then keeps undo, and runs it after
@@ -15,6 +19,41 @@ func (d *Device) Undo(undo func() error) error {
 		d.undos.Add(undo)
 	}
 	return err
+}
+
+// UndoInBackground is [Device.Undo] on another goroutine, for a clean-up that may wait for work which its caller must
+// not. [Device.Synchronize] and [Device.Close] wait for it, so it must call neither.
+func (d *Device) UndoInBackground(undo func() error) {
+	if d == nil || undo == nil {
+		_ = d.Undo(undo)
+		return
+	}
+	done := make(chan struct{})
+	d.mu.Lock()
+	d.background = append(d.background, done)
+	d.mu.Unlock()
+	go func() {
+		defer close(done)
+		d.discard(undo)
+		d.mu.Lock()
+		defer d.mu.Unlock()
+		d.background = slices.DeleteFunc(d.background, func(other chan struct{}) bool { return other == done })
+	}()
+}
+
+// awaitBackground waits for the calls of UndoInBackground so far, or until ctx ends.
+func (d *Device) awaitBackground(ctx context.Context) error {
+	d.mu.Lock()
+	running := slices.Clone(d.background)
+	d.mu.Unlock()
+	for _, done := range running {
+		select {
+		case <-done:
+		case <-ctx.Done():
+			return ctx.Err()
+		}
+	}
+	return nil
 }
 
 // discard is Undo for a clean-up whose failure the caller can do nothing about.

@@ -8,7 +8,6 @@ package transfer
 import (
 	"context"
 	"errors"
-	"slices"
 	"sync"
 
 	"github.com/gpumr/gpumr/mr"
@@ -17,9 +16,8 @@ import (
 )
 
 var (
-	mu          sync.Mutex // guards the two maps, and the users of each pool
+	mu          sync.Mutex // guards the map, and the users of each pool
 	sharedPools = map[*mr.Device]*sharedPool{}
-	cleanUps    = map[*mr.Device][]chan struct{}{} // each is closed when its goroutine is done
 )
 
 type sharedPool struct {
@@ -84,7 +82,11 @@ func (src source) withoutWaiting(r mr.MemoryResource[pinned.Ptr], s *mr.Stream, 
 	if waits == mr.WaitsForNothing || waits == mr.WaitsForStream && isIdle(s) {
 		return src.dev.Undo(free)
 	}
-	inBackground(src.dev, free)
+	src.dev.UndoInBackground(func() error {
+		// Waiting here keeps a thread from blocking inside the driver. If it fails, the free itself still waits.
+		_ = src.dev.AwaitIdle(context.Background())
+		return free()
+	})
 	return nil
 }
 
@@ -95,56 +97,4 @@ func isIdle(s *mr.Stream) bool {
 	}
 	done, err := fence.Done()
 	return done && err == nil
-}
-
-var errNotYet = errors.New("the ring of a transfer is still being freed")
-
-// inBackground runs free on a goroutine, which the device's next Synchronize or Close waits for.
-func inBackground(dev *mr.Device, free func() error) {
-	done := make(chan struct{})
-	mu.Lock()
-	earlier, registered := cleanUps[dev]
-	cleanUps[dev] = append(slices.DeleteFunc(earlier, isClosed), done)
-	mu.Unlock()
-	if !registered {
-		// The device keeps an undo that has failed, so this one fails the first time.
-		first := true
-		_ = dev.Undo(func() error {
-			if first {
-				first = false
-				return errNotYet
-			}
-			awaitCleanUps(dev)
-			return nil
-		})
-	}
-	go func() {
-		defer close(done)
-		// Waiting here keeps a thread from blocking inside the driver. If it fails, the free itself still waits.
-		_ = dev.AwaitIdle(context.Background())
-		_ = dev.Undo(free) // the device tries again, and its Close reports what still fails
-	}()
-}
-
-func awaitCleanUps(dev *mr.Device) {
-	mu.Lock()
-	running := cleanUps[dev]
-	delete(cleanUps, dev)
-	mu.Unlock()
-	// A closed device runs its undos as its last block is freed, and that may be by one of these very goroutines.
-	if dev.Closed() {
-		return
-	}
-	for _, done := range running {
-		<-done
-	}
-}
-
-func isClosed(done chan struct{}) bool {
-	select {
-	case <-done:
-		return true
-	default:
-		return false
-	}
 }
