@@ -41,7 +41,6 @@ func NewArena[P mr.Pointer](upstream mr.MemoryResource[P], size int) (*Arena[P],
 		return nil, fmt.Errorf("%w: an arena of %d bytes", mr.ErrInvalidLayout, size)
 	}
 	a := &Arena[P]{upstream: upstream, dev: mr.DeviceOf(upstream), layout: mr.Layout{Size: size}}
-	a.sleep = sleepStateOf(upstream)
 	ticket := mr.TicketFor(upstream)
 	err := a.dev.Housekeep(func() (err error) {
 		a.base, err = mr.AllocateContext(context.Background(), upstream, a.layout, nil)
@@ -51,6 +50,7 @@ func NewArena[P mr.Pointer](upstream mr.MemoryResource[P], size int) (*Arena[P],
 		return nil, err
 	}
 	a.open, a.hasChunk, a.ordered = true, true, map[*mr.Stream]bool{}
+	a.sleep = sleepStateAt(a.dev, int(a.base))
 	a.stats.Reserved.Add(size)
 	a.stats.Segments.Add(1)
 	if err := ticket.ClaimWith(a.base, a.endChunk); err != nil {

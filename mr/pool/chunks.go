@@ -80,7 +80,6 @@ func (p *typedEngine[P]) initChunks(upstream mr.MemoryResource[P], opts Options)
 	}
 	c.freeChunk = func(addr int, l mr.Layout, s *mr.Stream) error { return upstream.Deallocate(P(addr), l, s) }
 	p.upstream, p.backing = upstream, c
-	p.followSleep(sleepStateOf(upstream))
 	return c, nil
 }
 
@@ -167,6 +166,7 @@ func (c *chunks) takeChunk(r *request, l mr.Layout, s *mr.Stream, spare int) (*c
 	}
 	ch.addr, ch.parts = addr, []chunkPart{{addr, l.Size}}
 	c.noteReserved(l.Size)
+	c.followSleepAt(addr)
 	return ch, nil
 }
 

@@ -122,6 +122,7 @@ func (p *pages) reserveRange() error {
 			p.segment, id = p.table.AddSegment(p.base, p.span)
 			p.table.Put(id, blocks.Gap)
 			p.residency.Add(base, p.span)
+			sleepStates.Store(p.residency, p.sleep)
 			return nil
 		case errors.Is(err, mr.ErrDeviceLost):
 			return err

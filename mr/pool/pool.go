@@ -30,6 +30,7 @@ package pool
 //	growable.go       blocks with addresses of their own; growable_spare.go keeps and gives back what they do not need
 //	own_pages.go      mapping pieces at addresses that are settled already, for those blocks and for a wake
 //	sleep.go, wake.go taking all memory from under the blocks and putting it back; backup.go saves their contents
+//	followers.go      the pools and arenas over a paged pool, which sleep with it
 //	siblings.go       giving idle memory to the device's other pools, and asking them for theirs
 //	early_moves.go    moving pieces to save memory, before the pool is full
 //	tight_packing.go  packing better when memory is short
@@ -76,9 +77,9 @@ type engine struct {
 	private       *privateState // nil in an ordinary pool
 	stopIdleTimer func()        // nil without an idle timeout
 	properties    mr.Properties
-	sleep         *sleepState   // nil unless the pool is paged, or built on one that is
+	sleep         *sleepState   // nil unless the pool is paged
 	reclaimer     *mr.Reclaimer // nil unless the device's other pools may ask for its idle memory
-	unregister    []func()      // called at each Close, without the lock
+	leaveSiblings func()        // nil if it has no reclaimer
 
 	mu    sync.Mutex // guards the fields below, and those of the backing
 	table blocks.Table
@@ -96,9 +97,10 @@ type engine struct {
 	watchers          []*func(mr.SegmentChange) // also replaced
 	active            activity
 	packing           tightPacking
-	allocationsAtTick int      // the count of allocations when the idle timer last fired
-	surplus           int      // the bytes that are mapped for growable blocks beyond their sizes
-	stats             mr.Stats // what the table does not count
+	allocationsAtTick int           // the count of allocations when the idle timer last fired
+	followed          []*sleepState // of the paged pools that its chunks have come from
+	surplus           int           // the bytes that are mapped for growable blocks beyond their sizes
+	stats             mr.Stats      // what the table does not count
 }
 
 // A backing is where an engine's memory comes from. Its methods may release the lock for a while.
@@ -177,7 +179,7 @@ func (p *Pool[P]) start() (*Pool[P], error) {
 
 // ready returns an error unless the pool is open and awake.
 func (e *engine) ready() error {
-	if !e.closed && e.sleep.isAsleep() {
+	if !e.closed && e.asleep() {
 		return mr.ErrAsleep
 	}
 	return e.checkOpen()

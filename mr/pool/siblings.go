@@ -16,7 +16,7 @@ import (
 func (e *engine) joinSiblings() {
 	if e.kind == mr.DeviceMemory && e.dev != nil {
 		e.reclaimer = &mr.Reclaimer{Yield: e.yieldToSibling, Spare: e.spareForSibling, Reclaim: e.trimForSibling}
-		e.unregister = append(e.unregister, e.dev.AddReclaimer(e.reclaimer))
+		e.leaveSiblings = e.dev.AddReclaimer(e.reclaimer)
 	}
 }
 

@@ -12,22 +12,11 @@ import (
 	"errors"
 	"fmt"
 	"math"
-	"slices"
-	"sync"
-	"sync/atomic"
 
 	"github.com/gpumr/gpumr/internal/spans"
 	"github.com/gpumr/gpumr/mr"
 	"github.com/gpumr/gpumr/mr/pinned"
 )
-
-// A sleepState is shared by a paged pool and the sub-allocators that are built on it, which hand out its memory too.
-type sleepState struct {
-	asleep atomic.Bool // from the start of a sleep until the end of the wake
-
-	mu        sync.Mutex // guards followers
-	followers []*engine
-}
 
 // A sleeper is the paged backing's own part of the state.
 type sleeper struct {
@@ -38,53 +27,19 @@ type sleeper struct {
 	oldPieces spans.Map[struct{}] // where the pieces of the range lay before the sleep
 }
 
-func (s *sleepState) isAsleep() bool { return s != nil && s.asleep.Load() }
-
-// sleepStateOf returns that of the paged pool which r is built on, or nil.
-func sleepStateOf[P mr.Pointer](r mr.MemoryResource[P]) *sleepState {
-	if below, ok := mr.As[interface{ sharedSleepState() *sleepState }](r); ok {
-		return below.sharedSleepState()
-	}
-	return nil
-}
-
-func (e *engine) sharedSleepState() *sleepState { return e.sleep }
-
-// followSleep makes a new pool sleep whenever the paged pool below it does, if there is one.
-func (e *engine) followSleep(s *sleepState) {
-	if e.sleep = s; s == nil {
-		return
-	}
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.followers = append(s.followers, e)
-	e.unregister = append(e.unregister, func() {
-		s.mu.Lock()
-		defer s.mu.Unlock()
-		s.followers = slices.DeleteFunc(s.followers, func(other *engine) bool { return other == e })
-	})
-}
-
-// eachFollower calls visit with the lock of each follower held in turn. The caller holds no lock.
-func (s *sleepState) eachFollower(visit func(*engine)) {
-	s.mu.Lock()
-	followers := slices.Clone(s.followers)
-	s.mu.Unlock()
-	for _, e := range followers {
-		e.mu.Lock()
-		visit(e)
-		e.mu.Unlock()
-	}
-}
-
 // unbacked reports whether the pool is a paged one whose blocks have no memory.
 func (e *engine) unbacked() bool {
 	p := e.pagedBacking()
 	return p != nil && p.noPieces
 }
 
-// Asleep reports whether the pool, or the paged pool that it is built on, is asleep or on its way there or back.
-func (p *Pool[P]) Asleep() bool { return p.sleep.isAsleep() }
+// Asleep reports whether the pool, or a paged pool that it has taken memory from, is asleep or on its way there or
+// back.
+func (p *Pool[P]) Asleep() bool {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.asleep()
+}
 
 // Sleep gives back all the memory of a paged pool, and keeps its addresses. It first copies the live blocks into one
 // block of backup. If backup is nil it drops their contents, and they are zero after the wake.

@@ -68,7 +68,7 @@ func (e *engine) cacheOf(s *mr.Stream) *streamCache {
 		cache = e.newCache(s)
 	}
 	plain := !e.properties.Owned() && e.opts.MaxSplitSize == 0
-	if plain && !e.closed && !e.sleep.isAsleep() && (s != nil || len(e.expected) == 0) {
+	if plain && !e.closed && !e.asleep() && (s != nil || len(e.expected) == 0) {
 		*slot = cache
 	}
 	return cache

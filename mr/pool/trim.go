@@ -100,12 +100,13 @@ func (e *engine) Close() error {
 	if e.stopIdleTimer != nil {
 		e.stopIdleTimer()
 	}
-	for _, unregister := range e.unregister {
-		unregister()
+	if e.leaveSiblings != nil {
+		e.leaveSiblings()
 	}
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	e.closed = true
+	e.stopFollowing()
 	clear(e.fastCaches[:])
 	e.backing.stop()
 	for e.calls.count > 0 {

@@ -151,6 +151,7 @@ func (p *pages) giveBackRange() (err error) {
 		return err
 	}
 	p.span = 0
+	sleepStates.Delete(p.residency)
 	p.table.RemoveSegment(p.segment)
 	p.unlocked(func() { err = p.release() })
 	return err

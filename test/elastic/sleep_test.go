@@ -22,6 +22,7 @@ import (
 	"github.com/gpumr/gpumr/mr/device"
 	"github.com/gpumr/gpumr/mr/driver"
 	"github.com/gpumr/gpumr/mr/driver/sim"
+	"github.com/gpumr/gpumr/mr/managed"
 	"github.com/gpumr/gpumr/mr/mrtest"
 	"github.com/gpumr/gpumr/mr/pinned"
 	"github.com/gpumr/gpumr/mr/pool"
@@ -208,8 +209,8 @@ func (r *rig) foreignStream() driver.Stream {
 
 func TestPrivatePoolsAndTheirGraphsFollow(t *testing.T) {
 	r := plainRig(t)
-	private := must.Get(pool.NewPrivate(adapt.Count(r.pool), pool.PrivateOptions{}))
-	nested := must.Get(pool.New(r.pool, pool.Options{}))
+	private := must.Get(pool.NewPrivate(adapt.Cast[device.Ptr](r.pool), pool.PrivateOptions{}))
+	nested := must.Get(pool.New(adapt.Spill(r.pool, managed.New(r.dev)), pool.Options{}))
 	arena := must.Get(pool.NewArena(nested, kib))
 	for _, closer := range []io.Closer{private, nested, arena} {
 		r.atEnd(closer.Close)

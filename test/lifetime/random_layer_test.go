@@ -97,16 +97,6 @@ func (l *layer) liesIn(lower *layer) bool {
 	return !slices.ContainsFunc(l.paths(), func(path []*layer) bool { return !slices.Contains(path, lower) })
 }
 
-// sleepsWith reports whether l must refuse requests while paged is asleep. A pool or an arena cannot see past an
-// mr.Junction, so above one it may go on handing out the memory that it has.
-func (l *layer) sleepsWith(paged *layer) bool {
-	if l.role == adaptorRole || l.role == scopeRole {
-		return !slices.ContainsFunc(l.below, func(lower *layer) bool { return !lower.sleepsWith(paged) })
-	}
-	isJunction := func(lower *layer) bool { return len(lower.below) > 1 || lower.name == "Cast" }
-	return l.liesIn(paged) && !l.reaches(isJunction)
-}
-
 // pages reports whether l must serve growable buffers: it reaches a paged pool through adaptors and scopes alone.
 func (l *layer) pages() bool {
 	passesOn := (l.role == adaptorRole || l.role == scopeRole) && !l.hidesResize

@@ -79,7 +79,7 @@ func (w *world) useAsleep(l *layer) {
 }
 
 func (w *world) allocateAsleep(l *layer) {
-	upper, s := pickWhere(w, w.layers, func(upper *layer) bool { return upper.sleepsWith(l) }), w.nearStreamOrHost()
+	upper, s := pickWhere(w, w.layers, func(upper *layer) bool { return upper.liesIn(l) }), w.nearStreamOrHost()
 	w.logf("  allocate from %v on %v", upper, s)
 	_, err := upper.makeBuffer(100, s.Stream)
 	w.requireAsleep(err, upper.refusals()...)
