@@ -57,43 +57,35 @@ func (c *charged[P]) Properties() mr.Properties { return c.below }
 
 func chargeFor(size int) int { return units.RoundUp(size, mr.DefaultAlign) }
 
-func (c *charged[P]) Allocate(l mr.Layout, s *mr.Stream) (p P, err error) {
+func (c *charged[P]) Allocate(l mr.Layout, s *mr.Stream) (P, error) {
 	if err := l.Check(); err != nil || l.Empty() {
 		return 0, err
 	}
-	err = c.charging(chargeFor(l.Size), l, s, func() error {
-		ticket := ticketIf(c.below.Owned(), c.upstream)
-		made, err := c.source.Allocate(l, s)
-		if err != nil {
-			return err
-		}
-		c.budget.blocks.Add(chargedPtr(made), l, nil)
-		if err := ticket.Claim(c, made, l, s); err != nil {
-			_ = c.budget.blocks.Free(chargedPtr(made), l, nil)
-			return err
-		}
-		p = made
-		return nil
-	})
-	return p, err
-}
-
-// charging charges bytes for a request on s, and takes the charge back unless allocate then succeeds.
-func (c *charged[P]) charging(bytes int, l mr.Layout, s *mr.Stream, allocate func() error) (err error) {
-	takenOver, served := false, false
-	if !c.budget.tryCharge(bytes) {
-		if takenOver, err = c.budget.chargeOrRefuse(bytes, l.Size, c.reuser(l, s)); err != nil {
-			return err
+	b, bytes, takenOver := c.budget, chargeFor(l.Size), false
+	if !b.tryCharge(bytes) {
+		var err error
+		if takenOver, err = b.chargeOrRefuse(bytes, l.Size, c.reuser(l, s)); err != nil {
+			return 0, err
 		}
 	}
+	served := false
 	defer func() { // also if a callback below panics
 		if !served {
 			c.cancel(bytes, takenOver, l, s)
 		}
 	}()
-	err = allocate()
-	served = err == nil
-	return err
+	ticket := ticketIf(c.below.Owned(), c.upstream)
+	p, err := c.source.Allocate(l, s)
+	if err != nil {
+		return 0, err
+	}
+	b.blocks.Add(chargedPtr(p), l, nil)
+	if err := ticket.Claim(c, p, l, s); err != nil {
+		_ = b.blocks.Free(chargedPtr(p), l, nil)
+		return 0, err
+	}
+	served = true
+	return p, nil
 }
 
 // reuser returns who may take over the pending charges of frees on s, or the zero value if nobody may.
@@ -121,39 +113,31 @@ func (c *charged[P]) cancel(bytes int, takenOver bool, l mr.Layout, s *mr.Stream
 }
 
 func (c *charged[P]) Deallocate(p P, l mr.Layout, s *mr.Stream) error {
+	var idle mr.Fence
+	var by reuser
 	known := false
-	err := c.budget.blocks.Free(chargedPtr(p), l, func(*keptCharge, mr.Uses) error {
-		known = true
-		idle, by, err := c.pendingUntil(p, l, s)
-		if err == nil {
-			err = c.upstream.Deallocate(p, l, s)
+	err := c.budget.blocks.Free(chargedPtr(p), l, func(*keptCharge, mr.Uses) (err error) {
+		if known = true; c.budget.countsPending() {
+			if idle, by, err = c.pendingUntil(p, l, s); err != nil {
+				return err
+			}
 		}
-		if err == nil {
-			c.budget.refundOnceIdle(idle, chargeFor(l.Size), by)
-		}
-		return err
+		return c.upstream.Deallocate(p, l, s)
 	})
-	if !known && errors.Is(err, mr.ErrInvalidPointer) {
+	switch {
+	case !known && errors.Is(err, mr.ErrInvalidPointer):
 		return fmt.Errorf("%w of the %s", err, c.budget.layer())
+	case !known || err != nil:
+	case idle != mr.Fence{}:
+		c.budget.refundAfter(idle, chargeFor(l.Size), by, true)
+	default:
+		c.budget.refund(chargeFor(l.Size), true)
 	}
 	return err
 }
 
-// refundOnceIdle refunds bytes that have been freed behind a fence from pendingUntil.
-func (b *Budget) refundOnceIdle(idle mr.Fence, bytes int, by reuser) {
-	if idle == (mr.Fence{}) || bytes == 0 {
-		b.refund(bytes, true)
-	} else {
-		b.refundAfter(idle, bytes, by, true)
-	}
-}
-
 // pendingUntil returns the fence behind which a block that is freed on s is idle, and who may reuse it sooner.
-// If the budget does not count pending frees, that is the zero Fence.
 func (c *charged[P]) pendingUntil(p P, l mr.Layout, s *mr.Stream) (idle mr.Fence, by reuser, err error) {
-	if !c.budget.countsPending() {
-		return idle, by, nil
-	}
 	others, err := mr.UsesOf(c.upstream, p)
 	if err != nil {
 		return idle, by, err

@@ -19,31 +19,48 @@ func (c *charged[P]) Resize(r mr.Resizing[P]) error {
 	})
 }
 
+// grow takes over no pending charge of another block, since the pool may have no way to use that block's memory here.
 func (c *charged[P]) grow(r mr.Resizing[P], bytes int, kept *keptCharge) error {
 	back, until := kept.takeBack(bytes)
-	err := c.charging(bytes-back, mr.Layout{Size: r.Change(), Room: r.Layout.Room}, r.Stream, func() error {
-		return r.PassTo(c.source)
-	})
-	if err != nil && back > 0 {
-		kept.keep(back, until)
+	charged, served := 0, false
+	defer func() { // also if a callback below panics
+		if served {
+			return
+		}
+		if c.budget.refund(charged, false); back > 0 {
+			kept.keep(back, until)
+		}
+	}()
+	if !c.budget.tryCharge(bytes - back) {
+		if _, err := c.budget.chargeOrRefuse(bytes-back, r.Change(), reuser{}); err != nil {
+			return err
+		}
 	}
+	charged = bytes - back
+	err := r.PassTo(c.source)
+	served = err == nil
 	return err
 }
 
-func (c *charged[P]) shrink(r mr.Resizing[P], bytes int, kept *keptCharge) (*keptCharge, error) {
-	idle, by, err := c.pendingUntil(r.Ptr, r.Layout, r.Stream)
-	if err == nil {
-		err = r.PassTo(c.source)
+func (c *charged[P]) shrink(r mr.Resizing[P], bytes int, kept *keptCharge) (_ *keptCharge, err error) {
+	var idle mr.Fence
+	var by reuser
+	if bytes > 0 && c.budget.countsPending() {
+		if idle, by, err = c.pendingUntil(r.Ptr, r.Layout, r.Stream); err != nil {
+			return kept, err
+		}
 	}
-	switch {
+	switch err = r.PassTo(c.source); {
 	case err != nil:
+	case idle == mr.Fence{}:
+		c.budget.refund(bytes, true)
 	case r.Layout.Room > 0 && idle.Held():
 		if kept == nil {
 			kept = &keptCharge{budget: c.budget}
 		}
 		kept.keep(bytes, idle)
 	default:
-		c.budget.refundOnceIdle(idle, bytes, by)
+		c.budget.refundAfter(idle, bytes, by, true)
 	}
 	return kept, err
 }

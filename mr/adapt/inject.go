@@ -28,15 +28,16 @@ type injector[P mr.Pointer] struct {
 }
 
 func (r *injector[P]) Allocate(l mr.Layout, s *mr.Stream) (P, error) {
-	if err := r.allocationFault(l); err != nil {
-		return 0, err
+	if err := chooseFault(r.faults.Allocate, &r.allocations, l); err != nil {
+		return 0, asRefusal(err, l.Size)
 	}
 	return r.upstream.Allocate(l, s)
 }
 
 func (r *injector[P]) Resize(c mr.Resizing[P]) (err error) {
 	if change := c.Change(); change > 0 {
-		err = r.allocationFault(mr.Layout{Size: change, Align: c.Layout.Align})
+		gained := mr.Layout{Size: change, Align: c.Layout.Align}
+		err = asRefusal(chooseFault(r.faults.Allocate, &r.allocations, gained), change)
 	} else {
 		err = chooseFault(r.faults.Deallocate, &r.frees, mr.Layout{Size: -change, Align: c.Layout.Align})
 	}
@@ -46,10 +47,10 @@ func (r *injector[P]) Resize(c mr.Resizing[P]) (err error) {
 	return c.PassTo(r.upstream)
 }
 
-func (r *injector[P]) allocationFault(l mr.Layout) error {
-	err := chooseFault(r.faults.Allocate, &r.allocations, l)
+// asRefusal gives a bare lack of memory the figures that a real refusal has.
+func asRefusal(err error, size int) error {
 	if _, explained := errors.AsType[*mr.OutOfMemoryError](err); !explained && errors.Is(err, mr.ErrOutOfMemory) {
-		err = &mr.OutOfMemoryError{Layer: "injected fault", Requested: l.Size, Err: err}
+		err = &mr.OutOfMemoryError{Layer: "injected fault", Requested: size, Err: err}
 	}
 	return err
 }

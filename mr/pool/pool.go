@@ -206,9 +206,12 @@ func (p *typedEngine[P]) Allocate(l mr.Layout, s *mr.Stream) (P, error) {
 		}
 		id = s.ID()
 	}
-	if uint(l.Size-1)/maxBlock != 0 || uint(l.Align) > maxBlock || l.Align&(l.Align-1)|l.Room != 0 {
-		goto slow
+	if uint(l.Size-1)/maxBlock|uint(l.Align|l.Room) != 0 { // one test lets the usual request by
+		if uint(l.Size-1)/maxBlock != 0 || uint(l.Align) > maxBlock || l.Align&(l.Align-1)|l.Room != 0 {
+			goto slow
+		}
 	}
+	l.Room = 0 // as it is already, but now it need not be saved across the calls below
 	if p.opts.Round != nil {
 		size = p.rounded(size)
 	}
@@ -244,22 +247,20 @@ slow:
 // Deallocate frees a block behind the work queued, or captured, on s, without waiting for it. It refuses a pointer that
 // is not the start of a live block, and a layout other than the block's.
 func (p *typedEngine[P]) Deallocate(ptr P, l mr.Layout, s *mr.Stream) error {
-	id, tag := mr.StreamID(0), smallTag(l.Align)
+	id, tag := mr.StreamID(0), smallTag(0)
 	if s != nil {
 		if s.Capturing() {
 			goto slow
 		}
 		id = s.ID()
 	}
-	if l.Room != 0 {
-		goto slow
-	}
-	if uint(l.Align) > blocks.Unit { // any other bad layout matches no block
-		if l.Align < 0 || l.Align&(l.Align-1) != 0 {
+	if l.Align|l.Room != 0 { // a bad size matches no block
+		if l.Align < 0 || l.Align&(l.Align-1)|l.Room != 0 {
 			goto slow
 		}
 		tag = tagOf(l.Align)
 	}
+	l.Room = 0 // as in Allocate
 	if !p.mu.TryLock() {
 		p.lockContended()
 	}
