@@ -147,9 +147,6 @@ func (d *Device) Synchronize(ctx context.Context) error {
 	if err == nil {
 		err = f.Wait(ctx)
 	}
-	if err == nil {
-		err = d.awaitBackground(ctx)
-	}
 	if err != nil {
 		return err
 	}

@@ -3,7 +3,6 @@ package mr
 // A device's context is counted: it goes once the device is closed and nothing that needs it is left.
 
 import (
-	"context"
 	"errors"
 	"fmt"
 	"maps"
@@ -93,7 +92,8 @@ func (d *Device) Close() error {
 	if d == nil {
 		return nil
 	}
-	err := errors.Join(d.awaitBackground(context.Background()), d.retryUndos())
+	d.awaitBackground()
+	err := d.retryUndos()
 	d.mu.Lock()
 	wasOpen := d.open
 	d.open = false

@@ -1,7 +1,6 @@
 package mr
 
 import (
-	"context"
 	"errors"
 	"slices"
 )
@@ -22,13 +21,14 @@ func (d *Device) Undo(undo func() error) error {
 }
 
 // UndoInBackground is [Device.Undo] on another goroutine, for a clean-up that may wait for work which its caller must
-// not. [Device.Synchronize] and [Device.Close] wait for it, so it must call neither.
-func (d *Device) UndoInBackground(undo func() error) {
-	if d == nil || undo == nil {
-		_ = d.Undo(undo)
-		return
-	}
+// not. The channel is closed once undo has been tried. [Device.Close] waits for that, so undo must not call it.
+func (d *Device) UndoInBackground(undo func() error) (tried <-chan struct{}) {
 	done := make(chan struct{})
+	if d == nil {
+		defer close(done)
+		_ = d.Undo(undo)
+		return done
+	}
 	d.mu.Lock()
 	d.background = append(d.background, done)
 	d.mu.Unlock()
@@ -39,21 +39,17 @@ func (d *Device) UndoInBackground(undo func() error) {
 		defer d.mu.Unlock()
 		d.background = slices.DeleteFunc(d.background, func(other chan struct{}) bool { return other == done })
 	}()
+	return done
 }
 
-// awaitBackground waits for the calls of UndoInBackground so far, or until ctx ends.
-func (d *Device) awaitBackground(ctx context.Context) error {
+// awaitBackground waits for the calls of UndoInBackground so far.
+func (d *Device) awaitBackground() {
 	d.mu.Lock()
 	running := slices.Clone(d.background)
 	d.mu.Unlock()
 	for _, done := range running {
-		select {
-		case <-done:
-		case <-ctx.Done():
-			return ctx.Err()
-		}
+		<-done
 	}
-	return nil
 }
 
 // discard is Undo for a clean-up whose failure the caller can do nothing about.

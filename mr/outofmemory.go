@@ -42,6 +42,8 @@ type OutOfMemoryError struct {
 	// PagingHelps says that enough is free but in pieces, which a paged pool would put together.
 	PagingHelps bool
 
+	// OthersCouldHelp says that a pool lacks only free memory on the device, as one that keeps headroom may.
+	OthersCouldHelp bool
 	// Err is the underlying cause, if any.
 	Err error
 }

@@ -36,14 +36,19 @@ func SnapshotOf[P mr.Pointer](r mr.MemoryResource[P]) mr.Snapshot {
 	return mr.Snapshot{Segments: segments, Records: slices.DeleteFunc(records, foreign)}
 }
 
-// strays returns a segment for each live block that lies in none. Both lists are in address order.
+// strays returns a segment for each live block that lies in none, bar those of a pool that is asleep, which have
+// no memory. Both lists are in address order.
 func (o *Observer[P]) strays(segments []mr.Segment, live []mr.Record) (strays []mr.Segment) {
 	findable := mr.CanLookup(o.upstream)
+	stats, _ := mr.StatsOf(o.upstream)
 	for _, r := range live {
 		for len(segments) > 0 && segments[0].Addr+driver.Addr(segments[0].Size) <= r.Addr {
 			segments = segments[1:]
 		}
 		if len(segments) > 0 && segments[0].Addr <= r.Addr {
+			continue
+		}
+		if stats.Asleep > 0 && o.dev.ResidencyOf(r.Addr) != nil {
 			continue
 		}
 		if findable {

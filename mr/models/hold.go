@@ -87,10 +87,10 @@ func (h *hold) release() {
 	}
 	h.released = true
 	m.touch()
-	if h.exclusive {
+	if g.releases++; h.exclusive {
 		g.exclusiveHolds--
-		g.broadcast()
 	}
+	g.broadcast()
 	if m.stats.Holds--; m.stats.Holds == 0 {
 		m.noteEvent()
 	}

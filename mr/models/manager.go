@@ -14,6 +14,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"reflect"
 	"slices"
 	"sync"
 
@@ -34,7 +35,8 @@ type Memory interface {
 
 // Options are the options of [Manager.Add]. A model with neither Backup nor Reload never sleeps.
 type Options struct {
-	// Backup lets the model sleep, with its contents in this resource.
+	// Backup lets the model sleep, with its contents in this resource. One model's backup is made before the next one's
+	// is freed, so a resource that they share needs room for both. An integrated device has no use for it.
 	Backup mr.MemoryResource[pinned.Ptr]
 	// Reload lets the model sleep with its contents dropped: always if there is no Backup, and otherwise when that is
 	// full. After such a sleep the blocks are in place but zero, and Reload must fill them before any hold is granted.
@@ -64,6 +66,7 @@ type Manager struct {
 	turn           *turn     // what that goroutine works on
 	exclusiveHolds int       // while there are any, no other request is admitted
 	reclaiming     bool      // a caller is putting models to sleep
+	releases       int       // of holds, each of which may have freed memory
 	sleeps         int       // of all the models
 }
 
@@ -77,10 +80,10 @@ func New(dev *mr.Device) (*Manager, error) {
 	return g, nil
 }
 
-// Add adds a model, whose name appears in errors. If its memory is asleep and it has Reload but no Backup, it is taken
-// to have been dropped.
+// Add adds a model, whose name appears in errors. If it has Reload and its memory is asleep, it is taken to have been
+// dropped. A model that may sleep needs memory that can, or the error matches [mr.ErrUnsupported].
 func (g *Manager) Add(name string, memory Memory, opts Options) (*Model, error) {
-	if memory == nil {
+	if value := reflect.ValueOf(memory); memory == nil || value.Kind() == reflect.Pointer && value.IsNil() {
 		return nil, fmt.Errorf("model %q has no memory", name)
 	}
 	if dev := mr.DeviceOf(memory); !g.dev.Same(dev) {
@@ -91,7 +94,16 @@ func (g *Manager) Add(name string, memory Memory, opts Options) (*Model, error) 
 	}
 	m := &Model{manager: g, name: name, memory: memory, opts: opts, unloaded: opts.Load != nil}
 	m.stats.Asleep = memory.Asleep()
-	m.dropped = m.stats.Asleep && opts.Backup == nil && opts.Reload != nil
+	m.stats.Dropped = m.stats.Asleep && opts.Reload != nil
+	if g.dev.Info().Integrated { // a backup there takes as much of the device as it frees
+		m.opts.Backup = nil
+	}
+	if (opts.Backup != nil || opts.Reload != nil) && !m.stats.Asleep {
+		// Waking what is awake does nothing, unless it could never have slept.
+		if err := memory.Wake(context.Background()); err != nil {
+			return nil, fmt.Errorf("model %q cannot sleep: %w", name, err)
+		}
+	}
 
 	g.mu.Lock()
 	defer g.mu.Unlock()

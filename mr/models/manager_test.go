@@ -10,6 +10,7 @@ import (
 
 	"github.com/gpumr/gpumr/internal/testkit/must"
 	"github.com/gpumr/gpumr/mr"
+	"github.com/gpumr/gpumr/mr/adapt"
 	"github.com/gpumr/gpumr/mr/caching"
 	"github.com/gpumr/gpumr/mr/device"
 	"github.com/gpumr/gpumr/mr/models"
@@ -103,4 +104,30 @@ func TestACachingAllocatorCanBeAModel(t *testing.T) {
 	assert.True(t, allocator.Asleep())
 	defer must.Get(m.Hold(t.Context()))()
 	assert.Equal(t, byte(7), must.Get(weights.At(t.Context(), 0, nil)))
+}
+
+func TestADroppedModelThatIsAddedAgainIsReloaded(t *testing.T) {
+	r := newRig(t, 12)
+	var kept models.Options
+	a := r.loaded("a", 8, reloaded, func(_ *model, o *models.Options) {
+		o.Backup = adapt.Limit(pinned.New(r.dev), page) // full, so the model is dropped
+		kept = *o
+	})
+	r.loaded("b", 8)
+	require.NoError(t, a.Remove(t.Context()))
+	kept.Load = nil // it has been loaded
+	a.Model = must.Get(r.manager.Add("a", a.memory, kept))
+	require.NoError(t, a.Do(t.Context(), a.check))
+}
+
+func TestAddRefusesMemoryThatIsNilOrCannotSleep(t *testing.T) {
+	r := newRig(t, 12)
+	assert.NotPanics(t, func() {
+		_, err := r.manager.Add("nil", (*pool.Pool[device.Ptr])(nil), models.Options{})
+		assert.Error(t, err)
+	})
+	chunks := must.Get(pool.New(device.New(r.dev), pool.Options{}))
+	defer chunks.Close()
+	_, err := r.manager.Add("chunks", chunks, models.Options{Backup: pinned.New(r.dev)})
+	assert.ErrorIs(t, err, mr.ErrUnsupported)
 }

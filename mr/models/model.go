@@ -17,9 +17,8 @@ type Model struct {
 	opts    Options
 
 	// The manager's lock guards the fields below.
-	stats     Stats // its Asleep, Holds and Waiting are the model's state too
+	stats     Stats // its Asleep, Dropped, Holds and Waiting are the model's state too
 	unloaded  bool  // Load has yet to succeed
-	dropped   bool  // the contents are lost, and Reload has yet to succeed
 	preparing bool  // it is being woken or loaded
 	leaving   bool  // it is being put to sleep
 	giving    int   // the bytes that it had when that began
@@ -31,8 +30,9 @@ type Model struct {
 // Stats is a consistent copy of a model's figures.
 type Stats struct {
 	Asleep  bool
-	Holds   int // holds that have not been released
-	Waiting int // requests that wait for a hold
+	Dropped bool // the contents are lost, and Reload has yet to succeed
+	Holds   int  // holds that have not been released
+	Waiting int  // requests that wait for a hold
 
 	Granted  int // holds so far
 	Sleeps   int // times that it went to sleep
@@ -103,7 +103,7 @@ func (m *Model) attempt(ctx context.Context, f func(context.Context) error, excl
 
 // Remove takes the model out of its manager. Requests that wait, and later ones, fail with [mr.ErrClosed]. Remove
 // returns once the holds have been released and the manager has stopped using the model's memory, which stays awake or
-// asleep for its owner to close. If ctx ends first, call Remove again.
+// asleep for its owner to close. [Stats] says whether its contents are lost. If ctx ends first, call Remove again.
 func (m *Model) Remove(ctx context.Context) error {
 	g := m.manager
 	g.mu.Lock()
@@ -119,10 +119,7 @@ func (m *Model) Remove(ctx context.Context) error {
 // deviceIsFull reports whether err is a refusal that more free memory on the device would have prevented.
 func deviceIsFull(err error) bool {
 	r, ok := errors.AsType[*mr.OutOfMemoryError](err)
-	if ok && r.Layer == "pool" { // a pool that has headroom refuses in the device's place
-		return r.Limit == 0 || r.Requested <= r.Limit-r.Live-r.Pending-r.Cached
-	}
-	return ok && r.Layer == "device"
+	return ok && (r.Layer == "device" || r.OthersCouldHelp)
 }
 
 func (m *Model) maySleep() bool { return m.opts.Backup != nil || m.opts.Reload != nil }
@@ -139,7 +136,7 @@ func (m *Model) shut() {
 
 // ready reports whether the model can be used at once.
 func (m *Model) ready() bool {
-	return !m.stats.Asleep && !m.unloaded && !m.dropped && !m.preparing && !m.leaving
+	return !m.stats.Asleep && !m.unloaded && !m.stats.Dropped && !m.preparing && !m.leaving
 }
 
 func (m *Model) busy() bool { return m.stats.Holds > 0 || m.preparing || m.leaving }

@@ -5,13 +5,14 @@ package models
 // them can leave without failing the others.
 //
 // The pool's Wake, and the allocations of a load, put idle models to sleep through the device's reclaimer. If that is
-// not enough, the turn tries again whenever another model falls idle. New holds wait meanwhile, so each model does fall
+// not enough, the turn tries again whenever a hold is released. New holds wait meanwhile, so each model does fall
 // idle, and a refusal that no other model had a part in is final.
 //
 // Everything here needs the manager's lock, unless it says otherwise.
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"runtime/debug"
 
@@ -49,9 +50,23 @@ func (g *Manager) enqueue(m *Model, exclusive bool) *waiter {
 func (g *Manager) dequeue(w *waiter) {
 	g.queue.Remove(w.place)
 	close(w.answered)
-	if w.model.stats.Waiting--; w.model.stats.Waiting == 0 && g.turn != nil && g.turn.model == w.model {
-		g.turn.cancel()
+	w.model.stats.Waiting--
+	if t := g.turn; t != nil && t.model == w.model {
+		// A turn that was to be exclusive starts afresh if nobody needs that any more.
+		if w.model.stats.Waiting == 0 || t.exclusive && !w.model.preparing && !g.wantsExclusive(w.model) {
+			t.cancel()
+		}
 	}
+}
+
+// wantsExclusive reports whether a request for m needs the other models idle.
+func (g *Manager) wantsExclusive(m *Model) bool {
+	for w := range g.waiters {
+		if w.model == m && w.exclusive {
+			return true
+		}
+	}
+	return false
 }
 
 // waiters yields the waiters in order of arrival. The loop may dequeue the one that it is given.
@@ -101,10 +116,7 @@ func (g *Manager) serve() {
 func (g *Manager) takeTurn(m *Model) {
 	ctx, cancel := context.WithCancel(context.Background())
 	defer cancel()
-	t := &turn{model: m, cancel: cancel}
-	for w := range g.waiters {
-		t.exclusive = t.exclusive || w.model == m && w.exclusive
-	}
+	t := &turn{model: m, cancel: cancel, exclusive: g.wantsExclusive(m)}
 	g.turn = t
 	defer func() { g.turn = nil }()
 
@@ -135,14 +147,15 @@ func (g *Manager) prepareWhenThereIsRoom(ctx context.Context, t *turn) error {
 		m.noteEvent()
 	}()
 	for {
-		before := m.othersEvents()
+		before, releases := m.othersEvents(), g.releases
 		err := g.prepare(ctx, t)
 		t.admitting = false
 		if !deviceIsFull(err) || !m.contendedSince(before) || ctx.Err() != nil {
 			return err
 		}
 		t.shortOfRoom = true
-		if err := g.await(ctx, func() bool { return m.othersEvents() != before || !m.othersBusy() }); err != nil {
+		changed := func() bool { return g.releases != releases || m.othersEvents() != before || !m.othersBusy() }
+		if err := g.await(ctx, changed); err != nil {
 			return err
 		}
 	}
@@ -169,7 +182,7 @@ func (g *Manager) prepare(ctx context.Context, t *turn) (err error) {
 		}
 		t.shortOfRoom = false
 	}
-	if !m.unloaded && !m.dropped {
+	if !m.unloaded && !m.stats.Dropped {
 		return nil
 	}
 
@@ -183,7 +196,7 @@ func (g *Manager) prepare(ctx context.Context, t *turn) (err error) {
 	if outer.released = true; err != nil {
 		return fmt.Errorf("loading model %q: %w", m.name, err)
 	}
-	m.unloaded, m.dropped = false, false
+	m.unloaded, m.stats.Dropped = false, false
 	m.stats.Loads++
 	return nil
 }
@@ -195,12 +208,19 @@ func (g *Manager) hasRoomToWake(m *Model) bool {
 	return err == nil && stats.Asleep <= free
 }
 
-// callSafely turns a panic into an error, since no caller could recover it on this goroutine.
-func callSafely(ctx context.Context, f func(context.Context) error) (err error) {
-	defer func() {
-		if value := recover(); value != nil {
-			err = fmt.Errorf("panic: %v\n%s", value, debug.Stack())
-		}
+// callSafely turns a panic into an error, since no caller could recover it, and so it does an end of the goroutine,
+// which would stop the queue.
+func callSafely(ctx context.Context, f func(context.Context) error) error {
+	result := make(chan error, 1)
+	go func() {
+		err := errors.New("the function ended its goroutine")
+		defer func() {
+			if value := recover(); value != nil {
+				err = fmt.Errorf("panic: %v\n%s", value, debug.Stack())
+			}
+			result <- err
+		}()
+		err = f(ctx)
 	}()
-	return f(ctx)
+	return <-result
 }

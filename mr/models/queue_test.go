@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"math/rand/v2"
+	"runtime"
 	"sync"
 	"testing"
 
@@ -13,6 +14,7 @@ import (
 	"github.com/gpumr/gpumr/internal/testkit/must"
 	"github.com/gpumr/gpumr/mr"
 	"github.com/gpumr/gpumr/mr/models"
+	"github.com/gpumr/gpumr/mr/pool"
 )
 
 func TestWaitersAreServedInOrderAndByModel(t *testing.T) {
@@ -31,7 +33,7 @@ func TestWaitersAreServedInOrderAndByModel(t *testing.T) {
 		second()
 	}
 	assert.Equal(t, models.Stats{Asleep: true, Granted: 3, Sleeps: 2, Wakes: 1, Loads: 1}, b.Stats())
-	assert.Equal(t, models.Stats{Asleep: true, Granted: 3, Sleeps: 2, Wakes: 1, Loads: 2}, c.Stats())
+	assert.Equal(t, models.Stats{Asleep: true, Dropped: true, Granted: 3, Sleeps: 2, Wakes: 1, Loads: 2}, c.Stats())
 	assert.Equal(t, models.Stats{Granted: 4, Sleeps: 1, Wakes: 1, Loads: 1}, a.Stats())
 }
 
@@ -264,4 +266,58 @@ func TestACrowdIsAllServed(t *testing.T) {
 		sleeps += stats.Sleeps
 	}
 	assert.Positive(t, sleeps)
+}
+
+func TestAWakeUnderACapAndHeadroomWaitsForTheHeldModel(t *testing.T) {
+	r := newRig(t, 12)
+	capped := func(m *model, _ *models.Options) {
+		must.Do(m.memory.Pool.Close())
+		m.memory.Pool = must.Get(pool.NewPaged(r.dev, pool.Options{Headroom: page, MaxSize: 10 * page}))
+	}
+	a, b := r.loaded("a", 8, capped), r.loaded("b", 8, capped)
+	release, refusals := b.hold(), a.memory.Stats().Failures
+	q := a.ask()
+	until(func() bool { return a.memory.Stats().Failures > refusals })
+	release()
+	q.granted()()
+}
+
+func TestACancelledRetryStopsHoldingUpTheOthers(t *testing.T) {
+	r := newRig(t, 12)
+	a, b := r.loaded("a", 4), r.loaded("b", 4)
+	defer b.hold()() // a long request
+	ctx, cancel := context.WithCancel(t.Context())
+	retry := start(func() error { return a.Do(ctx, func(ctx context.Context) error { return a.useCache(ctx, 6) }) })
+	until(func() bool { return a.Stats().Waiting == 1 })
+	first, second := a.ask(), b.ask()
+	cancel()
+	require.ErrorIs(t, <-retry, context.Canceled)
+	first.granted()()
+	second.granted()()
+}
+
+func TestALoadThatEndsItsGoroutineFailsTheRequest(t *testing.T) {
+	m := newRig(t, 12).add("a", 1, func(_ *model, opts *models.Options) {
+		opts.Load = func(context.Context) error {
+			runtime.Goexit() // as t.Fatal does
+			return nil
+		}
+	})
+	_, err := m.Hold(t.Context())
+	require.ErrorContains(t, err, "ended its goroutine")
+}
+
+func TestAWaiterIsServedOnceARequestHasFreedTheRoom(t *testing.T) {
+	r := newRig(t, 12)
+	a, b := r.loaded("a", 4), r.loaded("b", 4)
+	defer b.hold()() // a long request
+	release := b.hold()
+	cache := must.Get(mr.MakeContext[byte](t.Context(), b.memory, 6*page, b.stream))
+	require.Equal(t, "a", asleep(a, b))
+	refusals := a.memory.Stats().Failures
+	q := a.ask()
+	until(func() bool { return a.memory.Stats().Failures > refusals })
+	require.NoError(t, cache.Free())
+	release()
+	q.granted()()
 }

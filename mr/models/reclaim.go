@@ -57,8 +57,8 @@ func (g *Manager) victims(size func(mr.Stats) int) (victims []victim) {
 func (g *Manager) spare() int {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	// A pool offers what a trim would give back by itself.
-	inUse := func(s mr.Stats) int { return s.Reserved.Current - s.Pending - s.Cached + s.Fragmented }
+	// A pool offers what a trim would give back by itself. What is pending may be held by a graph.
+	inUse := func(s mr.Stats) int { return s.Reserved.Current - s.Cached + s.Fragmented }
 	return totalBytes(g.victims(inUse))
 }
 
@@ -137,7 +137,7 @@ func (g *Manager) putToSleep(ctx context.Context, v victim) (err error) {
 		g.admitReady()
 		g.broadcast()
 	}()
-	drop, asleep := m.opts.Backup == nil || m.dropped || m.unloaded, false
+	drop, asleep := m.opts.Backup == nil || m.stats.Dropped || m.unloaded, false
 	g.unlocked(func() {
 		ctx := context.WithValue(ctx, sleepingKey{}, true)
 		if !drop {
@@ -150,7 +150,7 @@ func (g *Manager) putToSleep(ctx context.Context, v victim) (err error) {
 		asleep = m.memory.Asleep()
 	})
 	if asleep {
-		m.stats.Asleep, m.dropped = true, drop
+		m.stats.Asleep, m.stats.Dropped = true, drop
 		m.stats.Sleeps++
 		g.sleeps++
 		m.noteEvent()

@@ -14,7 +14,9 @@ import (
 	"github.com/gpumr/gpumr/mr"
 	"github.com/gpumr/gpumr/mr/adapt"
 	"github.com/gpumr/gpumr/mr/device"
+	"github.com/gpumr/gpumr/mr/driver/sim"
 	"github.com/gpumr/gpumr/mr/models"
+	"github.com/gpumr/gpumr/mr/mrtest"
 	"github.com/gpumr/gpumr/mr/pool"
 )
 
@@ -188,4 +190,27 @@ func TestAPoolsHeadroomCountsAsAFullDeviceAndItsCapDoesNot(t *testing.T) {
 		assert.Equal(t, retries, m.Stats().Retries)
 		require.NoError(t, p.Close())
 	}
+}
+
+func TestAModelIsDroppedWhereItsBackupWouldGiveNoRoom(t *testing.T) {
+	devs, gpu := mrtest.Devices(t, sim.Config{Capacity: 20 * page, Platform: sim.Integrated})
+	r := &rig{t, devs[0], gpu, must.Get(models.New(devs[0]))}
+	r.loaded("a", 6, reloaded)
+	b := r.add("b", 15, reloaded)
+	require.NoError(t, b.Do(t.Context(), b.check))
+}
+
+func TestAnIdleModelSleepsThoughAGraphHoldsItsShrunkCache(t *testing.T) {
+	r := newRig(t, 12)
+	a := r.loaded("a", 2)
+	release := a.hold()
+	cache := must.Get(mr.MakeGrowable[byte](t.Context(), a.memory.Pool, 6*page, 6*page, a.stream))
+	defer cache.Free()
+	g := must.Get(a.stream.Capture(func() error { return cache.Fill(1, a.stream) }))
+	defer g.Close()
+	require.NoError(t, cache.Resize(t.Context(), 0, a.stream)) // the graph keeps the pages
+	release()
+
+	b := r.add("b", 8)
+	require.NoError(t, b.Do(t.Context(), b.check))
 }

@@ -166,7 +166,7 @@ func (c *chunks) takeChunk(r *request, l mr.Layout, s *mr.Stream, spare int) (*c
 	}
 	ch.addr, ch.parts = addr, []chunkPart{{addr, l.Size}}
 	c.noteReserved(l.Size)
-	c.followSleepAt(addr)
+	c.follow(sleepStateAt(c.dev, addr), l.Size)
 	return ch, nil
 }
 

@@ -98,12 +98,13 @@ func (c *chunks) giveBack(ch *chunk, s *mr.Stream) (err error) {
 	i := c.indexAfter(ch.addr)
 	c.list = slices.Delete(c.list, i-1, i)
 	c.table.RemoveSegment(ch.segment)
-	gone := false
+	gone, source := false, sleepStateAt(c.dev, ch.addr)
 	c.calls.outgoing += ch.layout.Size
 	defer c.beginCall(0, 0)()
 	defer func() {
 		if c.calls.outgoing -= ch.layout.Size; gone {
 			c.noteReleased(ch.layout.Size)
+			c.follow(source, -ch.layout.Size)
 		} else {
 			f, _ := s.ReuseFence()
 			c.holdUntil(f, c.insert(ch), s)

@@ -34,30 +34,40 @@ func sleepStateAt(dev *mr.Device, addr int) *sleepState {
 
 // asleep reports whether the pool is asleep, or one that it follows.
 func (e *engine) asleep() bool {
-	return e.sleep.isAsleep() || slices.ContainsFunc(e.followed, (*sleepState).isAsleep)
+	for s := range e.followed {
+		if s.isAsleep() {
+			return true
+		}
+	}
+	return e.sleep.isAsleep()
 }
 
-// followSleepAt makes the pool follow the paged pool in which its new chunk lies, if there is one.
-func (e *engine) followSleepAt(addr int) {
-	s := sleepStateAt(e.dev, addr)
-	if s == nil || e.closed || slices.Contains(e.followed, s) {
+// follow counts bytes that the pool has taken from a paged pool, or given back if they are negative. It follows that
+// pool while it has any, and is open. A nil state stands for any other source.
+func (e *engine) follow(s *sleepState, bytes int) {
+	if s == nil || e.closed {
 		return
 	}
-	e.followed = append(e.followed, s)
-	clear(e.fastCaches[:]) // in case it has just fallen asleep
+	if e.followed == nil {
+		e.followed = map[*sleepState]int{}
+	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.followers = append(s.followers, e)
+	if e.followed[s] == 0 {
+		s.followers = append(s.followers, e)
+		clear(e.fastCaches[:]) // in case it has just fallen asleep
+	}
+	if e.followed[s] += bytes; e.followed[s] == 0 {
+		s.followers = slices.DeleteFunc(s.followers, func(other *engine) bool { return other == e })
+		delete(e.followed, s)
+	}
 }
 
-// stopFollowing is called as the pool closes.
+// stopFollowing is called just before the pool closes.
 func (e *engine) stopFollowing() {
-	for _, s := range e.followed {
-		s.mu.Lock()
-		s.followers = slices.DeleteFunc(s.followers, func(other *engine) bool { return other == e })
-		s.mu.Unlock()
+	for s, bytes := range e.followed {
+		e.follow(s, -bytes)
 	}
-	e.followed = nil
 }
 
 // eachFollower calls visit with the lock of each follower held in turn. The caller holds no lock.

@@ -97,10 +97,10 @@ type engine struct {
 	watchers          []*func(mr.SegmentChange) // also replaced
 	active            activity
 	packing           tightPacking
-	allocationsAtTick int           // the count of allocations when the idle timer last fired
-	followed          []*sleepState // of the paged pools that its chunks have come from
-	surplus           int           // the bytes that are mapped for growable blocks beyond their sizes
-	stats             mr.Stats      // what the table does not count
+	allocationsAtTick int                 // the count of allocations when the idle timer last fired
+	followed          map[*sleepState]int // the bytes of its chunks that lie in each paged pool
+	surplus           int                 // the bytes that are mapped for growable blocks beyond their sizes
+	stats             mr.Stats            // what the table does not count
 }
 
 // A backing is where an engine's memory comes from. Its methods may release the lock for a while.

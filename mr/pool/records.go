@@ -41,6 +41,9 @@ func (e *engine) Export(addr driver.Addr, until mr.Fence) ([]mr.Mapping, error) 
 	id := e.blockContaining(int(addr))
 	b := *e.table.At(id)
 	if g := e.growableAt(int(addr)); g != nil { // it always has a record
+		if g.layout.Size == 0 {
+			return nil, fmt.Errorf("%w: the block at %#x is empty", mr.ErrInvalidLayout, uintptr(addr))
+		}
 		b = blocks.Block{Addr: g.base, Want: g.layout.Size, Tag: tagRecorded}
 	} else if id == 0 {
 		return nil, fmt.Errorf("%w: %#x is in no live block of the pool", mr.ErrInvalidPointer, uintptr(addr))

@@ -140,6 +140,7 @@ func (e *engine) deviceShortfall(r *request, cause error) int {
 // offerReclaim gives a refusal that has none the wait for the siblings' memory, if they have enough of it. The device
 // is so many bytes short of all of r. It releases the lock.
 func (e *engine) offerReclaim(refusal *mr.OutOfMemoryError, r *request, short int) {
+	refusal.OthersCouldHelp = refusal.OthersCouldHelp || short > 0
 	if short == 0 || refusal.Wait != nil || !r.growthFailed {
 		return
 	}

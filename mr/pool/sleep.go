@@ -33,7 +33,7 @@ func (e *engine) unbacked() bool {
 	return p != nil && p.noPieces
 }
 
-// Asleep reports whether the pool, or a paged pool that it has taken memory from, is asleep or on its way there or
+// Asleep reports whether the pool, or a paged pool that it has memory of, is asleep or on its way there or
 // back.
 func (p *Pool[P]) Asleep() bool {
 	p.mu.Lock()

@@ -105,8 +105,8 @@ func (e *engine) Close() error {
 	}
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	e.closed = true
 	e.stopFollowing()
+	e.closed = true
 	clear(e.fastCaches[:])
 	e.backing.stop()
 	for e.calls.count > 0 {

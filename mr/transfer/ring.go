@@ -38,7 +38,7 @@ func (j *job[T, P]) throughRing(ctx context.Context, dev *mr.Device) (err error)
 			// The caller cannot wait for this stream, and nothing but a few of our copies is queued on it.
 			err = errors.Join(err, j.stream.Synchronize(context.WithoutCancel(ctx)))
 		}
-		err = errors.Join(err, source.close(r.buffer.Free, j.stream))
+		err = errors.Join(err, source.close(ctx, r.buffer.Free, j.stream))
 	}()
 	if r.buffer, err = mr.MakeContext[T](ctx, source.resource, min(slots*j.chunkLen, j.memory.Len()), nil); err != nil {
 		return err

@@ -1,13 +1,15 @@
 package transfer
 
-// Unpinning memory waits for the copies that use it and, on CUDA and HIP, for all the work on the device. A transfer
-// must wait for neither: the first would hold up a cancellation, and the second is other people's work. So a free that
-// could wait is left to a goroutine. The default rings of a device come from one pool, which lasts until the last of
-// those goroutines has run, so that rings are reused, and do not pile up, while the device is busy.
+// Unpinning memory waits for the copies that use it and, on CUDA and HIP, for all the work on the device. That must
+// not hold up a cancellation, so a free that could wait is left to a goroutine.
+//
+// Nor should a transfer with the default options wait for other people's work. So the default rings of a device come
+// from one pool, which one such goroutine closes once no transfer uses it. While the device is busy they are reused.
 
 import (
 	"context"
 	"errors"
+	"math/bits"
 	"sync"
 
 	"github.com/gpumr/gpumr/mr"
@@ -16,13 +18,14 @@ import (
 )
 
 var (
-	mu          sync.Mutex // guards the map, and the users of each pool
+	mu          sync.Mutex // guards the map, and the fields of each pool
 	sharedPools = map[*mr.Device]*sharedPool{}
 )
 
 type sharedPool struct {
 	*pool.Pool[pinned.Ptr]
-	users int
+	users   int
+	closing bool // a goroutine will close it, unless it has users by then
 }
 
 // A source is where one transfer gets its ring.
@@ -32,6 +35,9 @@ type source struct {
 	shared   *sharedPool // nil if the resource is the caller's
 }
 
+// powerOfTwo rounds the sizes of rings, so that the pool has few that are too small for the next.
+func powerOfTwo(size int) int { return 1 << bits.Len(uint(size-1)) }
+
 func openSource(dev *mr.Device, given mr.MemoryResource[pinned.Ptr]) (source, error) {
 	if given != nil {
 		return source{dev: dev, resource: given}, nil
@@ -39,7 +45,7 @@ func openSource(dev *mr.Device, given mr.MemoryResource[pinned.Ptr]) (source, er
 	mu.Lock()
 	defer mu.Unlock()
 	if sharedPools[dev] == nil {
-		p, err := pool.New(pinned.New(dev), pool.Options{})
+		p, err := pool.New(pinned.New(dev), pool.Options{Round: powerOfTwo})
 		if err != nil {
 			return source{}, err
 		}
@@ -50,44 +56,63 @@ func openSource(dev *mr.Device, given mr.MemoryResource[pinned.Ptr]) (source, er
 	return source{dev, shared.Pool, shared}, nil
 }
 
-// close frees the ring, whose copies are on s, and waits for no queued work.
-func (src source) close(freeRing func() error, s *mr.Stream) error {
-	err := src.withoutWaiting(src.resource, s, freeRing)
-	if src.shared == nil {
-		return err
+// close frees the ring, whose copies are on s. If the caller's resource waits in its free, so does close, until ctx
+// ends.
+func (src source) close(ctx context.Context, freeRing func() error, s *mr.Stream) error {
+	if src.shared != nil {
+		return errors.Join(src.dev.Undo(freeRing), src.leave(s))
 	}
-	leave := sync.OnceValue(src.leave)
-	return errors.Join(err, src.withoutWaiting(src.shared.Upstream(), s, func() error {
-		if last := leave(); last {
-			return src.shared.Close()
-		}
-		return nil
-	}))
+	if !freeMayWait(src.resource, s) {
+		return src.dev.Undo(freeRing)
+	}
+	select {
+	case <-src.dev.UndoInBackground(freeRing):
+	case <-ctx.Done():
+	}
+	return nil
 }
 
-// leave ends this transfer's use of the shared pool, and reports whether it was the last.
-func (src source) leave() (last bool) {
+// leave ends this transfer's use of the shared pool, and has that closed if it was the last.
+func (src source) leave(s *mr.Stream) error {
+	shared := src.shared
 	mu.Lock()
-	defer mu.Unlock()
-	if src.shared.users--; src.shared.users > 0 {
-		return false
+	shared.users--
+	closes := shared.users == 0 && !shared.closing
+	shared.closing = shared.closing || closes
+	mu.Unlock()
+	if !closes {
+		return nil
 	}
-	delete(sharedPools, src.dev)
-	return true
-}
 
-// withoutWaiting runs free, which gives r memory that s has used: at once if that cannot block, and otherwise later.
-func (src source) withoutWaiting(r mr.MemoryResource[pinned.Ptr], s *mr.Stream, free func() error) error {
-	waits := mr.PropertiesOf(r).FreeWaits
-	if waits == mr.WaitsForNothing || waits == mr.WaitsForStream && isIdle(s) {
-		return src.dev.Undo(free)
+	unused := sync.OnceValue(func() bool {
+		mu.Lock()
+		defer mu.Unlock()
+		if shared.closing = false; shared.users == 0 {
+			delete(sharedPools, src.dev)
+		}
+		return shared.users == 0
+	})
+	closeIfUnused := func() error {
+		if !unused() {
+			return nil
+		}
+		return shared.Close()
+	}
+	// A ring that is pending is that of a cancelled transfer, which may have had another stream.
+	if !freeMayWait(shared.Upstream(), s) && shared.Stats().Pending == 0 {
+		return src.dev.Undo(closeIfUnused)
 	}
 	src.dev.UndoInBackground(func() error {
-		// Waiting here keeps a thread from blocking inside the driver. If it fails, the free itself still waits.
-		_ = src.dev.AwaitIdle(context.Background())
-		return free()
+		_ = src.dev.AwaitIdle(context.Background()) // the pool stays of use meanwhile; if this fails, Close still waits
+		return closeIfUnused()
 	})
 	return nil
+}
+
+// freeMayWait reports whether giving r memory that s has used could block.
+func freeMayWait(r mr.MemoryResource[pinned.Ptr], s *mr.Stream) bool {
+	waits := mr.PropertiesOf(r).FreeWaits
+	return waits == mr.WaitsForDevice || waits == mr.WaitsForStream && !isIdle(s)
 }
 
 func isIdle(s *mr.Stream) bool {

@@ -21,8 +21,8 @@ import (
 // Options are the options of [Load] and [Save]. The zero value is a good default.
 type Options struct {
 	// Pinned is where the ring comes from. By default it is pinned for the call, which is slow, so a program that makes
-	// many transfers should give a pool. If the resource's free would wait for queued work, it gets the ring back in
-	// the background, and at the latest in the device's next Synchronize or Close.
+	// many transfers should give a pool. If the resource's free waits for queued work, so does the transfer. Once the
+	// context has ended, that free goes on in the background, and the device's Close waits for it.
 	Pinned mr.MemoryResource[pinned.Ptr]
 	// Progress is called on the caller's goroutine after each chunk, with the bytes that have arrived and their total.
 	Progress func(done, total int)

@@ -273,12 +273,19 @@ func TestCancellingUnderAHeldStreamKeepsTheRingForItsCopies(t *testing.T) {
 
 			// Another transfer must not be given the same ring.
 			second := must.Get(mr.Make[byte](device.New(r.dev), large, nil))
-			require.NoError(t, transfer.Load(t.Context(), second, bytes.NewReader(make([]byte, large)), 0, nil, opts))
+			ctx, cancel = context.WithCancel(t.Context())
+			opts.Progress = func(done, total int) {
+				if done == total { // or it would wait for a free that waits for the held stream
+					cancel()
+				}
+			}
+			require.NoError(t, transfer.Load(ctx, second, bytes.NewReader(make([]byte, large)), 0, nil, opts))
+			cancel()
 			release()
 			got := make([]byte, large)
 			require.NoError(t, r.buf.Download(t.Context(), got, r.s))
 			assert.True(t, bytes.Equal(noise()[:4*chunk], got[:4*chunk]), source)
-			require.NoError(t, errors.Join(second.Free(), p.Close(), r.dev.Synchronize(t.Context())))
+			require.NoError(t, errors.Join(second.Free(), p.Close(), r.dev.Close()))
 			assert.Zero(t, r.gpu.Live().HostBytes, source)
 		}
 	}
@@ -318,6 +325,25 @@ func TestABusyDeviceNeitherDelaysTransfersNorCollectsRings(t *testing.T) {
 	assert.Equal(t, 1, r.gpu.CallsTo(sim.CallAlloc)-before)
 }
 
+func TestRingsOfRisingSizesDoNotPileUpOnABusyDevice(t *testing.T) {
+	r := newRig(t, sim.Config{FreeWaits: true}, 128<<20)
+	r.gpu.Hold(mrtest.Stream(t, r.dev).Handle())
+	for size := 8 << 20; size <= r.buf.Len(); size += 8 << 20 {
+		// The ring is there by the first read.
+		err := transfer.Load(t.Context(), must.Get(r.buf.Slice(0, size)), bytes.NewReader(nil), 0, r.s, none)
+		require.ErrorIs(t, err, io.ErrUnexpectedEOF)
+	}
+	assert.LessOrEqual(t, r.gpu.Live().HostBytes, 32<<20)
+}
+
+func TestTheCallersResourceHasItsRingBackOnReturn(t *testing.T) {
+	r := newRig(t, sim.Config{FreeWaits: true}, 2*chunk)
+	for range 10 {
+		require.NoError(t, load(t.Context(), r.buf, complete, 0, r.s, transfer.Options{Pinned: pinned.New(r.dev)}))
+		require.Zero(t, r.gpu.Live().HostBytes)
+	}
+}
+
 func TestAPanicLeaksNothing(t *testing.T) {
 	bothWays(t, func(t *testing.T, move direction) {
 		r := newRig(t, sim.Config{}, large)
@@ -335,9 +361,9 @@ func TestAPanicLeaksNothing(t *testing.T) {
 				_ = move(t.Context(), r.buf, complete, 0, s, opts)
 			})
 		}
-		require.NoError(t, r.dev.Synchronize(t.Context()))
-		assert.Zero(t, r.gpu.Live().HostBytes)
 		assert.Equal(t, 1, r.gpu.Live().Streams)
+		require.NoError(t, r.dev.Close())
+		assert.Zero(t, r.gpu.Live().HostBytes)
 	})
 }
 

@@ -1,6 +1,7 @@
 package elastic
 
 import (
+	"bytes"
 	"context"
 	"fmt"
 	"sync"
@@ -16,6 +17,7 @@ import (
 	"github.com/gpumr/gpumr/mr/device"
 	"github.com/gpumr/gpumr/mr/driver/sim"
 	"github.com/gpumr/gpumr/mr/pool"
+	"github.com/gpumr/gpumr/mr/trace"
 )
 
 func TestAWakeKeepsFreeMemoryUsableAtTheCap(t *testing.T) {
@@ -108,4 +110,32 @@ func TestAWakeRefusesABackupThatItsScopeHasEnded(t *testing.T) {
 	must.Get(scope.End())
 	require.ErrorIs(t, r.pool.Wake(t.Context()), mr.ErrClosed)
 	r.requireAsleep()
+}
+
+func TestAPoolStopsFollowingOneThatItHasNoMemoryOf(t *testing.T) {
+	r := plainRig(t)
+	small := must.Get(pool.NewPaged(r.dev, pool.Options{}))
+	routed := must.Get(pool.Route(r.pool, pool.Bin[device.Ptr]{MaxSize: 4 * mib, Resource: small}))
+	top := must.Get(pool.New(routed, pool.Options{}))
+	r.atEnd(top.Close)
+	require.NoError(t, r.make(top, mib, r.a).Free())
+	require.NoError(t, top.Trim(t.Context(), 0))
+	require.NoError(t, small.Sleep(t.Context(), nil))
+	require.NoError(t, small.Close())
+	r.make(top, 8*mib, r.a) // from r.pool, which is awake
+}
+
+func TestASnapshotOfASleepingPoolHasItsReservedBytes(t *testing.T) {
+	r := plainRig(t)
+	o := adapt.Observe[device.Ptr](r.pool)
+	defer o.AttachWithSegments(adapt.NewHistory(adapt.HistoryOptions{}))()
+	r.make(o, 8*mib, r.a)
+	require.NoError(t, r.pool.Sleep(t.Context(), r.pinned))
+	got := must.Get(trace.FromSnapshot(adapt.SnapshotOf[device.Ptr](o), trace.ReadOptions{})).Summary()
+	assert.Equal(t, [3]int64{0, 8 * mib, 0}, [3]int64{got.InitialReserved, got.PeakReserved, got.FinalReserved})
+	require.NoError(t, r.pool.Wake(t.Context()))
+	var file bytes.Buffer
+	must.Do(trace.WriteSnapshot(t.Context(), &file, adapt.SnapshotOf[device.Ptr](o)))
+	got = must.Get(trace.Read(t.Context(), &file, trace.ReadOptions{})).Summary()
+	assert.Equal(t, [3]int64{0, 8 * mib, 8 * mib}, [3]int64{got.InitialReserved, got.PeakReserved, got.FinalReserved})
 }

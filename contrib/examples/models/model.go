@@ -32,6 +32,8 @@ const (
 // cacheBudget is for all the requests of a model whose weights have the given size.
 func cacheBudget(weights int) int { return max(weights/4, 4*page) }
 
+var errLongPrompt = errors.New("the prompt is too long")
+
 type config struct {
 	name, path string
 	drop       bool // it sleeps without a backup
@@ -108,6 +110,9 @@ func (m *model) readWeights(ctx context.Context) error {
 }
 
 func (m *model) infer(ctx context.Context, prompt []byte) (answer uint32, err error) {
+	if longest := m.caches.Stats().Limit / page * page / m.width; len(prompt) > longest { // so it wakes no model
+		return 0, fmt.Errorf("%w: model %q takes %d bytes", errLongPrompt, m.shared.Name(), longest)
+	}
 	err = m.shared.Do(ctx, func(ctx context.Context) (err error) {
 		answer, err = m.generate(ctx, prompt)
 		return err

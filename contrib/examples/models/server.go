@@ -12,7 +12,6 @@ import (
 
 	"github.com/gpumr/gpumr/contrib/prommr"
 	"github.com/gpumr/gpumr/mr"
-	"github.com/gpumr/gpumr/mr/adapt"
 	"github.com/gpumr/gpumr/mr/models"
 	"github.com/gpumr/gpumr/mr/pinned"
 	"github.com/gpumr/gpumr/mr/pool"
@@ -83,11 +82,10 @@ func (s *server) handle(w http.ResponseWriter, r *http.Request) {
 		return
 	}
 	answer, err := m.infer(r.Context(), prompt)
-	over, overBudget := errors.AsType[*adapt.BudgetError](err)
 	switch {
 	case err == nil:
 		fmt.Fprintf(w, "%08x\n", answer)
-	case overBudget && over.TooLarge:
+	case errors.Is(err, errLongPrompt):
 		http.Error(w, err.Error(), http.StatusRequestEntityTooLarge)
 	case errors.Is(err, mr.ErrOutOfMemory):
 		http.Error(w, err.Error(), http.StatusServiceUnavailable)
