@@ -271,7 +271,7 @@ func TestACrowdIsAllServed(t *testing.T) {
 func TestAWakeUnderACapAndHeadroomWaitsForTheHeldModel(t *testing.T) {
 	r := newRig(t, 12)
 	capped := func(m *model, _ *models.Options) {
-		must.Do(m.memory.Pool.Close())
+		must.Do(m.memory.Close())
 		m.memory.Pool = must.Get(pool.NewPaged(r.dev, pool.Options{Headroom: page, MaxSize: 10 * page}))
 	}
 	a, b := r.loaded("a", 8, capped), r.loaded("b", 8, capped)
