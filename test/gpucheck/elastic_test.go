@@ -19,6 +19,7 @@ import (
 	"github.com/gpumr/gpumr/internal/testkit/must"
 	"github.com/gpumr/gpumr/internal/units"
 	"github.com/gpumr/gpumr/mr"
+	"github.com/gpumr/gpumr/mr/caching"
 	"github.com/gpumr/gpumr/mr/device"
 	"github.com/gpumr/gpumr/mr/driver"
 	"github.com/gpumr/gpumr/mr/models"
@@ -109,12 +110,10 @@ func TestElasticGraphsWorkAfterASleep(t *testing.T) {
 	t.Run("pool", func(t *testing.T) {
 		each(t, func(r rig) { r.sleepAndWake(newPaged(r.t, r.dev, pool.Options{})) })
 	})
-	t.Run("default stack", func(t *testing.T) {
+	t.Run("caching", func(t *testing.T) {
 		each(t, func(r rig) {
-			stack := newDefaultStack(r)
-			if stack.Name() != "pages" {
-				notApplicable(r.t, "the default stack has %s", stack.Name())
-			}
+			r.needs("paging", r.dev.Info().Paging)
+			stack := newCaching(r, caching.Options{Backing: caching.Pages}) // which some devices have only on request
 			r.sleepAndWake(stack)
 		})
 	})

@@ -178,10 +178,12 @@ func newPool[P mr.Pointer](t testing.TB, upstream mr.MemoryResource[P], opts poo
 	return closeLater(t, p, err)
 }
 
-func newDefaultStack(r rig) *caching.Allocator[device.Ptr] {
+func newDefaultStack(r rig) *caching.Allocator[device.Ptr] { return newCaching(r, caching.Options{}) }
+
+func newCaching(r rig, opts caching.Options) *caching.Allocator[device.Ptr] {
 	r.t.Setenv("GPUMR_ALLOC_CONF", "")
 	r.t.Setenv("GPUMR_NO_MEMORY_CACHING", "")
-	stack, err := caching.New(r.dev, caching.Options{})
+	stack, err := caching.New(r.dev, opts)
 	r.must(err)
 	r.later(stack.Close)
 	return stack
