@@ -84,7 +84,7 @@ func (o *Ordered[P]) makeRoom(l mr.Layout) error {
 	return cmp.Or[error](l.Check(), &mr.OutOfMemoryError{
 		Layer: "stream-ordered adaptor", Requested: l.Size, TrimmingHelps: true,
 		Live: max(0, int(o.liveBytes.Load())), Pending: o.pendingBytes(),
-		Wait: o.waitFunc(func() bool { return !o.overfull() }),
+		Wait: o.waitFunc(func() bool { return !o.overfull() }, nil),
 	})
 }
 
@@ -101,6 +101,7 @@ func (o *Ordered[P]) readyNow() (blocks, bytes int) {
 
 func (o *Ordered[P]) collectAfterFree() {
 	if o.closed.Load() { // no later call will come
+		o.countWait(never)
 		_ = o.drain(context.Background(), never)
 	} else {
 		_ = o.collect(false, o.hidesWait != mr.WaitsForDevice)
@@ -145,7 +146,6 @@ func (o *Ordered[P]) giveBack(b mr.Block[P]) error {
 // drain waits and collects until enough says so, or the frees from before the call have all been carried out. It asks
 // about every stream when it begins and when it ends, and about a few after each wait in between.
 func (o *Ordered[P]) drain(ctx context.Context, enough func() bool) error {
-	o.countWait(enough)
 	earlier := o.waiting.Fence()
 	if err := o.collectPatiently(ctx, true); err != nil || enough() {
 		return err
@@ -174,11 +174,13 @@ func (o *Ordered[P]) collectUntil(ctx context.Context, enough, over func() bool)
 	}
 }
 
-// waitFunc returns the Wait function of a refusal, which collects until enough says so.
-func (o *Ordered[P]) waitFunc(enough func() bool) func(context.Context) error {
+// waitFunc returns the Wait function of a refusal, which collects until enough says so, or until the upstream's Wait
+// returns if there is one. That may collect here too, as this adaptor's reclaimer, so the wait is counted first.
+func (o *Ordered[P]) waitFunc(enough func() bool, upstreams func(context.Context) error) func(context.Context) error {
+	wait := waitForEither(upstreams, func(ctx context.Context) error { return o.collectUntil(ctx, enough, never) })
 	return func(ctx context.Context) error {
 		o.countWait(enough)
-		return o.collectUntil(ctx, enough, never)
+		return wait(ctx)
 	}
 }
 
@@ -224,7 +226,7 @@ func (o *Ordered[P]) explain(err error, given uint64) error {
 	amended := *refusal
 	amended.Live, amended.Pending = max(0, refusal.Live-pending), refusal.Pending+pending
 	if tooLarge := refusal.Limit > 0 && refusal.Requested > refusal.Limit; helps && !tooLarge {
-		amended.Wait = waitForEither(refusal.Wait, o.waitFunc(progress))
+		amended.Wait = o.waitFunc(progress, refusal.Wait)
 	} else if !waitable { // so graphs and exports hold all that is pending
 		for b, f := range o.waiting.All() {
 			amended.NotePending(f, b.Layout.Size)
@@ -238,7 +240,9 @@ func (o *Ordered[P]) explain(err error, given uint64) error {
 // it again.
 func (o *Ordered[P]) Trim(ctx context.Context, keep int) error {
 	retried := o.refused.Run()
-	err := o.drain(ctx, func() bool { return o.pendingBytes() <= keep })
+	enough := func() bool { return o.pendingBytes() <= keep }
+	o.countWait(enough)
+	err := o.drain(ctx, enough)
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	err, o.failure = errors.Join(err, cmp.Or(o.failure, retried)), nil
