@@ -36,7 +36,8 @@ type Memory interface {
 // Options are the options of [Manager.Add]. A model with neither Backup nor Reload never sleeps.
 type Options struct {
 	// Backup lets the model sleep, with its contents in this resource. One model's backup is made before the next one's
-	// is freed, so a resource that they share needs room for both. An integrated device has no use for it.
+	// is freed, so a resource that they share needs room for both. On an integrated device a backup frees memory only
+	// if it comes from a pool that has the room already, so there a model with Reload is dropped instead.
 	Backup mr.MemoryResource[pinned.Ptr]
 	// Reload lets the model sleep with its contents dropped: always if there is no Backup, and otherwise when that is
 	// full. After such a sleep the blocks are in place but zero, and Reload must fill them before any hold is granted.
@@ -95,7 +96,7 @@ func (g *Manager) Add(name string, memory Memory, opts Options) (*Model, error) 
 	m := &Model{manager: g, name: name, memory: memory, opts: opts, unloaded: opts.Load != nil}
 	m.stats.Asleep = memory.Asleep()
 	m.stats.Dropped = m.stats.Asleep && opts.Reload != nil
-	if g.dev.Info().Integrated { // a backup there takes as much of the device as it frees
+	if g.dev.Info().Integrated && opts.Reload != nil { // a new backup there takes as much of the device as it frees
 		m.opts.Backup = nil
 	}
 	if (opts.Backup != nil || opts.Reload != nil) && !m.stats.Asleep {
