@@ -115,7 +115,7 @@ func (r region) addUse(s *Stream, declared bool) error {
 		return nil
 	}
 	if z := u.resizable.Load(); z != nil && capture != nil {
-		z.graphExtent = max(z.graphExtent, r.extent())
+		z.heldExtent = max(z.heldExtent, r.extent())
 	}
 	return u.uses.Add(s)
 }

@@ -82,7 +82,9 @@ func (a *allocation) freeAfterUses(s, also *Stream) error {
 		return a.deallocate(s)
 	}
 	after, err := uses.standIn(a.dev, s, beyond)
-	if err != nil || !a.source.properties().ServesGraphs && a.deallocateOnRelease(after) {
+	// A private pool would take a block that a library retains for a graph's, and give it to a checkpoint.
+	keptBelow := a.source.properties().ServesGraphs && !a.retained()
+	if err != nil || !keptBelow && a.deallocateOnRelease(after) {
 		return err
 	}
 	return a.deallocate(after)

@@ -117,6 +117,11 @@ func (b *Buffer[T, P]) Slice(low, high int) (View[T, P], error) { return b.asVie
 // UseOn is [View.UseOn].
 func (b *Buffer[T, P]) UseOn(s *Stream) error { return b.asView().UseOn(s) }
 
+// Retain is [View.Retain].
+func (b *Buffer[T, P]) Retain(ctx context.Context, s *Stream) (release func() error, err error) {
+	return b.asView().Retain(ctx, s)
+}
+
 // Fill is [View.Fill].
 func (b *Buffer[T, P]) Fill(value T, s *Stream) error { return b.asView().Fill(value, s) }
 

@@ -287,11 +287,15 @@ func (l sharedLaunch) unlock() {
 	}
 }
 
-// prepare refuses a launch that would read stale bytes, and makes s wait for all that the launch must not overtake.
+// prepare refuses a launch that would read stale bytes, or leave them to a library that nothing can stop from reading.
+// It makes s wait for all that the launch must not overtake.
 func (l sharedLaunch) prepare(s *Stream) error {
 	var before []Fence
 	for _, a := range l.blocks {
 		block, effect, own := a.sharedUsage().shared, l.effects[a], a.bornIn() == l.graph
+		if effect.overwrites && !own && a.retained() {
+			return fmt.Errorf("the graph's scratch lies in a buffer that another library retains: %w", ErrOverwritten)
+		}
 		for read := range effect.reads.All() {
 			addr, size := driver.Addr(read.Lo), read.Hi-read.Lo
 			if overlaps(&block.stale, addr, size) || effect.overwrites && overlaps(&block.uploaded, addr, size) {

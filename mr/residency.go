@@ -8,6 +8,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"maps"
 	"slices"
 	"sync"
@@ -25,6 +26,7 @@ type Residency struct {
 	entered   int           // the calls that are queueing work on the addresses
 	left      chan struct{} // closed when the last of them has left; nil unless Suspend waits for that
 	drops     int
+	retained  int // the views that other libraries have, whose work nothing can stop
 
 	usesMu sync.Mutex // guards unseen, and may be held across driver calls
 	unseen Uses       // work on the addresses that waiting for the device's streams would miss
@@ -63,14 +65,18 @@ func (d *Device) ResidencyOf(addr driver.Addr) *Residency {
 // Suspend makes copies, fills and graph launches that use the addresses fail with [ErrAsleep], until Resume is called,
 // even if Suspend fails. It then waits for the work that may use them: all that has been queued on the open streams of
 // the GPUs with the given ordinals, and copies and launches on others. On a volatile stream it waits only for the work
-// that has been declared.
+// that has been declared. It fails with [ErrUnsupported] while a view of the addresses is in [View.Retain].
 func (r *Residency) Suspend(ctx context.Context, ordinals ...int) error {
 	r.mu.Lock()
 	var left <-chan struct{}
 	if r.suspended = true; r.entered > 0 {
 		left = listen(&r.left)
 	}
+	retained := r.retained
 	r.mu.Unlock()
+	if retained > 0 {
+		return fmt.Errorf("%w: the pool cannot sleep while other libraries retain %d of its views", ErrUnsupported, retained)
+	}
 	if left != nil {
 		select {
 		case <-left:
@@ -143,6 +149,16 @@ func (r *Residency) enter() bool {
 		r.entered++
 	}
 	return !r.suspended
+}
+
+// addRetained changes the count of retained views. A view is counted before it is checked to be awake, so a sleep either
+// sees it or fails that check. It does nothing for a nil residency.
+func (r *Residency) addRetained(n int) {
+	if r != nil {
+		r.mu.Lock()
+		defer r.mu.Unlock()
+		r.retained += n
+	}
 }
 
 func leaveAll(residencies []*Residency) {

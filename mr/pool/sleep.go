@@ -50,7 +50,7 @@ func (p *Pool[P]) Asleep() bool {
 // stop the caller's own kernels, nor a graph whose use of the pool was never declared.
 //
 // If it fails before it has given anything back, the pool is awake as before. Otherwise it is asleep, and another call
-// gives back the rest. Sleep is repeatable, and refuses a pool that has an exported block.
+// gives back the rest. Sleep is repeatable, and refuses a pool that has an exported or retained block.
 func (p *Pool[P]) Sleep(ctx context.Context, backup mr.MemoryResource[pinned.Ptr]) error {
 	return p.inTurn(ctx, func(paged *pages) error { return paged.fallAsleep(ctx, backup) })
 }

@@ -1,6 +1,11 @@
 package lifetime
 
-// These operations start and end exports to other processes.
+// These operations start and end exports to other processes and libraries.
+
+import (
+	"context"
+	"io"
+)
 
 // export leaves out the bare blocks whose free nothing could put off, unless they come straight from device.New.
 func (w *world) export() bool {
@@ -14,7 +19,8 @@ func (w *world) export() bool {
 	w.logf("export %v on %v", it, s)
 	w.prepare(it, false, s)
 	var err error
-	w.outside.run(func() { it.export, err = it.layer.export(it.addr, s.Stream) })
+	var export io.Closer
+	w.outside.run(func() { export, err = it.layer.export(it.addr, s.Stream) })
 	// A block that a graph may overwrite is refused.
 	mayBeRefused := it.born != nil || it.layer.reaches(func(l *layer) bool { return l.unexportable })
 	if err != nil && mayBeRefused {
@@ -22,9 +28,33 @@ func (w *world) export() bool {
 		return false
 	}
 	w.check(err)
-	if it.mayBeOverwritten {
+	if it.export = export; it.mayBeOverwritten {
 		it.content = unknown
 	}
+	return true
+}
+
+type retention func() error
+
+func (release retention) Close() error { return release() }
+
+// retain leaves out the outputs of graphs, which a launch may overwrite under the library.
+func (w *world) retain() bool {
+	it := pickWhere(w, w.items, func(it *item) bool {
+		return it.isLiveBuffer() && it.export == nil && it.born == nil && it.layout.Size > 0
+	})
+	if it == nil {
+		return false
+	}
+	s := w.streamFor(it.layer)
+	w.logf("retain %v for %v", it, s)
+	release, err := it.buffer.Retain(context.Background(), s.Stream)
+	if w.foundUnreadable(it, err) {
+		return false
+	}
+	w.check(err)
+	it.export = retention(release)
+	it.users.add(s)
 	return true
 }
 

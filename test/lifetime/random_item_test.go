@@ -6,10 +6,10 @@ package lifetime
 import (
 	"errors"
 	"fmt"
+	"io"
 	"slices"
 
 	"github.com/gpumr/gpumr/mr"
-	"github.com/gpumr/gpumr/mr/ipc"
 )
 
 // A content is the value of every byte of a block, if that is known.
@@ -42,9 +42,9 @@ type item struct {
 	writer  *stream   // A read must follow this stream.
 	users   streamSet // A write must follow these streams.
 
-	born             *graph // The item was allocated in the capture of this graph.
-	mayBeOverwritten bool   // A graph other than born has been launched since the last write.
-	export           *ipc.Exported
+	born             *graph    // The item was allocated in the capture of this graph.
+	mayBeOverwritten bool      // A graph other than born has been launched since the last write.
+	export           io.Closer // It is another process's, or a library's that has retained the buffer.
 }
 
 func (it *item) String() string { return it.name }

@@ -34,6 +34,7 @@ type buffer interface {
 	FreeOn(s *mr.Stream) error
 	Reserve(ctx context.Context, n int, s *mr.Stream) error
 	Resize(ctx context.Context, n int, s *mr.Stream) error
+	Retain(ctx context.Context, s *mr.Stream) (release func() error, err error)
 	ShrinkToFit(ctx context.Context, s *mr.Stream) error
 }
 

@@ -64,6 +64,7 @@ var operations = []operation{
 	{"restore", 2, (*world).restore},
 	{"trim", 1, (*world).trim},
 	{"export", 3, (*world).export},
+	{"retain", 2, (*world).retain},
 	{"end an export", 1, (*world).endRandomExport},
 	{"declare the other device", 1, (*world).declareFarStream},
 	{"lose the other device", 1, (*world).loseFarDevice},
@@ -83,7 +84,7 @@ func TestRandomStacksGiveTheRightBytesOrAnError(t *testing.T) {
 	}
 	// The model permits refusals, so this keeps a library that refuses everything from passing.
 	for _, op := range operations {
-		if canExport || op.name != "export" && op.name != "end an export" {
+		if canExport || op.name != "export" {
 			assert.GreaterOrEqual(t, effects[op.name], *stackCount/50, "the times that %q took effect", op.name)
 		}
 	}

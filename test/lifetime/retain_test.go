@@ -1,0 +1,171 @@
+package lifetime
+
+import (
+	"context"
+	"testing"
+	"testing/synctest"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/gpumr/gpumr/internal/testkit/must"
+	"github.com/gpumr/gpumr/mr"
+	"github.com/gpumr/gpumr/mr/adapt"
+	"github.com/gpumr/gpumr/mr/device"
+	"github.com/gpumr/gpumr/mr/driver/sim"
+	"github.com/gpumr/gpumr/mr/pool"
+)
+
+// A library has retained some device memory, and knows it only by its address.
+type library struct {
+	memory  mr.View[byte, device.Ptr]
+	release func() error
+}
+
+func (r rig) retain(v mr.View[byte, device.Ptr], s *mr.Stream) library {
+	r.t.Helper()
+	release, err := v.Retain(r.t.Context(), s)
+	require.NoError(r.t, err)
+	return library{r.view(v.Ptr(), v.Len()), release}
+}
+
+func all(b deviceBuffer) mr.View[byte, device.Ptr] { return must.Get(b.Slice(0, b.Len())) }
+
+func TestARetainedBufferOutlastsItsOwnerAndTheLibrarysLastWork(t *testing.T) {
+	for _, kind := range []string{"arena", "scope"} {
+		t.Run(kind, func(t *testing.T) {
+			r := newRig(t, sim.Config{})
+			p := r.pool()
+			o := r.owner(kind, p)
+			stack := adapt.Count(o.resource)
+			b, result := newBuffer(t, stack, kib, r.s), newBuffer(t, device.New(r.dev), kib, r.other)
+			releaseOurs := r.gpu.Hold(r.s.Handle())
+			require.NoError(t, b.Fill(7, r.s))
+			theirs := r.retain(all(b), r.other)
+			require.NoError(t, o.end())
+			require.NoError(t, useScratch(p, kib, r.s))
+
+			releaseTheirs := r.gpu.Hold(r.other.Handle())
+			require.NoError(t, mr.Copy(result, theirs.memory, r.other))
+			require.NoError(t, theirs.release())
+			require.NoError(t, theirs.release())
+			assert.Zero(t, stack.Stats().Blocks.Current)
+			if kind == "arena" {
+				require.NoError(t, useScratch(stack, kib, r.s))
+			}
+			require.NoError(t, useScratch(p, kib, r.s))
+			releaseOurs()
+			releaseTheirs()
+			assert.EqualValues(t, 7, firstByte(t, result, r.other))
+		})
+	}
+}
+
+func TestAFreeAfterTheReleaseFollowsAVolatileStreamsLastWork(t *testing.T) {
+	r := newRig(t, sim.Config{})
+	p := r.pool()
+	b := newBuffer(t, p, kib, r.other)
+	theirs := r.retain(all(b), r.volatile())
+	defer r.gpu.Hold(r.s.Handle())()
+	require.NoError(t, theirs.memory.Fill(1, r.s))
+	require.NoError(t, theirs.release())
+	require.NoError(t, b.Free())
+	assert.NotEqual(t, theirs.memory.Ptr(), newBuffer(t, p, kib, r.other).Ptr())
+}
+
+func TestRetainingForTheHostWaitsForQueuedWork(t *testing.T) {
+	withRig(t, func(t *testing.T, r rig) {
+		p := r.pool()
+		b := newBuffer(t, p, kib, r.s)
+		release := r.gpu.Hold(r.other.Handle())
+		require.NoError(t, b.Fill(7, r.other))
+		ctx, cancel := context.WithCancel(t.Context())
+		whenIdle(cancel)
+		_, err := b.Retain(ctx, nil)
+		require.ErrorIs(t, err, context.Canceled)
+
+		synctest.Wait()
+		whenIdle(release)
+		theirs := r.retain(all(b), nil)
+		assert.EqualValues(t, 7, firstByte(t, theirs.memory, nil))
+		require.NoError(t, theirs.release())
+		require.NoError(t, b.Free())
+		assert.Zero(t, p.Stats().Blocks.Current, "the call that failed holds nothing")
+	})
+}
+
+func TestARetainedBufferNeitherMovesNorLosesItsBytes(t *testing.T) {
+	r := newRig(t, sim.Config{})
+	p := r.pagedPool()
+	b := newBuffer(t, p, kib, r.s)
+	theirs := r.retain(all(b), r.other)
+	assert.ErrorContains(t, b.Resize(t.Context(), mib, r.other), "exported to another library")
+	require.NoError(t, theirs.release())
+	assert.NoError(t, b.Resize(t.Context(), mib, r.other))
+
+	growable := must.Get(mr.MakeGrowable[byte](t.Context(), p, 32*mib, 64*mib, r.s))
+	defer growable.Free()
+	require.NoError(t, growable.Fill(7, r.s))
+	theirs = r.retain(must.Get(growable.Slice(16*mib, 17*mib)), r.other)
+	require.NoError(t, growable.Resize(t.Context(), 0, r.s))
+	require.NoError(t, mr.Trim(t.Context(), p, 0))
+	assert.EqualValues(t, 7, firstByte(t, theirs.memory, r.other))
+	require.NoError(t, theirs.release())
+	require.NoError(t, mr.Trim(t.Context(), p, 0))
+	assert.Less(t, p.Stats().Reserved.Current, 16*mib)
+}
+
+func TestRetainingExcludesCapturesAndSleep(t *testing.T) {
+	r := newRig(t, sim.Config{})
+	p := closing(t, must.Get(pool.NewPaged(r.dev, pool.Options{})))
+	b := newBuffer(t, p, kib, r.other)
+	r.capture(func() error {
+		_, err := b.Retain(t.Context(), r.s)
+		assert.ErrorIs(t, err, mr.ErrCapturing)
+		return nil
+	})
+	theirs := r.retain(all(b), r.other)
+	require.ErrorIs(t, p.Sleep(t.Context(), nil), mr.ErrUnsupported)
+	require.NoError(t, b.Fill(1, r.other), "the pool is still awake")
+	require.NoError(t, theirs.release())
+	require.NoError(t, p.Sleep(t.Context(), nil))
+	for _, s := range []*mr.Stream{nil, r.other} {
+		_, err := b.Retain(t.Context(), s)
+		assert.ErrorIs(t, err, mr.ErrAsleep)
+	}
+	require.NoError(t, b.Free())
+	assert.Zero(t, p.Stats().Blocks.Current)
+	_, err := b.Retain(t.Context(), nil)
+	assert.ErrorIs(t, err, mr.ErrClosed)
+}
+
+func TestACheckpointIsNotRestoredOverARetainedBuffer(t *testing.T) {
+	r := newRig(t, sim.Config{})
+	private := r.private(r.pool())
+	b := newBuffer(t, private, kib, r.s)
+	checkpoint := must.Get(private.Checkpoint())
+	theirs := r.retain(all(b), r.other)
+	_, _, err := private.Restore(checkpoint, r.s)
+	require.ErrorContains(t, err, "still holds one of its blocks")
+	require.NoError(t, theirs.release())
+	created := r.restore(private, checkpoint)
+	require.Len(t, created, 1)
+	assert.NoError(t, private.Deallocate(created[0].Ptr, created[0].Layout, r.s))
+}
+
+func TestAGraphIsNotLaunchedOverARetainedOutputOfAnother(t *testing.T) {
+	r := newRig(t, sim.Config{})
+	private := r.private(r.pool())
+	first := r.capture(func() error { return useScratch(private, kib, r.s) })
+	var output deviceBuffer
+	second := r.capture(func() error {
+		output = newBuffer(t, private, kib, r.s)
+		return output.Fill(7, r.s)
+	})
+	require.NoError(t, second.Launch(r.s))
+	theirs := r.retain(all(output), r.other)
+	require.ErrorIs(t, first.Launch(r.s), mr.ErrOverwritten)
+	assert.EqualValues(t, 7, firstByte(t, theirs.memory, r.other))
+	require.NoError(t, theirs.release())
+	assert.NoError(t, first.Launch(r.s))
+}
