@@ -13,6 +13,7 @@ import (
 
 	"github.com/apache/arrow-go/v18/arrow/memory"
 
+	"github.com/gpumr/gpumr/contrib/internal/room"
 	"github.com/gpumr/gpumr/internal/spans"
 	"github.com/gpumr/gpumr/mr"
 )
@@ -38,11 +39,11 @@ type Options struct {
 type Allocator[P mr.HostPointer] struct {
 	resource mr.MemoryResource[P]
 	opts     Options
+	waiters  room.Waiters
 
-	mu    sync.Mutex       // guards the fields below
-	live  spans.Map[block] // by the addresses of the slices handed out
-	freed chan struct{}    // closed at the next free; nil unless someone waits
-	err   error
+	mu   sync.Mutex       // guards the fields below
+	live spans.Map[block] // by the addresses of the slices handed out
+	err  error
 }
 
 // A block is the memory behind a slice, which may be shorter.
@@ -98,15 +99,14 @@ func (a *Allocator[P]) Free(b []byte) {
 	if !entry.Value.onHeap {
 		err = a.resource.Deallocate(P(entry.Lo), entry.Value.layout(), a.opts.Stream)
 	}
+	if err == nil {
+		a.waiters.NoteFree()
+		return
+	}
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	if err != nil {
-		a.live.Put(entry.Lo, entry.Hi, entry.Value)
-		a.fail(err)
-	} else if a.freed != nil {
-		close(a.freed)
-		a.freed = nil
-	}
+	a.live.Put(entry.Lo, entry.Hi, entry.Value)
+	a.fail(err)
 }
 
 // Err returns the first failure to free, which Arrow's interface cannot report. A slice that is foreign, or already

@@ -4,13 +4,11 @@ package arrowmr
 
 import (
 	"errors"
-	"fmt"
-	"time"
 
 	"github.com/apache/arrow-go/v18/arrow/memory"
 
+	"github.com/gpumr/gpumr/contrib/internal/room"
 	"github.com/gpumr/gpumr/mr"
-	"github.com/gpumr/gpumr/mr/adapt"
 )
 
 // A Policy says what an [Allocator] does when its resource is out of memory. Any other failure is a panic with the
@@ -29,9 +27,6 @@ const (
 	UseHeap
 )
 
-// retryEvery is how soon a waiter notices room that was not made by this allocator's own frees.
-const retryEvery = 20 * time.Millisecond
-
 // allocate gets a block by the allocator's policy, for a caller who keeps held bytes until it has.
 func (a *Allocator[P]) allocate(size, held int) (block, error) {
 	if a.opts.WhenFull == UseHeap {
@@ -41,27 +36,15 @@ func (a *Allocator[P]) allocate(size, held int) (block, error) {
 		}
 		return b, err
 	}
-	ctx := a.opts.Context
-	var freed <-chan struct{}
-	for {
-		p, err := mr.AllocateContext(ctx, a.resource, mr.Layout{Size: size}, nil)
-		if err == nil {
-			return blockAt(p, size), nil
-		}
-		if a.opts.WhenFull != Wait || !mayFitLater(err, held) {
-			return block{}, err
-		}
-		// The first refusal only subscribes and tries again, so that no free can slip in between.
-		if freed != nil {
-			select {
-			case <-freed:
-			case <-time.After(retryEvery):
-			case <-ctx.Done():
-				return block{}, fmt.Errorf("%w while waiting for memory: %w", ctx.Err(), err)
-			}
-		}
-		freed = a.nextFree()
+	l := mr.Layout{Size: size}
+	p, err := mr.AllocateContext(a.opts.Context, a.resource, l, nil)
+	if err != nil && a.opts.WhenFull == Wait {
+		p, err = room.Await(a.opts.Context, &a.waiters, a.resource, l, nil, held, err)
 	}
+	if err != nil {
+		return block{}, err
+	}
+	return blockAt(p, size), nil
 }
 
 // tryAllocate gets a block only if the resource has one at hand.
@@ -71,25 +54,4 @@ func (a *Allocator[P]) tryAllocate(size int) (block, error) {
 		return block{}, err
 	}
 	return blockAt(p, size), nil
-}
-
-// mayFitLater reports whether err is a refusal that frees could cure, other than of the held bytes.
-func mayFitLater(err error, held int) bool {
-	if budget, ok := errors.AsType[*adapt.BudgetError](err); ok && budget.TooLarge {
-		return false
-	}
-	if full, ok := errors.AsType[*mr.OutOfMemoryError](err); ok {
-		return full.Limit == 0 || full.Requested+held <= full.Limit
-	}
-	return errors.Is(err, mr.ErrOutOfMemory)
-}
-
-// nextFree returns a channel that the next free closes.
-func (a *Allocator[P]) nextFree() <-chan struct{} {
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	if a.freed == nil {
-		a.freed = make(chan struct{})
-	}
-	return a.freed
 }
