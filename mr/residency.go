@@ -75,7 +75,8 @@ func (r *Residency) Suspend(ctx context.Context, ordinals ...int) error {
 	retained := r.retained
 	r.mu.Unlock()
 	if retained > 0 {
-		return fmt.Errorf("%w: the pool cannot sleep while other libraries retain %d of its views", ErrUnsupported, retained)
+		return fmt.Errorf("%w: the pool cannot sleep while other libraries retain %d of its views",
+			ErrUnsupported, retained)
 	}
 	if left != nil {
 		select {
@@ -151,8 +152,8 @@ func (r *Residency) enter() bool {
 	return !r.suspended
 }
 
-// addRetained changes the count of retained views. A view is counted before it is checked to be awake, so a sleep either
-// sees it or fails that check. It does nothing for a nil residency.
+// addRetained changes the count of retained views. A view is counted before it is checked to be awake, so a sleep
+// either sees it or fails that check. It does nothing for a nil residency.
 func (r *Residency) addRetained(n int) {
 	if r != nil {
 		r.mu.Lock()
