@@ -1,5 +1,5 @@
-// Package cbuild compiles embedded C sources into the shared libraries that stand in for vendors' drivers in tests.
-// It runs $CC, or else cc, and involves no cgo.
+// Package cbuild compiles C and C++ sources into shared libraries for tests, such as those that stand in for vendors'
+// drivers. It runs $CC, or else cc, and involves no cgo.
 package cbuild
 
 import (
@@ -24,7 +24,7 @@ var ErrNoCompiler = errors.New("no C compiler")
 // A Library is a shared library in source form.
 type Library struct {
 	Name    string   // the file name without ".so"
-	Sources fs.FS    // every .c file in it is compiled, at any depth; other files can be included
+	Sources fs.FS    // every .c and .cpp file in it is compiled, at any depth; other files can be included
 	Flags   []string // added to the compiler's arguments
 }
 
@@ -75,7 +75,7 @@ func (l Library) Compile() ([]byte, error) {
 	output := l.Name + ".so"
 	command = append(command, "-shared", "-fPIC", "-pthread", "-o", output)
 	err = l.eachFile(func(name string, _ []byte) {
-		if path.Ext(name) == ".c" {
+		if ext := path.Ext(name); ext == ".c" || ext == ".cpp" {
 			command = append(command, name)
 		}
 	})

@@ -1,0 +1,146 @@
+//go:build cgo
+
+// Package cmr makes any memory resource into an allocator for C and C++, so that the libraries in a Go process can
+// share its pools, budgets and profiles. It is the inverse of [mr.FromFuncs].
+//
+// The package's folder has two headers. gpumr.h declares the struct that [Struct] returns, and gpumr.hpp makes that
+// into a memory resource of the standard library, Thrust or RMM.
+package cmr
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+	"sync/atomic"
+	"time"
+
+	"github.com/gpumr/gpumr/mr"
+	"github.com/gpumr/gpumr/mr/driver"
+)
+
+// Options configure an [Allocator].
+type Options struct {
+	// Name is for the C library's logs, and has at most 63 bytes. The default is "gpumr".
+	Name string
+	// WaitForRoom is how long an allocation that does not fit waits for others to free, in no set order, before it is
+	// refused. What could never fit is refused at once. With 0, an allocation waits only for queued work, where that
+	// would help, as [mr.Make] does.
+	WaitForRoom time.Duration
+}
+
+// An Allocator serves calls from C, on any thread, out of a resource. It is safe for concurrent use.
+type Allocator struct {
+	id       allocatorID
+	name     string
+	kind     mr.Kind
+	blocks   untypedBlocks
+	streams  streams
+	failures failures
+
+	closed   atomic.Bool
+	holds    atomic.Int64    // one for each live block and allocation under way, and one until Close
+	waits    context.Context // ends at Close
+	endWaits context.CancelFunc
+}
+
+var errClosed = fmt.Errorf("the allocator is %w", mr.ErrClosed)
+
+// New returns an allocator over r, which is best a pool or a stack on one. Close it before r.
+func New[P mr.Pointer](r mr.MemoryResource[P], opts Options) (*Allocator, error) {
+	switch {
+	case r == nil:
+		return nil, errors.New("cmr: the allocator has no resource")
+	case len(opts.Name) > maxNameLength || strings.ContainsRune(opts.Name, 0):
+		return nil, fmt.Errorf("cmr: the name %q has a NUL, or more than %d bytes", opts.Name, maxNameLength)
+	case opts.WaitForRoom < 0:
+		return nil, fmt.Errorf("cmr: WaitForRoom is negative: %v", opts.WaitForRoom)
+	case opts.Name == "":
+		opts.Name = "gpumr"
+	}
+	a := &Allocator{id: newID(), name: opts.Name, kind: P(0).Kind()}
+	a.waits, a.endWaits = context.WithCancel(context.Background())
+	a.blocks = newBlocks(r, opts.WaitForRoom, a.release)
+	a.streams.init(a.kind, func() *mr.Device { return mr.DeviceOf(r) })
+	a.holds.Store(1)
+	allocators.Store(a.id, a)
+	return a, nil
+}
+
+// UseStream says that the handle of s, when C passes it, means s, until that is closed. A pool then gives the stream
+// its own freed blocks at once, with no driver call. The stream is one of gpumr's, or a wrapper that is
+// [mr.WrapOptions.Stable].
+//
+// Any other handle works too. But its owner may destroy it at any time and be given the same handle again, so a free on
+// it takes driver calls, and the block is reused only once that work is done.
+func (a *Allocator) UseStream(s *mr.Stream) error {
+	if err := a.streams.add(s); err != nil {
+		return fmt.Errorf("cmr: %w", err)
+	}
+	return nil
+}
+
+// Close refuses later allocations, and ends those that wait. It reports the first free that failed, and the blocks that
+// C still holds. Those stay valid, and C can free them. It is repeatable.
+func (a *Allocator) Close() error {
+	if !a.closed.Swap(true) {
+		a.endWaits()
+		a.release()
+	}
+	return errors.Join(a.blocks.stats().CheckClose("C allocator"), a.failures.firstFree())
+}
+
+// release drops a hold. After the last one C has no more use for the allocator, which lets go of its streams.
+func (a *Allocator) release() {
+	if a.holds.Add(-1) == 0 {
+		allocators.Delete(a.id)
+		a.streams.close()
+	}
+}
+
+func (a *Allocator) allocate(l mr.Layout, handle driver.Stream) (addr driver.Addr, err error) {
+	// Less than the default gains nothing, and a pool would have to keep a record of it.
+	if l.Check() == nil && l.Align <= mr.DefaultAlign {
+		l.Align = 0
+	}
+	a.holds.Add(1)
+	defer func() {
+		if addr == 0 { // else the block keeps the hold
+			a.release()
+		}
+	}()
+	if a.closed.Load() {
+		return 0, errClosed
+	}
+	s, err := a.streams.forAllocation(handle)
+	if err != nil {
+		return 0, err
+	}
+	if addr, err = a.blocks.allocate(a.waits, l, s); err != nil && a.closed.Load() {
+		err = fmt.Errorf("%w: %w", errClosed, err)
+	}
+	return addr, err
+}
+
+// deallocate takes a size of 0 for one that is unknown.
+func (a *Allocator) deallocate(addr driver.Addr, size int, handle driver.Stream, thread threadID) error {
+	l, err := a.blocks.layoutAt(addr, size)
+	var s *mr.Stream
+	if err == nil {
+		s, err = a.streams.forFree(handle, thread)
+	}
+	if err == nil {
+		err = a.blocks.deallocate(addr, l, s)
+	}
+	if err != nil {
+		a.failures.noteFree(err)
+	}
+	return err
+}
+
+func (a *Allocator) trim() error {
+	if a.closed.Load() {
+		return errClosed
+	}
+	return a.blocks.trim(a.waits)
+}

@@ -1,0 +1,121 @@
+//go:build cgo
+
+package cmr
+
+// C names a stream by its handle. The handle of the default stream, and those given to UseStream, stand for one stream
+// each. Any other is foreign, and served by a relay.
+
+import (
+	"errors"
+	"fmt"
+	"maps"
+	"sync"
+
+	"github.com/gpumr/gpumr/mr"
+	"github.com/gpumr/gpumr/mr/driver"
+)
+
+// The handles that gpumr.h gives a meaning.
+const (
+	defaultStream   driver.Stream = 0
+	perThreadStream driver.Stream = 2
+	noStream                      = ^driver.Stream(0)
+)
+
+type streams struct {
+	kind   mr.Kind
+	device func() *mr.Device
+	relays relays
+
+	mu      sync.Mutex // guards the fields below
+	known   map[driver.Stream]*mr.Stream
+	pruneAt int        // the size of known at which its closed streams are next dropped
+	wrapper *mr.Stream // of the default stream, once that has been used
+}
+
+// init leaves the device until a stream is named, since asking a machine's pinned allocator for one may open it.
+func (t *streams) init(kind mr.Kind, device func() *mr.Device) {
+	t.kind, t.device, t.known = kind, sync.OnceValue(device), map[driver.Stream]*mr.Stream{}
+}
+
+func (t *streams) add(s *mr.Stream) error {
+	switch {
+	case s == nil:
+		return errors.New("the nil stream has no handle: pass GPUMR_NO_STREAM from C")
+	case s.Closed():
+		return s.Ready()
+	case s.Volatile():
+		return errors.New("the wrapper is not stable, so its handle may come to mean another stream")
+	}
+	if err := t.device().Accepts(t.kind, s); err != nil {
+		return err
+	}
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if len(t.known) >= t.pruneAt {
+		maps.DeleteFunc(t.known, func(_ driver.Stream, old *mr.Stream) bool { return old.Closed() })
+		t.pruneAt = 2*len(t.known) + 1
+	}
+	t.known[s.Handle()] = s
+	return nil
+}
+
+// forAllocation returns the nil stream for a foreign handle: a block that anyone can use at once suits any stream.
+func (t *streams) forAllocation(handle driver.Stream) (*mr.Stream, error) {
+	s, _, err := t.find(handle)
+	return s, err
+}
+
+// forFree returns a stream that follows the work queued on a handle.
+func (t *streams) forFree(handle driver.Stream, thread threadID) (*mr.Stream, error) {
+	s, foreign, err := t.find(handle)
+	if foreign {
+		return t.relays.follow(t.device(), handle, thread)
+	}
+	return s, err
+}
+
+// find returns the stream that a handle stands for, unless the handle is foreign.
+func (t *streams) find(handle driver.Stream) (s *mr.Stream, foreign bool, err error) {
+	if handle == noStream || t.kind == mr.HostMemory {
+		return nil, false, nil
+	}
+	t.mu.Lock()
+	s = t.known[handle]
+	t.mu.Unlock()
+	switch {
+	case s != nil && !s.Closed():
+		return s, false, nil
+	case t.device() == nil:
+		return nil, false, fmt.Errorf("%w: the resource has no device to find stream %#x on", mr.ErrWrongDevice, handle)
+	case handle == defaultStream:
+		s, err = t.wrapDefault()
+		return s, false, err
+	}
+	return nil, true, nil
+}
+
+// wrapDefault returns a stable wrapper, since the default stream can be neither destroyed nor captured.
+func (t *streams) wrapDefault() (_ *mr.Stream, err error) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if t.wrapper == nil {
+		if t.wrapper, err = t.device().WrapStream(defaultStream, mr.WrapOptions{Stable: true}); err != nil {
+			return nil, err
+		}
+	}
+	t.known[defaultStream] = t.wrapper
+	return t.wrapper, nil
+}
+
+// close closes the streams that the allocator made. It is repeatable.
+func (t *streams) close() {
+	t.relays.close()
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	closeStream(t.wrapper)
+	clear(t.known)
+}
+
+// closeStream leaves a failure to the device, which tries again, and reports it at its own Close.
+func closeStream(s *mr.Stream) { _ = s.Device().Undo(s.Close) }
