@@ -102,10 +102,15 @@ func registersDriver(statement ast.Stmt) bool {
 	return ok && types.ExprString(call.Fun) == "driver.Register"
 }
 
+func TestOnlyContribUsesCgo(t *testing.T) {
+	const withCgo = `{{if .CgoFiles}}{{.ImportPath}}{{end}}`
+	assert.Empty(t, strings.TrimSpace(run(t, root, []string{"CGO_ENABLED=1"}, "go", "list", "-f", withCgo, "./...")))
+}
+
 func TestHeavyDependenciesStayOutOfTheModuleGraph(t *testing.T) {
 	graph := run(t, root, nil, "go", "mod", "graph")
 	require.Contains(t, graph, "purego")
-	for _, heavy := range []string{"apache/arrow", "prometheus", "gorgonia"} {
+	for _, heavy := range []string{"apache/arrow", "prometheus", "gorgonia", "onnxruntime"} {
 		assert.NotContains(t, graph, heavy)
 	}
 }
