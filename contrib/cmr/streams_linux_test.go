@@ -4,6 +4,7 @@ package cmr_test
 
 import (
 	"runtime"
+	"slices"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -130,11 +131,14 @@ func TestForeignStreamsLeaveNothingToPileUp(t *testing.T) {
 	dev := g.Device(0)
 	p := newPool(t, device.New(dev), pool.Options{})
 	a, c := open(t, p, cmr.Options{})
-	for range 2000 { // the simulator does not give a handle out twice
-		foreign, destroy := foreignStream(t, dev)
-		c.put(t, c.get(t, 64<<10, foreign), foreign)
-		destroy()
-		ours := g.Stream(0)
+	var streams []*mr.Stream // made beforehand, or the simulator would give out the same few handles
+	for range 2000 {
+		streams = append(streams, g.Stream(0))
+	}
+	for pair := range slices.Chunk(streams, 2) {
+		foreign, ours := pair[0], pair[1] // the allocator is not told of the first
+		c.put(t, c.get(t, 64<<10, foreign.Handle()), foreign.Handle())
+		require.NoError(t, foreign.Close())
 		require.NoError(t, a.UseStream(ours))
 		c.put(t, c.get(t, 64<<10, ours.Handle()), ours.Handle())
 		require.NoError(t, ours.Synchronize(t.Context()))

@@ -158,14 +158,17 @@ func TestTheDeleterFreesBehindTheConsumersStream(t *testing.T) {
 		defer dev.Driver().DestroyStream(handle)
 		theirs, err := dev.WrapStream(handle, mr.WrapOptions{})
 		require.NoError(t, err)
+		const size = 2 << 20 // a whole chunk, so that the pool looks for a free block before it grows
 		p, result := newPool(t, device.New(dev)), buffer[byte](t, pinned.New(dev), 256, nil)
 
 		releaseOurs := g.Hold(ours.Handle())
-		b := buffer[byte](t, p, 256, ours)
+		b := buffer[byte](t, p, size, ours)
 		require.NoError(t, b.Fill(7, ours))
 		tensor := export(t, b, whole, theirs)
 		require.NoError(t, b.Free())
 
+		beforeTheirWork, err := theirs.Fence()
+		require.NoError(t, err)
 		releaseTheirs := g.Hold(handle)
 		source := driver.Addr(c.Call("first_element", uintptr(unsafe.Pointer(tensor))))
 		require.NoError(t, dev.Driver().Copy(driver.Addr(result.Ptr()), source, 256, handle))
@@ -174,7 +177,8 @@ func TestTheDeleterFreesBehindTheConsumersStream(t *testing.T) {
 
 		releaseOurs()
 		require.NoError(t, ours.Synchronize(t.Context()))
-		next := buffer[byte](t, p, 256, ours)
+		require.NoError(t, beforeTheirWork.Wait(t.Context()))
+		next := buffer[byte](t, p, size, ours)
 		assert.NotEqual(t, source, driver.Addr(next.Ptr()))
 		require.NoError(t, next.Fill(9, ours))
 		releaseTheirs()

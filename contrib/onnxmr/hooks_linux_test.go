@@ -61,6 +61,23 @@ func hook(t *testing.T, hooks *onnxmr.CUDAHooks, name string) uintptr {
 	return uintptr(address)
 }
 
+func TestTheHooksFreeBehindTheDefaultStream(t *testing.T) {
+	g := testgpu.Fake(t, fakegpu.CUDA, fakegpu.Config{})
+	p, err := pool.New(device.New(g.Device(0)), pool.Options{})
+	require.NoError(t, err)
+	defer p.Close()
+	hooks, err := onnxmr.NewCUDAHooks(p, cmr.Options{})
+	require.NoError(t, err)
+	defer hooks.Close()
+	defer g.Hold(0)()
+	block := ctest.Call(hook(t, hooks, "gpu_external_alloc"), 2*mib)
+	ctest.Call(hook(t, hooks, "gpu_external_free"), block)
+	next, err := mr.Make[byte](p, 2*mib, g.Stream(0))
+	require.NoError(t, err)
+	defer next.Free()
+	assert.NotEqual(t, block, uintptr(next.Ptr()))
+}
+
 func TestEachSetOfHooksServesOneResourceUntilItsLastFree(t *testing.T) {
 	g := testgpu.Fake(t, fakegpu.CUDA, fakegpu.Config{})
 	r := device.New(g.Device(0))
