@@ -115,7 +115,7 @@ func (r region) addUse(s *Stream, declared bool) error {
 		return nil
 	}
 	if z := u.resizable.Load(); z != nil && capture != nil {
-		z.heldExtent = max(z.heldExtent, r.extent())
+		z.graphExtent = max(z.graphExtent, r.extent())
 	}
 	return u.uses.Add(s)
 }

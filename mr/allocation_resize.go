@@ -18,9 +18,9 @@ type resizable struct {
 	growable bool // it is from MakeGrowable, even if that gave it no room
 
 	// The usage's lock guards the rest.
-	heldExtent int // how many of the bytes open graphs may have captured, or another library retains
-	underWay   bool
-	putOffFree func() error
+	graphExtent int // how many of the bytes open graphs may have captured
+	underWay    bool
+	putOffFree  func() error
 }
 
 // ensureResizable is called before the buffer is returned, or by one of the methods that exclude all others.
@@ -117,18 +117,17 @@ func (a *allocation) grow(ctx context.Context, size int, s *Stream) error {
 	})
 }
 
-// shrink frees the bytes beyond size, behind the block's uses. An open graph or a library that
-// retains a view holds only the bytes that it has been given.
+// shrink frees the bytes beyond size, behind the block's uses. An open graph holds only those that it has captured.
 func (a *allocation) shrink(ctx context.Context, size int, s *Stream) error {
 	u, r := a.usage.Load(), a.resizable()
 	u.mu.Lock()
 	if !joinFences(u.uses.fences).Held() {
-		r.heldExtent = 0
+		r.graphExtent = 0
 	}
-	held := min(r.heldExtent, a.layout().Size)
+	captured := min(r.graphExtent, a.layout().Size)
 	u.mu.Unlock()
 
-	if unheld := max(size, held); unheld < a.layout().Size {
+	if unheld := max(size, captured); unheld < a.layout().Size {
 		if err := a.cutOff(ctx, unheld, s, false); err != nil || unheld == size {
 			return err
 		}
@@ -139,8 +138,8 @@ func (a *allocation) shrink(ctx context.Context, size int, s *Stream) error {
 	return a.cutOff(ctx, size, s, true)
 }
 
-// cutOff frees the bytes beyond size, behind the work that has been queued, and if asked behind those who hold them.
-func (a *allocation) cutOff(ctx context.Context, size int, s *Stream, held bool) error {
+// cutOff frees the bytes beyond size, behind the work that has been queued, and if asked behind open graphs too.
+func (a *allocation) cutOff(ctx context.Context, size int, s *Stream, forGraphs bool) error {
 	return a.whileResizing(func(r *resizable) (err error) {
 		// From here on a copy through a view of those bytes fails, and those that have begun are among the uses.
 		l := a.layout()
@@ -150,7 +149,9 @@ func (a *allocation) cutOff(ctx context.Context, size int, s *Stream, held bool)
 				r.size.Store(int64(l.Size))
 			}
 		}()
-		a.awaitOperations()
+		if a.awaitOperations(); a.retained() {
+			return fmt.Errorf("the buffer cannot shrink: %w", errRetained)
+		}
 
 		uses := a.copyOfUses()
 		if a.home != s {
@@ -162,7 +163,7 @@ func (a *allocation) cutOff(ctx context.Context, size int, s *Stream, held bool)
 		if err != nil {
 			return err
 		}
-		if !held {
+		if !forGraphs {
 			beyond = beyond.Queued()
 		}
 		if beyond != (Fence{}) {

@@ -43,8 +43,8 @@ func (j *join) state() (parts []Fence, hold error) {
 // forgettable reports whether f is a simple fence that has passed, and that the race detector needs no more.
 func (f Fence) forgettable() bool { return f.join == nil && f.stamp == nil && f.passed() }
 
-// add makes a held join wait for a simple fence too. That replaces the parts that it covers or that have passed: at
-// once if the parts are few, and otherwise when their number has doubled.
+// add makes a held join wait for a simple fence, or for one graph, too. That replaces the parts that it covers or that
+// have passed: at once if the parts are few, and otherwise when their number has doubled.
 func (j *join) add(f Fence) {
 	j.mu.Lock()
 	defer j.mu.Unlock()

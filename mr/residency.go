@@ -26,7 +26,7 @@ type Residency struct {
 	entered   int           // the calls that are queueing work on the addresses
 	left      chan struct{} // closed when the last of them has left; nil unless Suspend waits for that
 	drops     int
-	retained  int // the views that other libraries have, whose work nothing can stop
+	retained  int // the calls of Retain that have not been undone
 
 	usesMu sync.Mutex // guards unseen, and may be held across driver calls
 	unseen Uses       // work on the addresses that waiting for the device's streams would miss
@@ -65,7 +65,7 @@ func (d *Device) ResidencyOf(addr driver.Addr) *Residency {
 // Suspend makes copies, fills and graph launches that use the addresses fail with [ErrAsleep], until Resume is called,
 // even if Suspend fails. It then waits for the work that may use them: all that has been queued on the open streams of
 // the GPUs with the given ordinals, and copies and launches on others. On a volatile stream it waits only for the work
-// that has been declared. It fails with [ErrUnsupported] while a view of the addresses is in [View.Retain].
+// that has been declared. It fails with [ErrUnsupported] while the residency is retained.
 func (r *Residency) Suspend(ctx context.Context, ordinals ...int) error {
 	r.mu.Lock()
 	var left <-chan struct{}
@@ -75,7 +75,7 @@ func (r *Residency) Suspend(ctx context.Context, ordinals ...int) error {
 	retained := r.retained
 	r.mu.Unlock()
 	if retained > 0 {
-		return fmt.Errorf("%w: the pool cannot sleep while other libraries retain %d of its views",
+		return fmt.Errorf("%w: the pool cannot sleep while other libraries retain %d of its blocks",
 			ErrUnsupported, retained)
 	}
 	if left != nil {
@@ -131,6 +131,21 @@ func (r *Residency) Drops() int {
 	return r.drops
 }
 
+// Retain makes Suspend fail until Release is called, for a block that another library uses in work which nothing here
+// could wait for or stop. Calls nest. Both do nothing for a nil residency.
+func (r *Residency) Retain() { r.addRetained(1) }
+
+// Release undoes one call of Retain.
+func (r *Residency) Release() { r.addRetained(-1) }
+
+func (r *Residency) addRetained(n int) {
+	if r != nil {
+		r.mu.Lock()
+		defer r.mu.Unlock()
+		r.retained += n
+	}
+}
+
 // enterAll keeps the memory of some residencies in place until leaveAll is called, or fails if one has none. Those that
 // are nil are skipped, here and in the functions below.
 func enterAll(residencies []*Residency) error {
@@ -150,16 +165,6 @@ func (r *Residency) enter() bool {
 		r.entered++
 	}
 	return !r.suspended
-}
-
-// addRetained changes the count of retained views. A view is counted before it is checked to be awake, so a sleep
-// either sees it or fails that check. It does nothing for a nil residency.
-func (r *Residency) addRetained(n int) {
-	if r != nil {
-		r.mu.Lock()
-		defer r.mu.Unlock()
-		r.retained += n
-	}
 }
 
 func leaveAll(residencies []*Residency) {

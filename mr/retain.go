@@ -9,6 +9,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"sync"
 
 	"github.com/gpumr/gpumr/mr/driver"
 )
@@ -19,37 +20,83 @@ var errRetained = fmt.Errorf("%w: the block is still exported to another library
 // buffer knows of. With a nil stream, or plain host memory, it waits for that work instead.
 //
 // Until release is called the memory stays in place, as for an export: the buffer's free is put off, even if its owner
-// ends it, the buffer cannot move, its pool cannot sleep, and a graph whose scratch it lies in cannot be launched. The
-// free then follows the work that s had queued at the release, and the last release carries it out.
-// Release is repeatable. If it cannot take the fence of s, the memory stays retained.
+// ends it, the buffer can neither move nor shrink, and its pool cannot sleep. A graph whose scratch it lies in cannot
+// be launched, unless that made the buffer. Nothing puts off the free of memory that did not come from [Make].
 //
-// Nothing puts off the free of memory that did not come from [Make].
+// The free then follows the work that s had queued at the release, and the last release carries it out. If s is a
+// wrapper, it may be closed by then, but its owner must not have destroyed the stream. Release is repeatable. If it
+// cannot take the fence of s, the memory stays retained; the device tries again unless s is a wrapper.
 func (v View[T, P]) Retain(ctx context.Context, s *Stream) (release func() error, err error) {
-	hold, residency := &join{hold: errRetained}, access{src: v.region()}.residencies(s)[1]
-	residency.addRetained(1)
-	hold.whenReleased(func() error {
-		residency.addRetained(-1)
+	r := &retention{hold: join{hold: errRetained}, stream: s}
+	if s != nil && s.foreign { // the release needs the context, even if the device has been closed
+		if err := s.dev.retain(); err != nil {
+			return nil, err
+		}
+		r.hold.whenReleased(s.dev.release)
+	}
+	residency := access{src: v.region()}.residencies(s)[1]
+	residency.Retain() // before the view is checked to be awake, so that a sleep either sees it or fails that check
+	r.hold.whenReleased(func() error {
+		residency.Release()
 		return nil
 	})
-	if err := cmp.Or(s.Ready(), v.region().addHold(hold)); err != nil {
-		return nil, errors.Join(err, hold.release())
+	if err = cmp.Or(s.Ready(), v.region().addHold(&r.hold)); err == nil {
+		err = v.orderAfterUses(ctx, s)
 	}
-	if err := v.orderAfterUses(ctx, s); err != nil {
-		return nil, errors.Join(err, hold.release())
+	if err != nil {
+		return nil, errors.Join(err, r.hold.release())
 	}
-	return func() error {
-		if _, held := hold.state(); held == nil {
-			return nil
-		}
-		last, err := s.ReuseFence()
-		if err != nil {
-			return err
-		}
-		if last != (Fence{}) {
-			hold.add(last)
-		}
-		return hold.release()
-	}, nil
+	return r.release, nil
+}
+
+type retention struct {
+	hold   join
+	stream *Stream
+
+	mu       sync.Mutex // guards followed, and is held while the fence is taken
+	followed bool       // the hold has the stream's last fence
+}
+
+func (r *retention) release() error {
+	if r.stream != nil && r.stream.foreign {
+		_ = r.follow() // a passing fault needs its second try now, since the stream may be destroyed afterwards
+		return r.tryRelease()
+	}
+	return r.stream.Device().Undo(r.tryRelease)
+}
+
+func (r *retention) tryRelease() error {
+	if err := r.follow(); err != nil {
+		return err
+	}
+	return r.hold.release()
+}
+
+// follow makes the hold wait for the work that the stream has queued by now, unless it does already.
+func (r *retention) follow() error {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	s := r.stream
+	if r.followed || s == nil {
+		return nil
+	}
+	if s.foreign && s.Closed() { // its fences end where it was closed, and the library may have gone on
+		s = &Stream{dev: s.dev, handle: s.handle, id: s.id, foreign: true, volatile: true}
+		s.line.dev = s.dev
+		s.open.Store(true)
+		defer s.close(true)
+	}
+	last, err := s.ReuseFence()
+	if err != nil {
+		return err
+	}
+	if last.join != nil { // that is the fence of a capture, which leaves out the work from before it
+		r.hold.add(s.line.latest().reuse())
+	}
+	if r.followed = true; last != (Fence{}) {
+		r.hold.add(last)
+	}
+	return nil
 }
 
 // addHold makes a held join a use of the region's block, unless that has been freed.
@@ -63,9 +110,6 @@ func (r region) addHold(hold *join) error {
 	u := r.owner.ensureUsage()
 	u.mu.Lock()
 	defer u.mu.Unlock()
-	if z := u.resizable.Load(); z != nil {
-		z.heldExtent = max(z.heldExtent, r.extent())
-	}
 	u.uses.AddFence(Fence{join: hold})
 	return nil
 }

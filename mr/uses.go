@@ -190,17 +190,20 @@ func (u *Uses) standIn(dev *Device, s *Stream, f Fence) (*Stream, error) {
 // has none. Unlike the others, a wait for this fence is the program's own.
 func (u *Uses) queued() (Fence, error) {
 	all, err := u.appendFences(nil, nil)
-	var parts []Fence
-	for _, f := range all {
-		marks := []Fence{f}
-		if f.join != nil {
-			marks, _ = f.join.state()
-		}
-		for _, mark := range marks {
-			parts = append(parts, mark.in(tolerant))
+	return joinFences(appendQueued(nil, all)), err
+}
+
+// appendQueued appends the simple fences that some others are made of, whether or not those are held.
+func appendQueued(marks, fences []Fence) []Fence {
+	for _, f := range fences {
+		if f.join == nil {
+			marks = append(marks, f.in(tolerant))
+		} else {
+			parts, _ := f.join.state()
+			marks = appendQueued(marks, parts)
 		}
 	}
-	return joinFences(parts), err
+	return marks
 }
 
 // Condense is for uses that many streams will each have to follow. If there are many fences, it drops the finished

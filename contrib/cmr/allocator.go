@@ -8,6 +8,7 @@
 package cmr
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -24,19 +25,23 @@ type Options struct {
 	// Name is for the C library's logs, and has at most 63 bytes. The default is "gpumr".
 	Name string
 	// WaitForRoom is how long an allocation that does not fit waits for others to free, in no set order, before it is
-	// refused. What could never fit is refused at once. With 0, an allocation waits only for queued work, where that
+	// refused. What could never fit is refused at once. Apart from this, an allocation waits for queued work where that
 	// would help, as [mr.Make] does.
 	WaitForRoom time.Duration
+	// Device is the GPU whose streams C names, NULL included. The default is the resource's. Pinned and managed memory
+	// serve every GPU of their back end, so make an allocator for each.
+	Device *mr.Device
 }
 
 // An Allocator serves calls from C, on any thread, out of a resource. It is safe for concurrent use.
 type Allocator struct {
-	id       allocatorID
-	name     string
-	kind     mr.Kind
-	blocks   untypedBlocks
-	streams  streams
-	failures failures
+	id          allocatorID
+	name        string
+	kind        mr.Kind
+	waitForRoom time.Duration
+	blocks      untypedBlocks
+	streams     streams
+	failures    failures
 
 	closed   atomic.Bool
 	holds    atomic.Int64    // one for each live block and allocation under way, and one until Close
@@ -55,16 +60,27 @@ func New[P mr.Pointer](r mr.MemoryResource[P], opts Options) (*Allocator, error)
 		return nil, fmt.Errorf("cmr: the name %q has a NUL, or more than %d bytes", opts.Name, maxNameLength)
 	case opts.WaitForRoom < 0:
 		return nil, fmt.Errorf("cmr: WaitForRoom is negative: %v", opts.WaitForRoom)
-	case opts.Name == "":
-		opts.Name = "gpumr"
+	case opts.Device != nil && !serves(r, opts.Device):
+		return nil, fmt.Errorf("cmr: %w: the resource's memory cannot be freed on %v", mr.ErrWrongDevice, opts.Device)
 	}
-	a := &Allocator{id: newID(), name: opts.Name, kind: P(0).Kind()}
+	a := &Allocator{id: newID(), name: cmp.Or(opts.Name, "gpumr"), kind: P(0).Kind(), waitForRoom: opts.WaitForRoom}
 	a.waits, a.endWaits = context.WithCancel(context.Background())
-	a.blocks = newBlocks(r, opts.WaitForRoom, a.release)
-	a.streams.init(a.kind, func() *mr.Device { return mr.DeviceOf(r) })
+	a.blocks = newBlocks(r)
+	a.streams.init(a.kind, func() *mr.Device {
+		if opts.Device != nil {
+			return opts.Device
+		}
+		return mr.DeviceOf(r)
+	})
 	a.holds.Store(1)
 	allocators.Store(a.id, a)
 	return a, nil
+}
+
+// serves reports whether r can take the streams of dev.
+func serves[P mr.Pointer](r mr.MemoryResource[P], dev *mr.Device) bool {
+	own := mr.DeviceOf(r)
+	return own == nil || own.Same(dev) || P(0).Kind() != mr.DeviceMemory && own.Backend() == dev.Backend()
 }
 
 // UseStream says that the handle of s, when C passes it, means s, until that is closed. A pool then gives the stream
@@ -72,7 +88,8 @@ func New[P mr.Pointer](r mr.MemoryResource[P], opts Options) (*Allocator, error)
 // [mr.WrapOptions.Stable].
 //
 // Any other handle works too. But its owner may destroy it at any time and be given the same handle again, so a free on
-// it takes driver calls, and the block is reused only once that work is done.
+// it takes driver calls, and the block is reused only once that work is done. Nor can a pool sleep while it has a block
+// for such a handle.
 func (a *Allocator) UseStream(s *mr.Stream) error {
 	if err := a.streams.add(s); err != nil {
 		return fmt.Errorf("cmr: %w", err)
@@ -98,7 +115,7 @@ func (a *Allocator) release() {
 	}
 }
 
-func (a *Allocator) allocate(l mr.Layout, handle driver.Stream) (addr driver.Addr, err error) {
+func (a *Allocator) allocate(l mr.Layout, handle driver.Stream, mayWait bool) (addr driver.Addr, err error) {
 	// Less than the default gains nothing, and a pool would have to keep a record of it.
 	if l.Check() == nil && l.Align <= mr.DefaultAlign {
 		l.Align = 0
@@ -112,11 +129,19 @@ func (a *Allocator) allocate(l mr.Layout, handle driver.Stream) (addr driver.Add
 	if a.closed.Load() {
 		return 0, errClosed
 	}
-	s, err := a.streams.forAllocation(handle)
+	// A foreign handle gets the nil stream, since a block that anyone can use at once suits any stream.
+	s, foreign, err := a.streams.find(handle)
 	if err != nil {
 		return 0, err
 	}
-	if addr, err = a.blocks.allocate(a.waits, l, s); err != nil && a.closed.Load() {
+	r := request{layout: l, stream: s}
+	if foreign {
+		r.foreignOn = a.streams.device()
+	}
+	if mayWait {
+		r.waitForRoom = a.waitForRoom
+	}
+	if addr, err = a.blocks.allocate(a.waits, r); err != nil && a.closed.Load() {
 		err = fmt.Errorf("%w: %w", errClosed, err)
 	}
 	return addr, err
@@ -134,8 +159,10 @@ func (a *Allocator) deallocate(addr driver.Addr, size int, handle driver.Stream,
 	}
 	if err != nil {
 		a.failures.noteFree(err)
+		return err
 	}
-	return err
+	a.release()
+	return nil
 }
 
 func (a *Allocator) trim() error {

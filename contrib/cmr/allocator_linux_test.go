@@ -179,6 +179,10 @@ func TestAnAllocationCanWaitForRoom(t *testing.T) {
 	<-refused
 
 	fromC := c.get(t, mib, 0)
+	var none uintptr
+	status = int32(ctest.Call(c.tryAllocateFunc, c.ctx, uintptr(unsafe.Pointer(&none)), 1, 0))
+	require.EqualValues(t, outOfMemory, status)
+	<-refused
 	go func() {
 		<-refused
 		assert.EqualValues(t, ok, c.free(fromC, 0, 0))
@@ -219,7 +223,7 @@ func TestAWaitForRoomEnds(t *testing.T) {
 	assert.ErrorIs(t, hasty.Err(), context.DeadlineExceeded)
 }
 
-func TestAnAllocationWaitsForQueuedWorkByDefault(t *testing.T) {
+func TestAnAllocationWaitsForQueuedWorkHoweverShortItsWaitForRoom(t *testing.T) {
 	dev, gpu := mrtest.Device(t)
 	s := mrtest.Stream(t, dev)
 	release := gpu.Hold(s.Handle())
@@ -229,7 +233,7 @@ func TestAnAllocationWaitsForQueuedWorkByDefault(t *testing.T) {
 		}
 	})
 	p := newPool(t, pinned.New(dev), pool.Options{MaxSize: 2 * mib})
-	a, c := open(t, adapt.Observe(p, releaseAtRefusal), cmr.Options{})
+	a, c := open(t, adapt.Observe(p, releaseAtRefusal), cmr.Options{WaitForRoom: time.Nanosecond})
 	require.NoError(t, a.UseStream(s))
 	c.put(t, c.get(t, 2*mib, s.Handle()), s.Handle())
 	c.put(t, c.get(t, 2*mib, s.Handle()), s.Handle())
@@ -263,17 +267,28 @@ func TestClosingUnderLiveBlocksIsReportedAndHarmless(t *testing.T) {
 	})
 }
 
-func TestAScopeEndsTheBlocksThatCHolds(t *testing.T) {
-	scope := adapt.NewScope(newPool(t, host.New(), pool.Options{}), nil)
-	budget, err := adapt.NewBudget(mib, adapt.BudgetOptions{})
+func TestAnOwnerLeavesTheBlocksThatCHolds(t *testing.T) {
+	p := newPool(t, host.New(), pool.Options{})
+	scope := adapt.NewScope(p, nil)
+	arena, err := pool.NewArena(p, mib)
 	require.NoError(t, err)
-	a, c := openUnchecked(t, adapt.Charge(scope, budget), cmr.Options{})
-	block := c.get(t, 1000, 0)
+	defer arena.Close()
+	_, fromScope := open(t, adapt.Limit(scope, mib), cmr.Options{})
+	_, fromArena := open(t, adapt.Limit(arena, mib), cmr.Options{})
+	first, second := fromScope.get(t, 1000, 0), fromArena.get(t, 1000, 0)
+
 	_, err = scope.End()
-	require.NoError(t, err)
-	assert.Zero(t, budget.Stats().Used)
-	assert.EqualValues(t, invalidPointer, c.free(block, 0, 0))
-	assert.NotErrorIs(t, a.Close(), mr.ErrLiveBlocks)
+	assert.ErrorContains(t, err, "C still holds")
+	assert.ErrorIs(t, arena.Reset(nil), mr.ErrLiveBlocks)
+	third := fromArena.get(t, 1000, 0)
+	assert.NotEqual(t, second, third)
+	assert.Equal(t, 2, p.Stats().Blocks.Current)
+
+	fromScope.put(t, first, 0)
+	fromArena.put(t, second, 0)
+	fromArena.put(t, third, 0)
+	assert.NoError(t, arena.Reset(nil))
+	assert.Equal(t, 1, p.Stats().Blocks.Current)
 }
 
 func TestTrimGivesBackIdleMemory(t *testing.T) {

@@ -6,6 +6,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"time"
 
 	"github.com/gpumr/gpumr/contrib/internal/room"
@@ -15,91 +16,91 @@ import (
 
 // untypedBlocks is [blocks] without its pointer type, which C does not have.
 type untypedBlocks interface {
-	allocate(ctx context.Context, l mr.Layout, s *mr.Stream) (driver.Addr, error)
+	allocate(ctx context.Context, r request) (driver.Addr, error)
 	layoutAt(addr driver.Addr, size int) (mr.Layout, error)
 	deallocate(addr driver.Addr, l mr.Layout, s *mr.Stream) error
 	trim(ctx context.Context) error
 	stats() mr.Stats
 }
 
-// blocks are those that C holds. The table lets C free without a size on any resource, and keeps it from freeing what
-// Go holds. It is itself a resource, so that an arena or a scope below can end a block through it.
-type blocks[P mr.Pointer] struct {
-	upstream    mr.MemoryResource[P]
-	owned       bool
+type request struct {
+	layout      mr.Layout
+	stream      *mr.Stream
+	foreignOn   *mr.Device // set if the block is for a foreign stream of that device, which a sleep could not wait for
 	waitForRoom time.Duration
-	afterFree   func()
-	waiters     room.Waiters
-	table       mr.BlockTable[P, struct{}]
 }
 
-func newBlocks[P mr.Pointer](r mr.MemoryResource[P], waitForRoom time.Duration, afterFree func()) *blocks[P] {
-	return &blocks[P]{upstream: r, owned: mr.PropertiesOf(r).Owned(), waitForRoom: waitForRoom, afterFree: afterFree}
+// blocks are those that C holds. The table lets C free without a size on any resource, and keeps it from freeing what
+// Go holds.
+type blocks[P mr.Pointer] struct {
+	upstream mr.MemoryResource[P]
+	owned    bool
+	waiters  room.Waiters
+	table    mr.BlockTable[P, *mr.Residency] // each with the residency that it retains, or nil
 }
 
-// Upstream implements [mr.Adaptor].
-func (b *blocks[P]) Upstream() mr.MemoryResource[P] { return b.upstream }
+func newBlocks[P mr.Pointer](r mr.MemoryResource[P]) *blocks[P] {
+	return &blocks[P]{upstream: r, owned: mr.PropertiesOf(r).Owned()}
+}
 
-// Allocate implements [mr.MemoryResource].
-func (b *blocks[P]) Allocate(l mr.Layout, s *mr.Stream) (P, error) {
+// refuseToEnd answers an arena or a scope that would end a block. C could not be told, and might later free another's
+// block at that address.
+func refuseToEnd(*mr.Stream) error {
+	return fmt.Errorf("%w: C still holds a block, which stays until C frees it", mr.ErrLiveBlocks)
+}
+
+func (b *blocks[P]) allocate(ctx context.Context, r request) (driver.Addr, error) {
 	var ticket mr.Ticket[P]
 	if b.owned {
 		ticket = mr.TicketFor(b.upstream)
 	}
-	p, err := b.upstream.Allocate(l, s)
-	if err != nil || l.Empty() {
+	p, err := b.fromUpstream(ctx, r)
+	if err != nil || r.layout.Empty() {
 		return 0, err
 	}
-	b.table.Add(p, l, struct{}{})
-	if err := ticket.Claim(b, p, l, s); err != nil {
-		_ = b.table.Free(p, l, nil) // its owner has ended it
+	if err := ticket.ClaimWith(p, refuseToEnd); err != nil {
 		return 0, err
 	}
-	return p, nil
+	residency := r.foreignOn.ResidencyOf(driver.Addr(p))
+	residency.Retain()
+	b.table.Add(p, r.layout, residency)
+	return driver.Addr(p), nil
 }
 
-// Deallocate implements [mr.MemoryResource].
-func (b *blocks[P]) Deallocate(p P, l mr.Layout, s *mr.Stream) error {
-	if err := b.table.Free(p, l, func(struct{}, mr.Uses) error { return b.upstream.Deallocate(p, l, s) }); err != nil {
-		return err
-	}
-	b.waiters.NoteFree()
-	b.afterFree()
-	return nil
-}
-
-// Lookup implements [mr.Finder].
-func (b *blocks[P]) Lookup(p P) (mr.Block[P], bool) {
-	block, _, found := b.table.Lookup(p)
-	return block, found
-}
-
-// allocate first asks without the context, which would cost a warm call more than the pool does.
-func (b *blocks[P]) allocate(ctx context.Context, l mr.Layout, s *mr.Stream) (driver.Addr, error) {
-	p, err := b.Allocate(l, s)
+// fromUpstream first asks without the context, which would cost a warm call more than the pool does.
+func (b *blocks[P]) fromUpstream(ctx context.Context, r request) (P, error) {
+	p, err := b.upstream.Allocate(r.layout, r.stream)
 	if err == nil {
-		return driver.Addr(p), nil
+		return p, nil
 	}
-	if b.waitForRoom > 0 {
-		ctx, cancel := context.WithTimeout(ctx, b.waitForRoom)
-		defer cancel()
-		p, err = room.Await(ctx, &b.waiters, b, l, s, 0, err)
-	} else if refusal, ok := errors.AsType[*mr.OutOfMemoryError](err); ok && refusal.Wait != nil {
-		p, err = mr.AllocateContext(ctx, b, l, s)
+	if refusal, ok := errors.AsType[*mr.OutOfMemoryError](err); ok && refusal.Wait != nil {
+		p, err = mr.AllocateContext(ctx, b.upstream, r.layout, r.stream)
 	}
-	return driver.Addr(p), err
+	if err == nil || r.waitForRoom == 0 {
+		return p, err
+	}
+	ctx, cancel := context.WithTimeout(ctx, r.waitForRoom)
+	defer cancel()
+	return room.Await(ctx, &b.waiters, b.upstream, r.layout, r.stream, 0, err)
 }
 
 // layoutAt returns the layout of the live block that starts at addr, whose size must be the one given unless that is 0.
 func (b *blocks[P]) layoutAt(addr driver.Addr, size int) (mr.Layout, error) {
-	block, _ := b.Lookup(P(addr))
+	block, _, _ := b.table.Lookup(P(addr))
 	l := block.Layout
 	l.Size = cmp.Or(size, l.Size)
 	return l, block.CheckFree(P(addr), l)
 }
 
 func (b *blocks[P]) deallocate(addr driver.Addr, l mr.Layout, s *mr.Stream) error {
-	return b.Deallocate(P(addr), l, s)
+	return b.table.Free(P(addr), l, func(residency *mr.Residency, _ mr.Uses) error {
+		if err := b.upstream.Deallocate(P(addr), l, s); err != nil {
+			return err
+		}
+		residency.Release()
+		b.waiters.NoteFree()
+		return nil
+	})
 }
 
 func (b *blocks[P]) trim(ctx context.Context) error { return mr.Trim(ctx, b.upstream, 0) }

@@ -45,13 +45,13 @@ func assertRefusal(t *testing.T, a *cmr.Allocator, exception string) {
 }
 
 func TestStandardContainers(t *testing.T) {
-	cpp := buildScenes(t, "pmr", "-DCUDA_API_PER_THREAD_DEFAULT_STREAM")
+	cpp := buildScenes(t, "pmr")
 	p := newPool(t, host.New(), pool.Options{MaxSize: 16 * mib})
 	a, c := open(t, p, cmr.Options{})
 	assert.Empty(t, cpp.play("containers", c, 0))
 	assert.Greater(t, p.Stats().Blocks.Added, 100)
 	assertRefusal(t, a, cpp.play("too_much", c, 0))
-	assert.Empty(t, cpp.play("per_thread_default", c, 0))
+	assert.Empty(t, cpp.play("each_file_has_its_default_stream", c, 0))
 
 	dev, gpu := mrtest.Device(t)
 	_, onDevice := open(t, device.New(dev), cmr.Options{})

@@ -6,16 +6,24 @@
 
 static _Thread_local char message[GPUMR_MESSAGE_SIZE];
 
-static int allocate_aligned(void *ctx, void **ptr, size_t size, size_t alignment, gpumr_stream stream) {
+static int request(void *ctx, void **ptr, size_t size, size_t alignment, gpumr_stream stream, int may_wait) {
   if (!ptr) return gpumrRefuseNullResult((uintptr_t)ctx, message);
   uintptr_t block = 0;
-  int status = gpumrAllocate((uintptr_t)ctx, &block, size, alignment, (uintptr_t)stream, message);
+  int status = gpumrAllocate((uintptr_t)ctx, &block, size, alignment, (uintptr_t)stream, may_wait, message);
   *ptr = (void *)block;
   return status;
 }
 
 static int allocate(void *ctx, void **ptr, size_t size, gpumr_stream stream) {
-  return allocate_aligned(ctx, ptr, size, 0, stream);
+  return request(ctx, ptr, size, 0, stream, 1);
+}
+
+static int allocate_aligned(void *ctx, void **ptr, size_t size, size_t alignment, gpumr_stream stream) {
+  return request(ctx, ptr, size, alignment, stream, 1);
+}
+
+static int try_allocate(void *ctx, void **ptr, size_t size, gpumr_stream stream) {
+  return request(ctx, ptr, size, 0, stream, 0);
 }
 
 static int deallocate(void *ctx, void *ptr, size_t size, gpumr_stream stream) {
@@ -32,6 +40,7 @@ gpumr_allocator gpumr_make_allocator(uintptr_t ctx, int kind) {
       .allocate = allocate,
       .deallocate = deallocate,
       .allocate_aligned = allocate_aligned,
+      .try_allocate = try_allocate,
       .trim = trim,
       .last_error = last_error,
       .kind = kind,

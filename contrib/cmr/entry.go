@@ -51,12 +51,14 @@ func Struct[T any](a *Allocator) (T, error) {
 }
 
 //export gpumrAllocate
-func gpumrAllocate(id C.uintptr_t, block *C.uintptr_t, size, align C.size_t, stream C.uintptr_t, text *C.char) C.int {
+func gpumrAllocate(
+	id C.uintptr_t, block *C.uintptr_t, size, align C.size_t, stream C.uintptr_t, mayWait C.int, text *C.char,
+) C.int {
 	return serve(id, text, func(a *Allocator) error {
 		if size > math.MaxInt || align > math.MaxInt {
 			return fmt.Errorf("%w: %d bytes aligned to %d", mr.ErrInvalidLayout, size, align)
 		}
-		addr, err := a.allocate(mr.Layout{Size: int(size), Align: int(align)}, driver.Stream(stream))
+		addr, err := a.allocate(mr.Layout{Size: int(size), Align: int(align)}, driver.Stream(stream), mayWait != 0)
 		*block = C.uintptr_t(addr)
 		return err
 	})

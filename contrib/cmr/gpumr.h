@@ -51,6 +51,9 @@ typedef struct gpumr_allocator {
   /* Is allocate with an alignment, which is a power of two. */
   int (*allocate_aligned)(void *ctx, void **ptr, size_t size, size_t alignment, gpumr_stream stream);
 
+  /* Is allocate, but does not wait for others to free, even if the Go side has asked for that. */
+  int (*try_allocate)(void *ctx, void **ptr, size_t size, gpumr_stream stream);
+
   /* Has the resource give back its idle memory. It may wait for queued work. */
   int (*trim)(void *ctx);
 

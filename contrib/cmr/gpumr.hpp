@@ -1,5 +1,5 @@
 // A gpumr_allocator as a memory resource of the standard library, of Thrust and of RMM. It needs C++17. The last two
-// are there if their headers are on the include path.
+// are there if their headers are on the include path, unless GPUMR_NO_THRUST or GPUMR_NO_RMM is defined.
 //
 // A failed allocation throws a std::bad_alloc, whose text the Go side can turn back into its error. A failed free
 // cannot throw: the block stays live, and the Go side reports it.
@@ -14,6 +14,16 @@
 #include <utility>
 
 #include "gpumr.h"
+
+// The file that constructs a resource decides what stream 0 means to it. The two kinds of file get classes of their
+// own, or the linker would pick one meaning for both.
+#if defined(CUDA_API_PER_THREAD_DEFAULT_STREAM) || defined(HIP_API_PER_THREAD_DEFAULT_STREAM)
+#define GPUMR_STREAM_MODE per_thread_default_stream
+#define GPUMR_STREAM_ZERO GPUMR_PER_THREAD_STREAM
+#else
+#define GPUMR_STREAM_MODE legacy_default_stream
+#define GPUMR_STREAM_ZERO nullptr
+#endif
 
 namespace gpumr {
 
@@ -32,16 +42,10 @@ class bad_alloc : public std::bad_alloc {
   std::runtime_error text_;  // Unlike a string, it can be copied without throwing.
 };
 
+inline namespace GPUMR_STREAM_MODE {
 namespace detail {
 
-// The handle that means to the driver what a stream means to the code that includes this header.
-inline gpumr_stream driver_handle(gpumr_stream stream) noexcept {
-#if defined(CUDA_API_PER_THREAD_DEFAULT_STREAM) || defined(HIP_API_PER_THREAD_DEFAULT_STREAM)
-  return stream ? stream : GPUMR_PER_THREAD_STREAM;
-#else
-  return stream;
-#endif
-}
+inline gpumr_stream driver_handle(gpumr_stream stream) noexcept { return stream ? stream : GPUMR_STREAM_ZERO; }
 
 // Callers of the standard interface take no null pointer, even for no bytes.
 inline std::size_t at_least_one(std::size_t bytes) noexcept { return std::max<std::size_t>(bytes, 1); }
@@ -89,13 +93,15 @@ class pmr_resource final : public std::pmr::memory_resource {
   gpumr_stream stream_;
 };
 
+}  // namespace GPUMR_STREAM_MODE
 }  // namespace gpumr
 
-#if __has_include(<thrust/mr/memory_resource.h>)
+#if !defined(GPUMR_NO_THRUST) && __has_include(<thrust/mr/memory_resource.h>)
 #include <thrust/detail/raw_pointer_cast.h>
 #include <thrust/mr/memory_resource.h>
 
 namespace gpumr {
+inline namespace GPUMR_STREAM_MODE {
 
 // A resource for thrust::mr::allocator, which hands out a Pointer such as thrust::device_ptr<void>. Thrust names no
 // stream when it allocates, so give this the one that its algorithms run on. The CPU can use a new block at once, if it
@@ -120,14 +126,16 @@ class thrust_resource final : public thrust::mr::memory_resource<Pointer> {
   gpumr_stream stream_;
 };
 
+}  // namespace GPUMR_STREAM_MODE
 }  // namespace gpumr
 #endif
 
-#if __has_include(<rmm/mr/device/device_memory_resource.hpp>)
+#if !defined(GPUMR_NO_RMM) && __has_include(<rmm/mr/device/device_memory_resource.hpp>)
 #include <rmm/detail/error.hpp>
 #include <rmm/mr/device/device_memory_resource.hpp>
 
 namespace gpumr {
+inline namespace GPUMR_STREAM_MODE {
 
 // A resource for RMM's containers and for rmm::mr::set_current_device_resource. It throws RMM's own kinds of
 // std::bad_alloc, which RMM's adaptors and cuDF look for.
@@ -170,6 +178,7 @@ class rmm_resource final : public rmm::mr::device_memory_resource {
   gpumr_allocator allocator_;
 };
 
+}  // namespace GPUMR_STREAM_MODE
 }  // namespace gpumr
 #endif
 

@@ -44,8 +44,8 @@ type memoryHandler struct {
 // A cAllocator is a gpumr_allocator, whose methods call it as C does.
 type cAllocator struct {
 	memoryHandler
-	allocateAlignedFunc, trimFunc, lastErrorFunc uintptr
-	kind                                         int32
+	allocateAlignedFunc, tryAllocateFunc, trimFunc, lastErrorFunc uintptr
+	kind                                                          int32
 }
 
 func (c *cAllocator) allocate(size int, s driver.Stream) (block uintptr, status int32) {

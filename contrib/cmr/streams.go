@@ -60,12 +60,6 @@ func (t *streams) add(s *mr.Stream) error {
 	return nil
 }
 
-// forAllocation returns the nil stream for a foreign handle: a block that anyone can use at once suits any stream.
-func (t *streams) forAllocation(handle driver.Stream) (*mr.Stream, error) {
-	s, _, err := t.find(handle)
-	return s, err
-}
-
 // forFree returns a stream that follows the work queued on a handle.
 func (t *streams) forFree(handle driver.Stream, thread threadID) (*mr.Stream, error) {
 	s, foreign, err := t.find(handle)

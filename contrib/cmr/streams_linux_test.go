@@ -5,6 +5,7 @@ package cmr_test
 import (
 	"runtime"
 	"slices"
+	"sync"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -18,6 +19,7 @@ import (
 	"github.com/gpumr/gpumr/mr/driver"
 	"github.com/gpumr/gpumr/mr/driver/sim"
 	"github.com/gpumr/gpumr/mr/mrtest"
+	"github.com/gpumr/gpumr/mr/pinned"
 	"github.com/gpumr/gpumr/mr/pool"
 )
 
@@ -126,6 +128,20 @@ func TestThePerThreadStreamIsServed(t *testing.T) {
 	})
 }
 
+func TestEachThreadsOwnStreamHasARelayOfItsOwn(t *testing.T) {
+	g := testgpu.Fake(t, fakegpu.CUDA, fakegpu.Config{})
+	_, c := open(t, newPool(t, device.New(g.Device(0)), pool.Options{}), cmr.Options{})
+	first, second := c.get(t, 256, noStream), c.get(t, 256, noStream)
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
+	c.put(t, first, perThreadStream)
+	var other sync.WaitGroup
+	other.Go(func() { assert.EqualValues(t, ok, c.free(second, 0, perThreadStream)) })
+	other.Wait()
+	assert.Equal(t, 2, g.Fake.CallsTo("cuStreamCreateWithPriority"))
+	assert.Equal(t, 2*2, g.Fake.CallsTo("cuEventRecord"), "the event must not stay on a thread's stream")
+}
+
 func TestForeignStreamsLeaveNothingToPileUp(t *testing.T) {
 	g := testgpu.Polled(t, sim.Config{})
 	dev := g.Device(0)
@@ -173,6 +189,34 @@ func TestAStreamOfAnotherDeviceIsRefused(t *testing.T) {
 		assert.EqualValues(t, wrongDevice, c.free(block, 0, other.Handle()))
 		c.put(t, block, noStream)
 	})
+}
+
+func TestPinnedMemoryServesTheStreamsOfTheDeviceThatIsNamed(t *testing.T) {
+	testgpu.Each(t, func(t *testing.T, g testgpu.GPU) {
+		_, err := cmr.New(device.New(g.Device(0)), cmr.Options{Device: g.Device(1)})
+		require.ErrorIs(t, err, mr.ErrWrongDevice)
+		_, c := open(t, newPool(t, pinned.New(g.Device(0)), pool.Options{}), cmr.Options{Device: g.Device(1)})
+		foreign := g.Stream(1).Handle()
+		defer g.Hold(foreign)()
+		block := c.get(t, chunk, foreign)
+		c.put(t, block, foreign)
+		assert.False(t, handsOut(t, c, block, noStream))
+	})
+}
+
+func TestAPoolCannotSleepUnderAForeignStream(t *testing.T) {
+	dev, _ := mrtest.Device(t)
+	p, err := pool.NewPaged(dev, pool.Options{})
+	require.NoError(t, err)
+	defer p.Close()
+	a, c := open(t, p, cmr.Options{})
+	foreign, known := mrtest.Stream(t, dev).Handle(), mrtest.Stream(t, dev)
+	require.NoError(t, a.UseStream(known))
+	first, second := c.get(t, 256, foreign), c.get(t, 256, known.Handle())
+	require.ErrorIs(t, p.Sleep(t.Context(), nil), mr.ErrUnsupported)
+	c.put(t, first, foreign)
+	require.NoError(t, p.Sleep(t.Context(), nil))
+	c.put(t, second, known.Handle())
 }
 
 func TestOnlyAStreamThatOutlivesItsHandleCanBeKnown(t *testing.T) {

@@ -5,7 +5,7 @@
 
 #include <stdint.h>
 
-enum { GPUMR_DL_MAJOR = 1, GPUMR_DL_MINOR = 3, GPUMR_DL_READ_ONLY = 1 };
+enum { GPUMR_DL_MAJOR = 1, GPUMR_DL_MINOR = 3, GPUMR_DL_READ_ONLY = 1, GPUMR_DL_PADDED = 4 };
 
 // A DLTensor.
 typedef struct {

@@ -25,9 +25,9 @@ type Source[T any, P mr.Pointer] interface {
 // deleter; Export then waits, until ctx ends.
 //
 // The tensor shares the buffer, as by [mr.View.Retain]. Free the buffer as usual, even at once: its memory stays until
-// the deleter has been called, from any thread, and the work queued on s by then is done. So s must not be destroyed
-// before that, nor a volatile wrapper closed. A deleter has no result, so its failure is logged with [slog.Default],
-// and the device tries again.
+// the deleter has been called, from any thread, and the work queued on s by then is done. So the owner of a wrapped
+// stream must not destroy it before that. The deleter waits only if the resource's free does, as a base resource's
+// does and a pool's does not. It has no result, so its failure is logged with [slog.Default].
 func Export[T any, P mr.Pointer](ctx context.Context, src Source[T, P], l Layout, s *mr.Stream) (*Versioned, error) {
 	return export(ctx, src, l, s, newVersioned)
 }
@@ -58,7 +58,7 @@ func export[T any, P mr.Pointer, Form any](
 	if err != nil {
 		return nil, errors.Join(err, release())
 	}
-	tensor, err := wrap(d, func() { releaseForDeleter(cmp.Or(view.Device(), s.Device()), release) })
+	tensor, err := wrap(d, func() { releaseForDeleter(release) })
 	if err != nil {
 		return nil, errors.Join(err, release())
 	}
@@ -72,14 +72,18 @@ func prefixError(err *error) {
 }
 
 // releaseForDeleter also stops a panic in the user's adaptors or sinks, which must not cross the consumer's frames.
-func releaseForDeleter(dev *mr.Device, release func() error) {
+func releaseForDeleter(release func() error) {
 	defer func() {
 		if cause := recover(); cause != nil {
-			slog.Error("dlpack: the resource panicked in a tensor's deleter", "panic", cause)
+			logFailure(fmt.Errorf("the resource panicked: %v", cause))
 		}
 	}()
-	if err := dev.Undo(release); err != nil {
-		slog.Error("dlpack: a tensor's deleter could not free its memory", "error", err)
+	logFailure(release())
+}
+
+func logFailure(err error) {
+	if err != nil {
+		slog.Error("dlpack: a tensor's memory could not be freed", "error", err)
 	}
 }
 
@@ -115,6 +119,9 @@ func describeView[T any, P mr.Pointer](view mr.View[T, P], l Layout) (d descript
 			return d, fmt.Errorf("the buffer is %w: it was freed during the export", mr.ErrClosed)
 		}
 		d.first = driver.Addr(start) + driver.Addr(l.Offset*elementSize)
+		if int(d.first)%l.Type.alignment() != 0 {
+			return d, fmt.Errorf("%w: %#x cannot hold a %v", mr.ErrInvalidPointer, d.first, l.Type)
+		}
 	}
 	d.device, err = locate(P(0).Kind(), view.Device())
 	return d, err

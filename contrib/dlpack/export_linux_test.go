@@ -122,6 +122,10 @@ func TestALayoutThatDoesNotFitIsRefusedAndHoldsNothing(t *testing.T) {
 	assert.ErrorIs(t, err, mr.ErrUnsupported)
 	_, err = dlpack.Export(t.Context(), buffer[struct{ x, y int8 }](t, host.New(), 1, nil), whole, nil)
 	assert.ErrorContains(t, err, "must give one")
+	odd, err := buffer[byte](t, host.New(), 33, nil).Slice(1, 33)
+	require.NoError(t, err)
+	_, err = dlpack.Export(t.Context(), odd, dlpack.Layout{Type: float32Type}, nil)
+	assert.ErrorContains(t, err, "cannot hold a float32")
 	_, err = dlpack.Export[byte, host.Ptr](t.Context(), nil, whole, nil)
 	assert.ErrorContains(t, err, "no buffer")
 

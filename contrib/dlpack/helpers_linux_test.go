@@ -39,13 +39,14 @@ type request struct {
 	data                                   uintptr
 	byteOffset, deviceType, deviceID, code int
 	bits, lanes, ndim                      int
-	hasStrides, major, readOnly            int
+	hasStrides, major, flags               int
 	shape, strides                         [4]int
 }
 
 // Values of DLDeviceType.
 const (
-	onCPU, onCUDA, onCUDAHost, onMetal, onROCm, onExtension, onCUDAManaged = 1, 2, 3, 8, 10, 12, 13
+	onCPU, onCUDA, onCUDAHost, onMetal, onROCm = 1, 2, 3, 8, 10
+	onROCmHost, onExtension, onCUDAManaged     = 11, 12, 13
 )
 
 // floats asks for one dimension of float32 on the CPU.

@@ -5,6 +5,7 @@ package dlpack
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"reflect"
 
@@ -19,11 +20,13 @@ type Tensor[T any, P mr.Pointer] struct {
 	// Layout says how the tensor lies in the view. It has every field filled in.
 	Layout Layout
 
-	buffer *mr.Buffer[T, P]
+	buffer  *mr.Buffer[T, P]
+	release func() error // has the free follow the producer's stream
 }
 
 // Import takes over a tensor, whose elements are of type T and lie in memory of P's kind on dev. That may be nil for
-// plain host memory. The producer has made the contents ready for work on s, or for anyone if s is nil.
+// plain host memory. The producer has made the contents ready for work on s, or for anyone if s is nil. If s is a
+// wrapper, its owner must not destroy the stream before [Tensor.Close].
 //
 // After an error the tensor is still the caller's, who can try another type, or call [Versioned.Delete].
 func Import[T any, P mr.Pointer](dev *mr.Device, t *Versioned, s *mr.Stream) (*Tensor[T, P], error) {
@@ -48,7 +51,7 @@ func adopt[T any, P mr.Pointer](dev *mr.Device, t managed, s *mr.Stream) (_ *Ten
 		return nil, err
 	}
 	kind, storage := P(0).Kind(), reflect.TypeFor[T]()
-	err = cmp.Or(d.device.checkIs(kind, dev), d.Type.checkStorage(storage), dev.Accepts(kind, s), s.Ready())
+	err = cmp.Or(d.device.checkIs(kind, dev), d.Type.checkStorage(storage), dev.Accepts(kind, s))
 	if err != nil {
 		return nil, err
 	}
@@ -58,7 +61,7 @@ func adopt[T any, P mr.Pointer](dev *mr.Device, t managed, s *mr.Stream) (_ *Ten
 	}
 	elementSize := d.Type.bits() / 8
 	length := (high - low) * elementSize / int(storage.Size())
-	memory := &producersMemory[P]{dev: dev, deleter: t.Delete}
+	memory := &producersMemory[P]{dev: dev, deleter: func() {}}
 	if d.Offset = -low; length > 0 {
 		if memory.start = P(d.first) - P(d.Offset*elementSize); memory.start > P(d.first) {
 			return nil, fmt.Errorf("%w: the tensor at %#x reaches below address 0", mr.ErrInvalidPointer, d.first)
@@ -67,18 +70,37 @@ func adopt[T any, P mr.Pointer](dev *mr.Device, t managed, s *mr.Stream) (_ *Ten
 	if _, err := mr.ViewOf[T](dev, memory.start, length); err != nil { // the address is NULL or misaligned
 		return nil, err
 	}
-	buffer, err := mr.Make[T](memory, length, s)
-	if err != nil {
+	tensor := &Tensor[T, P]{Layout: d.Layout}
+	if tensor.buffer, err = mr.Make[T](memory, length, nil); err != nil {
 		return nil, err
 	}
-	view, err := buffer.Slice(0, length)
-	return &Tensor[T, P]{View: view, Layout: d.Layout, buffer: buffer}, err
+	if err := tensor.follow(s); err != nil {
+		return nil, errors.Join(err, tensor.Close())
+	}
+	memory.deleter = t.Delete // only now is the tensor ours
+	return tensor, nil
+}
+
+// follow makes the producer's stream a use of the buffer, with both the work that it has now and that at Close.
+func (t *Tensor[T, P]) follow(s *mr.Stream) (err error) {
+	if t.View, err = t.buffer.Slice(0, t.buffer.Len()); err != nil {
+		return err
+	}
+	if t.release, err = t.View.Retain(context.Background(), s); err != nil {
+		return err
+	}
+	return t.View.UseOn(s)
 }
 
 // Close gives the tensor back to its producer, as [mr.Buffer.Free] frees a buffer: behind the work on the stream that
 // it was imported on, and all that its view knows of. It does not wait. If that work is unfinished, another goroutine
-// calls the deleter after it, and [mr.Device.Close] waits for that. It is repeatable.
-func (t *Tensor[T, P]) Close() error { return t.buffer.Free() }
+// calls the deleter after it, and closing the tensor's device waits for that. It is repeatable.
+func (t *Tensor[T, P]) Close() error {
+	if err := t.buffer.Free(); err != nil || t.release == nil {
+		return err
+	}
+	return t.release()
+}
 
 // A producersMemory is a resource whose one block is the tensor, so that an ordinary buffer can keep track of its uses.
 type producersMemory[P mr.Pointer] struct {
@@ -103,12 +125,17 @@ func (m *producersMemory[P]) Deallocate(_ P, _ mr.Layout, s *mr.Stream) error {
 		m.deleter()
 		return nil
 	}
-	s.Device().UndoInBackground(func() error {
+	finish := func() error {
 		err := work.Wait(context.Background())
 		if err == nil {
 			m.deleter()
 		}
 		return err
-	})
+	}
+	if dev := s.Device(); dev != nil {
+		dev.UndoInBackground(finish)
+	} else {
+		go func() { logFailure(finish()) }()
+	}
 	return nil
 }

@@ -4,6 +4,8 @@ package dlpack_test
 
 import (
 	"testing"
+	"testing/synctest"
+	"time"
 	"unsafe"
 
 	"github.com/stretchr/testify/assert"
@@ -12,10 +14,12 @@ import (
 	"github.com/gpumr/gpumr/contrib/dlpack"
 	"github.com/gpumr/gpumr/internal/raw"
 	"github.com/gpumr/gpumr/internal/testkit/fakegpu"
+	"github.com/gpumr/gpumr/internal/testkit/must"
 	"github.com/gpumr/gpumr/internal/testkit/testgpu"
 	"github.com/gpumr/gpumr/mr"
 	"github.com/gpumr/gpumr/mr/adapt"
 	"github.com/gpumr/gpumr/mr/device"
+	"github.com/gpumr/gpumr/mr/driver/sim"
 	"github.com/gpumr/gpumr/mr/host"
 	"github.com/gpumr/gpumr/mr/managed"
 	"github.com/gpumr/gpumr/mr/mrtest"
@@ -27,7 +31,7 @@ var float32Type = dlpack.Type{Code: dlpack.Float, Bits: 32, Lanes: 1}
 func TestAProducersTensorBecomesAView(t *testing.T) {
 	c := newPeer(t)
 	r := floats(counting(t, 24).Ptr(), 0)
-	r.byteOffset, r.ndim, r.shape, r.readOnly = 10*4, 2, [4]int{2, 3}, 1
+	r.byteOffset, r.ndim, r.shape, r.flags = 10*4, 2, [4]int{2, 3}, 1
 	r.hasStrides, r.strides = 1, [4]int{-6, 2}
 	tensor, err := dlpack.Import[float32, host.Ptr](nil, c.produce(r), nil)
 	require.NoError(t, err)
@@ -77,6 +81,7 @@ func TestATensorThatIsRefusedStaysTheCallers(t *testing.T) {
 		"int32 cannot be viewed as float32": func(r *request) { r.code = int(dlpack.Int) },
 		"float64 cannot be viewed":          func(r *request) { r.bits = 64 },
 		"float32x0 is no whole number":      func(r *request) { r.lanes = 0 },
+		"padded":                            func(r *request) { r.flags = 4 },
 		"not -1":                            func(r *request) { r.ndim = -1 },
 		"not 1000000":                       func(r *request) { r.ndim = 1_000_000 },
 		"negative length":                   func(r *request) { r.shape[0] = -4 },
@@ -131,6 +136,8 @@ func TestATensorIsImportedOnlyAsMemoryThatItIs(t *testing.T) {
 		{cuda, onCUDAHost, 0, [4]bool{false, false, true, true}},
 		{cuda, onCPU, 0, [4]bool{false, false, false, true}},
 		{hip, onROCm, 1, [4]bool{true, false, false, false}},
+		{hip, onROCmHost, 0, [4]bool{false, false, true, true}},
+		{nil, onCUDA, 0, [4]bool{}},
 		{hip, onCUDAManaged, 0, [4]bool{}},
 	} {
 		assert.Equal(t, test.want, [4]bool{
@@ -160,6 +167,74 @@ func TestTheProducersDeleterWaitsForOurStreams(t *testing.T) {
 	require.NoError(t, second.Synchronize(t.Context()))
 	require.NoError(t, dev.Close())
 	assert.Equal(t, 1, c.deletions())
+}
+
+// wrapped returns the default wrapper of another library's stream.
+func wrapped(t *testing.T, theirs *mr.Stream) *mr.Stream {
+	s, err := theirs.Device().WrapStream(theirs.Handle(), mr.WrapOptions{})
+	require.NoError(t, err)
+	return s
+}
+
+func TestAnImportFollowsTheProducersStreamFromStartToEnd(t *testing.T) {
+	c := newPeer(t)
+	synctest.Test(t, func(t *testing.T) {
+		dev, gpu := mrtest.Device(t)
+		theirs := mrtest.Stream(t, dev)
+		memory, s := buffer[float32](t, device.New(dev), 4, theirs), wrapped(t, theirs)
+		r := floats(memory.Ptr(), 4)
+		r.deviceType = onExtension
+		release := gpu.Hold(theirs.Handle())
+		require.NoError(t, memory.Fill(2, theirs))
+		tensor, err := dlpack.Import[float32, device.Ptr](dev, c.produce(r), s)
+		require.NoError(t, err)
+		go func() {
+			synctest.Wait()
+			release()
+		}()
+		assert.EqualValues(t, 2, must.Get(tensor.View.At(t.Context(), 0, nil)))
+
+		require.NoError(t, s.Close())
+		release = gpu.Hold(theirs.Handle())
+		require.NoError(t, tensor.Close())
+		synctest.Wait()
+		assert.Zero(t, c.deletions())
+		release()
+		require.NoError(t, dev.Close())
+		assert.Equal(t, 1, c.deletions())
+	})
+}
+
+func TestClosingAHostTensorDoesNotWait(t *testing.T) {
+	c := newPeer(t)
+	synctest.Test(t, func(t *testing.T) {
+		dev, gpu := mrtest.Device(t)
+		s := mrtest.Stream(t, dev)
+		tensor, err := dlpack.Import[float32, host.Ptr](nil, c.produce(floats(counting(t, 4).Ptr(), 4)), nil)
+		require.NoError(t, err)
+		release := gpu.Hold(s.Handle())
+		require.NoError(t, tensor.View.UseOn(s))
+		require.NoError(t, tensor.Close())
+		assert.Zero(t, c.deletions())
+		release()
+		time.Sleep(time.Minute) // on the bubble's clock, for the poller
+		assert.Equal(t, 1, c.deletions())
+	})
+}
+
+func TestAnImportOnAStreamThatDoesNotSuitItIsRefused(t *testing.T) {
+	c := newPeer(t)
+	devices, _ := mrtest.Devices(t, sim.Config{Devices: 2})
+	r := floats(buffer[float32](t, device.New(devices[0]), 4, nil).Ptr(), 4)
+	r.deviceType = onExtension
+	theirs, closed := c.produce(r), mrtest.Stream(t, devices[0])
+	defer theirs.Delete()
+	require.NoError(t, closed.Close())
+	for s, want := range map[*mr.Stream]error{closed: mr.ErrClosed, mrtest.Stream(t, devices[1]): mr.ErrWrongDevice} {
+		_, err := dlpack.Import[float32, device.Ptr](devices[0], theirs, s)
+		assert.ErrorIs(t, err, want)
+	}
+	assert.Zero(t, c.deletions())
 }
 
 func TestAnImportCanBeExportedAgain(t *testing.T) {

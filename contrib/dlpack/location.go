@@ -57,6 +57,8 @@ func locate(kind mr.Kind, dev *mr.Device) (location, error) {
 		return location{rocm, dev.Info().Ordinal}, nil
 	case kind.HostVisible():
 		return location{kind: cpu}, nil
+	case dev == nil:
+		return location{}, fmt.Errorf("%w: device memory needs its device", mr.ErrWrongDevice)
 	case backend == "sim":
 		return location{extension, dev.Info().Ordinal}, nil
 	}

@@ -101,6 +101,9 @@ func (t *Versioned) describe() (description, error) {
 		return description{}, fmt.Errorf("%w: the tensor is of DLPack %d.%d, not %d", mr.ErrUnsupported,
 			t.c.major, t.c.minor, C.GPUMR_DL_MAJOR)
 	}
+	if t.c.flags&C.GPUMR_DL_PADDED != 0 {
+		return description{}, fmt.Errorf("%w: the tensor's elements are padded to whole bytes", mr.ErrUnsupported)
+	}
 	d, err := describe(&t.c.tensor)
 	d.ReadOnly = t.c.flags&C.GPUMR_DL_READ_ONLY != 0
 	return d, err

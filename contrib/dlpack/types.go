@@ -48,6 +48,15 @@ func (t Type) String() string {
 
 func (t Type) bits() int { return int(t.Bits) * int(t.Lanes) }
 
+// alignment is that of one lane, or of one part of a complex number. The type has whole bytes.
+func (t Type) alignment() int {
+	size := int(t.Bits) / 8
+	if t.Code == Complex {
+		size /= 2
+	}
+	return max(1, size&-size)
+}
+
 // typeOf returns the type of Go's numbers and booleans and of arrays of them, and the zero Type for anything else.
 func typeOf(t reflect.Type) Type {
 	var code Code

@@ -8,6 +8,13 @@
 
 enum { ALIGNMENT = 256 };
 
+// On ARM64 the runtime's quantized kernels read a little past their buffers, and its own allocator allows for that.
+#ifdef __aarch64__
+enum { PADDING = 32 };
+#else
+enum { PADDING = 0 };
+#endif
+
 // An overdraft is the header of a block from C's heap, which lies ALIGNMENT bytes further on.
 struct overdraft {
   struct overdraft *next;
@@ -17,6 +24,7 @@ struct allocator {
   struct runtime_allocator base;
   gpumr_runtime runtime;
   gpumr_allocator source;
+  bool waits_for_room;
   void *info;
 
   pthread_mutex_t lock;  // It guards the list, which has a few blocks for each thread at most.
@@ -56,11 +64,15 @@ static bool free_overdraft(struct allocator *self, void *block) {
 
 static void *allocate(struct runtime_allocator *base, size_t size) {
   struct allocator *self = (struct allocator *)base;
+  const gpumr_allocator *source = &self->source;
+  if (size > 0 && size <= SIZE_MAX - PADDING) size += PADDING;
+  // The first try does not wait for room, or a loop would wait in vain at each of its steps.
   void *block;
-  if (self->source.allocate(self->source.ctx, &block, size, GPUMR_NO_STREAM) == GPUMR_OK) return block;
+  if (source->try_allocate(source->ctx, &block, size, GPUMR_NO_STREAM) == GPUMR_OK) return block;
   if (gpumr_in_parallel_loop(&self->runtime) && (block = overdraw(self, size))) return block;
-  // Go has returned by now, so the exception crosses none of its frames.
-  self->runtime.throw_runtime_error(self->source.last_error());
+  if (self->waits_for_room && source->allocate(source->ctx, &block, size, GPUMR_NO_STREAM) == GPUMR_OK) return block;
+  // Go has returned by now, so the exception crosses none of its frames. A std::bad_alloc could carry no text.
+  self->runtime.throw_runtime_error(source->last_error());
   abort();
 }
 
@@ -73,13 +85,14 @@ static void deallocate(struct runtime_allocator *base, void *block) {
 
 static const void *describe(const struct runtime_allocator *base) { return ((const struct allocator *)base)->info; }
 
-void *gpumr_new_runtime_allocator(const gpumr_runtime *runtime, gpumr_allocator source) {
+void *gpumr_new_runtime_allocator(const gpumr_runtime *runtime, gpumr_allocator source, bool waits_for_room) {
   struct allocator *self = malloc(sizeof *self);
   if (!self) return NULL;
   *self = (struct allocator){
       .base = {RUNTIME_STRUCT_VERSION, allocate, deallocate, describe},
       .runtime = *runtime,
       .source = source,
+      .waits_for_room = waits_for_room,
       .lock = PTHREAD_MUTEX_INITIALIZER,
   };
   // The binding's own description of host memory says "arena", which the runtime refuses for another's allocator.

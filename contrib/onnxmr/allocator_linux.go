@@ -39,7 +39,7 @@ func Use[P mr.HostPointer](r mr.MemoryResource[P], sessions *ort.SessionOptions,
 	if err := checkCPUMayTouch(r); err != nil {
 		return nil, errors.Join(err, a.Close())
 	}
-	if err := a.register(); err != nil {
+	if err := a.register(opts.WaitForRoom > 0); err != nil {
 		return nil, errors.Join(fmt.Errorf("onnxmr: %w", err), a.Close())
 	}
 	if err := a.Configure(sessions); err != nil {
@@ -59,7 +59,7 @@ func checkCPUMayTouch[P mr.HostPointer](r mr.MemoryResource[P]) error {
 	return nil
 }
 
-func (a *Allocator) register() error {
+func (a *Allocator) register(waitsForRoom bool) error {
 	registration.Lock()
 	defer registration.Unlock()
 	if !ort.IsInitialized() {
@@ -77,7 +77,7 @@ func (a *Allocator) register() error {
 		return err
 	}
 	// This is never freed, since a session calls it for as long as it lives, and nothing tells of its end.
-	allocator := C.gpumr_new_runtime_allocator(runtime, source)
+	allocator := C.gpumr_new_runtime_allocator(runtime, source, C.bool(waitsForRoom))
 	if allocator == nil {
 		return errNoHostMemory
 	}

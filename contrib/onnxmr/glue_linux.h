@@ -30,7 +30,7 @@ void gpumr_release_probe(gpumr_probe *probe, gpumr_runtime *runtime);
 bool gpumr_in_parallel_loop(const gpumr_runtime *runtime);
 
 // Makes an OrtAllocator over an allocator, or returns NULL if the host is out of memory.
-void *gpumr_new_runtime_allocator(const gpumr_runtime *runtime, gpumr_allocator allocator);
+void *gpumr_new_runtime_allocator(const gpumr_runtime *runtime, gpumr_allocator allocator, bool waits_for_room);
 
 #define GPUMR_HOOK_SETS 16
 

@@ -7,6 +7,7 @@ import (
 	"slices"
 	"sync/atomic"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -95,4 +96,27 @@ func TestScratchThatIsRefusedInAParallelLoopComesFromTheHeap(t *testing.T) {
 			})
 		})
 	}
+}
+
+func TestScratchFromTheHeapDoesNotWaitForRoomAndIsFreed(t *testing.T) {
+	startRuntime(t)
+	p, ours := hostPool(t, pool.Options{}), newOptions(t)
+	require.NoError(t, ours.SetIntraOpNumThreads(3))
+	var refusals atomic.Int64
+	const largestScratch = 128 << 10 // every tensor is larger, bar a few of some bytes
+	faults := adapt.Faults{Allocate: func(_ int, l mr.Layout) error {
+		if l.Size < 1<<10 || l.Size > largestScratch {
+			return nil
+		}
+		refusals.Add(1)
+		return mr.ErrOutOfMemory
+	}}
+	use(t, adapt.Inject(p, faults), ours, cmr.Options{WaitForRoom: time.Hour})
+	run, library := attention(t, ours), buildABI(t)
+	want, before := must.Get(run()), int(library.Call("heap_in_use"))
+	for range 20 {
+		require.True(t, slices.Equal(want, must.Get(run())))
+	}
+	assert.GreaterOrEqual(t, refusals.Load(), int64(21*heads))
+	assert.Less(t, int(library.Call("heap_in_use"))-before, 2*mib)
 }

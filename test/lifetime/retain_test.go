@@ -2,6 +2,7 @@ package lifetime
 
 import (
 	"context"
+	"errors"
 	"testing"
 	"testing/synctest"
 
@@ -13,6 +14,7 @@ import (
 	"github.com/gpumr/gpumr/mr/adapt"
 	"github.com/gpumr/gpumr/mr/device"
 	"github.com/gpumr/gpumr/mr/driver/sim"
+	hostmemory "github.com/gpumr/gpumr/mr/host"
 	"github.com/gpumr/gpumr/mr/pool"
 )
 
@@ -83,6 +85,10 @@ func TestRetainingForTheHostWaitsForQueuedWork(t *testing.T) {
 		whenIdle(cancel)
 		_, err := b.Retain(ctx, nil)
 		require.ErrorIs(t, err, context.Canceled)
+		onHost := newBuffer(t, hostmemory.New(), kib, nil)
+		require.NoError(t, onHost.UseOn(r.other))
+		_, err = onHost.Retain(ctx, r.s)
+		require.ErrorIs(t, err, context.Canceled, "no stream can order the CPU's use")
 
 		synctest.Wait()
 		whenIdle(release)
@@ -106,13 +112,66 @@ func TestARetainedBufferNeitherMovesNorLosesItsBytes(t *testing.T) {
 	growable := must.Get(mr.MakeGrowable[byte](t.Context(), p, 32*mib, 64*mib, r.s))
 	defer growable.Free()
 	require.NoError(t, growable.Fill(7, r.s))
-	theirs = r.retain(must.Get(growable.Slice(16*mib, 17*mib)), r.other)
-	require.NoError(t, growable.Resize(t.Context(), 0, r.s))
-	require.NoError(t, mr.Trim(t.Context(), p, 0))
+	theirs = r.retain(all(growable), r.other)
+	assert.ErrorContains(t, growable.Resize(t.Context(), 0, r.s), "cannot shrink")
+	assert.NoError(t, growable.Resize(t.Context(), 40*mib, r.s))
 	assert.EqualValues(t, 7, firstByte(t, theirs.memory, r.other))
 	require.NoError(t, theirs.release())
-	require.NoError(t, mr.Trim(t.Context(), p, 0))
-	assert.Less(t, p.Stats().Reserved.Current, 16*mib)
+	assert.NoError(t, growable.Resize(t.Context(), 0, r.s))
+}
+
+func TestAReleaseFollowsTheStreamOfAWrapperThatHasBeenClosed(t *testing.T) {
+	for _, opts := range []mr.WrapOptions{{}, {Stable: true}} {
+		r := newRig(t, sim.Config{})
+		p, wrapper := r.pool(), must.Get(r.dev.WrapStream(r.other.Handle(), opts))
+		b := newBuffer(t, p, 2*mib, r.s)
+		theirs := r.retain(all(b), wrapper)
+		require.NoError(t, errors.Join(b.Free(), wrapper.Close(), r.dev.Synchronize(t.Context())))
+		release := r.gpu.Hold(r.other.Handle())
+		require.NoError(t, theirs.memory.Fill(1, r.other))
+		require.NoError(t, theirs.release())
+		assert.NotEqual(t, theirs.memory.Ptr(), newBuffer(t, p, 2*mib, r.s).Ptr())
+		release()
+	}
+}
+
+func TestAReleaseWorksAfterTheDeviceIsClosed(t *testing.T) {
+	r := newRig(t, sim.Config{})
+	counted := adapt.Count(device.New(r.dev))
+	b := newBuffer(t, counted, kib, nil)
+	theirs := r.retain(all(b), must.Get(r.dev.WrapStream(0, mr.WrapOptions{})))
+	require.NoError(t, errors.Join(b.Free(), r.dev.Close(), theirs.release()))
+	assert.Zero(t, counted.Stats().Blocks.Current)
+}
+
+func TestAReleaseSurvivesAFault(t *testing.T) {
+	r := newRig(t, sim.Config{})
+	p := r.pool()
+	for _, s := range []*mr.Stream{r.other, r.volatile()} {
+		b := newBuffer(t, p, kib, nil)
+		theirs := r.retain(all(b), s)
+		require.NoError(t, b.Free())
+		r.gpu.Inject(sim.Fault{Call: sim.CallRecord, Nth: 1})
+		assert.Equal(t, s.Volatile(), theirs.release() == nil, "only a wrapper's stream cannot be tried later")
+		require.NoError(t, r.dev.Synchronize(t.Context()))
+		assert.Zero(t, p.Stats().Blocks.Current)
+	}
+}
+
+func TestAReleaseInACaptureFollowsEarlierWorkAndLeavesTheBufferUsable(t *testing.T) {
+	r := newRig(t, sim.Config{})
+	p := r.pool()
+	kept, freed := newBuffer(t, p, kib, r.other), newBuffer(t, p, 2*mib, r.other)
+	first, second := r.retain(all(kept), r.s), r.retain(all(freed), r.s)
+	require.NoError(t, errors.Join(freed.Free(), r.dev.Synchronize(t.Context())))
+	release := r.gpu.Hold(r.s.Handle())
+	require.NoError(t, second.memory.Fill(1, r.s))
+	require.NoError(t, r.capture(second.release).Close())
+	assert.NotEqual(t, second.memory.Ptr(), newBuffer(t, p, 2*mib, r.other).Ptr())
+	release()
+
+	r.capture(first.release)
+	assert.NoError(t, kept.Fill(1, nil))
 }
 
 func TestRetainingExcludesCapturesAndSleep(t *testing.T) {
@@ -159,6 +218,7 @@ func TestAGraphIsNotLaunchedOverARetainedOutputOfAnother(t *testing.T) {
 	first := r.capture(func() error { return useScratch(private, kib, r.s) })
 	var output deviceBuffer
 	second := r.capture(func() error {
+		require.NoError(t, useScratch(private, kib, r.s))
 		output = newBuffer(t, private, kib, r.s)
 		return output.Fill(7, r.s)
 	})
@@ -166,6 +226,7 @@ func TestAGraphIsNotLaunchedOverARetainedOutputOfAnother(t *testing.T) {
 	theirs := r.retain(all(output), r.other)
 	require.ErrorIs(t, first.Launch(r.s), mr.ErrOverwritten)
 	assert.EqualValues(t, 7, firstByte(t, theirs.memory, r.other))
+	assert.NoError(t, second.Launch(r.s), "its own graph gives it new contents")
 	require.NoError(t, theirs.release())
 	assert.NoError(t, first.Launch(r.s))
 }

@@ -37,9 +37,10 @@ func (w *Waiters) nextFree() <-chan struct{} {
 	}
 }
 
-// Await repeats an allocation that has failed with err until it succeeds, for as long as queued work or frees could
-// make room. Waiters are served in no set order. What cannot fit beside the held bytes, which the caller keeps until it
-// has the block, is refused at once. If ctx ends, the error wraps both the context's and the last refusal.
+// Await repeats a call of [mr.AllocateContext] that has failed with err, for as long as frees could make room. Waiters
+// are served in no set order, and each try that fails is one more refusal. What cannot fit beside the held bytes, which
+// the caller keeps until it has the block, is refused at once. If ctx ends, the error wraps both the last refusal and
+// the context's.
 func Await[P mr.Pointer](
 	ctx context.Context, w *Waiters, r mr.MemoryResource[P], l mr.Layout, s *mr.Stream, held int, err error,
 ) (P, error) {
@@ -50,7 +51,7 @@ func Await[P mr.Pointer](
 			return p, nil
 		}
 		if ctx.Err() != nil && errors.Is(err, ctx.Err()) {
-			return 0, fmt.Errorf("%w while waiting for memory: %w", ctx.Err(), refusal)
+			return 0, fmt.Errorf("%w: %w while waiting for memory", refusal, ctx.Err())
 		}
 		if mayFitLater(err, held) {
 			select {
@@ -63,13 +64,13 @@ func Await[P mr.Pointer](
 	return 0, err
 }
 
-// mayFitLater reports whether err is a refusal that queued work could cure, or frees other than of the held bytes.
+// mayFitLater reports whether err is a refusal that frees could cure, other than of the held bytes.
 func mayFitLater(err error, held int) bool {
 	if budget, ok := errors.AsType[*adapt.BudgetError](err); ok && budget.TooLarge {
 		return false
 	}
 	if full, ok := errors.AsType[*mr.OutOfMemoryError](err); ok {
-		return full.Wait != nil || full.Limit == 0 || full.Requested+held <= full.Limit
+		return full.Limit == 0 || full.Requested+held <= full.Limit
 	}
 	return errors.Is(err, mr.ErrOutOfMemory)
 }

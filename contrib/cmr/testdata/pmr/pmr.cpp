@@ -35,4 +35,13 @@ SCENE(too_much) {
   }
 }
 
-SCENE(per_thread_default) { CHECK(gpumr::detail::driver_handle(nullptr) == GPUMR_PER_THREAD_STREAM); }
+gpumr_stream stream_of_a_free(void (*use)(const gpumr_allocator&));
+void use_with_per_thread_streams(const gpumr_allocator& allocator);
+
+SCENE(each_file_has_its_default_stream) {
+  CHECK(stream_of_a_free(use_with_per_thread_streams) == GPUMR_PER_THREAD_STREAM);
+  CHECK(stream_of_a_free([](const gpumr_allocator& spy) {
+          int block;
+          gpumr::pmr_resource(spy).deallocate(&block, 1);
+        }) == nullptr);
+}

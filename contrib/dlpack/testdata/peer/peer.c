@@ -34,6 +34,8 @@ SAME(DLManagedTensor, dl_tensor, gpumr_dl_unversioned, tensor);
 SAME(DLManagedTensor, manager_ctx, gpumr_dl_unversioned, manager);
 SAME(DLManagedTensor, deleter, gpumr_dl_unversioned, deleter);
 _Static_assert(GPUMR_DL_MAJOR == DLPACK_MAJOR_VERSION && GPUMR_DL_MINOR == DLPACK_MINOR_VERSION, "the version");
+_Static_assert(GPUMR_DL_READ_ONLY == DLPACK_FLAG_BITMASK_READ_ONLY, "a flag");
+_Static_assert(GPUMR_DL_PADDED == DLPACK_FLAG_BITMASK_IS_SUBBYTE_TYPE_PADDED, "a flag");
 
 #define NAMED(constant) {#constant, constant}
 
@@ -95,7 +97,7 @@ void delete_unversioned(DLManagedTensor *t) { t->deleter(t); }
 // The producer, whose memory is the test's.
 
 struct request {
-  int64_t data, byte_offset, device_type, device_id, code, bits, lanes, ndim, has_strides, major, read_only;
+  int64_t data, byte_offset, device_type, device_id, code, bits, lanes, ndim, has_strides, major, flags;
   int64_t shape[4], strides[4];
 };
 
@@ -130,7 +132,7 @@ DLManagedTensorVersioned *produce(const struct request *request) {
   *t = (DLManagedTensorVersioned){{r->major ? (uint32_t)r->major : DLPACK_MAJOR_VERSION, DLPACK_MINOR_VERSION},
                                   r,
                                   forget_versioned,
-                                  r->read_only ? DLPACK_FLAG_BITMASK_READ_ONLY : 0,
+                                  (uint64_t)r->flags,
                                   tensor_for(r)};
   return t;
 }

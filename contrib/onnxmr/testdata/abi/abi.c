@@ -1,5 +1,6 @@
-// Compares our declarations with the runtime's header, and does for a benchmark what the binding cannot.
+// Compares our declarations with the runtime's header, and does for the tests what Go cannot.
 #include <dlfcn.h>
+#include <malloc.h>
 #include <onnxruntime_c_api.h>
 #include <onnxruntime_run_options_config_keys.h>
 
@@ -42,4 +43,9 @@ OrtStatus *shrink_after_runs(OrtRunOptions *options) {
   const OrtApiBase *(*base)(void) = dlsym(dlopen("libonnxruntime.so.1", RTLD_LAZY | RTLD_NOLOAD), "OrtGetApiBase");
   return base()->GetApi(ORT_API_VERSION)->AddRunConfigEntry(options, kOrtRunOptionsConfigEnableMemoryArenaShrinkage,
                                                             "cpu:0");
+}
+
+size_t heap_in_use(void) {
+  struct mallinfo2 heap = mallinfo2();
+  return heap.uordblks + heap.hblkhd;
 }
