@@ -37,7 +37,6 @@ type Options struct {
 type Allocator struct {
 	id          allocatorID
 	name        string
-	kind        mr.Kind
 	waitForRoom time.Duration
 	blocks      untypedBlocks
 	streams     streams
@@ -60,27 +59,30 @@ func New[P mr.Pointer](r mr.MemoryResource[P], opts Options) (*Allocator, error)
 		return nil, fmt.Errorf("cmr: the name %q has a NUL, or more than %d bytes", opts.Name, maxNameLength)
 	case opts.WaitForRoom < 0:
 		return nil, fmt.Errorf("cmr: WaitForRoom is negative: %v", opts.WaitForRoom)
-	case opts.Device != nil && !serves(r, opts.Device):
-		return nil, fmt.Errorf("cmr: %w: the resource's memory cannot be freed on %v", mr.ErrWrongDevice, opts.Device)
 	}
-	a := &Allocator{id: newID(), name: cmp.Or(opts.Name, "gpumr"), kind: P(0).Kind(), waitForRoom: opts.WaitForRoom}
+	dev, err := deviceOfStreams(r, opts.Device)
+	if err != nil {
+		return nil, err
+	}
+	a := &Allocator{id: newID(), name: cmp.Or(opts.Name, "gpumr"), waitForRoom: opts.WaitForRoom}
 	a.waits, a.endWaits = context.WithCancel(context.Background())
 	a.blocks = newBlocks(r)
-	a.streams.init(a.kind, func() *mr.Device {
-		if opts.Device != nil {
-			return opts.Device
-		}
-		return mr.DeviceOf(r)
-	})
+	a.streams.kind, a.streams.dev, a.streams.known = P(0).Kind(), dev, map[driver.Stream]*mr.Stream{}
 	a.holds.Store(1)
 	allocators.Store(a.id, a)
 	return a, nil
 }
 
-// serves reports whether r can take the streams of dev.
-func serves[P mr.Pointer](r mr.MemoryResource[P], dev *mr.Device) bool {
-	own := mr.DeviceOf(r)
-	return own == nil || own.Same(dev) || P(0).Kind() != mr.DeviceMemory && own.Backend() == dev.Backend()
+// deviceOfStreams returns the device whose streams C names, which is nil only for plain host memory.
+func deviceOfStreams[P mr.Pointer](r mr.MemoryResource[P], chosen *mr.Device) (*mr.Device, error) {
+	switch own, kind := mr.DeviceOf(r), P(0).Kind(); {
+	case own == nil && chosen == nil && kind != mr.HostMemory:
+		return nil, fmt.Errorf("cmr: %w: the resource has none on which to find C's streams, so set Options.Device",
+			mr.ErrNoDevice)
+	case own == nil, chosen == nil, own.Same(chosen), kind != mr.DeviceMemory && own.Backend() == chosen.Backend():
+		return cmp.Or(chosen, own), nil
+	}
+	return nil, fmt.Errorf("cmr: %w: the resource's memory cannot be freed on %v", mr.ErrWrongDevice, chosen)
 }
 
 // UseStream says that the handle of s, when C passes it, means s, until that is closed. A pool then gives the stream
@@ -136,7 +138,7 @@ func (a *Allocator) allocate(l mr.Layout, handle driver.Stream, mayWait bool) (a
 	}
 	r := request{layout: l, stream: s}
 	if foreign {
-		r.foreignOn = a.streams.device()
+		r.foreignOn = a.streams.dev
 	}
 	if mayWait {
 		r.waitForRoom = a.waitForRoom

@@ -97,6 +97,8 @@ func TestBadOptionsAreRefused(t *testing.T) {
 		_, err := cmr.New(host.New(), opts)
 		assert.Error(t, err, opts)
 	}
+	_, err = cmr.New(mr.FromFuncs(mr.Funcs[pinned.Ptr]{}), cmr.Options{})
+	assert.ErrorContains(t, err, "set Options.Device")
 	a, c := open(t, host.New(), cmr.Options{Name: strings.Repeat("n", 63)})
 	assert.Equal(t, strings.Repeat("n", 63)+"\x00", string(c.name[:]))
 	_, err = cmr.Struct[[3]uintptr](a)

@@ -40,7 +40,7 @@ func newID() allocatorID { return firstID + allocatorID(idsUsed.Add(1)) }
 // C.gpumr_allocator, or the memory handler of cuDSS, cuStateVec or cuTensorNet. Only the size of T can be checked.
 func Struct[T any](a *Allocator) (T, error) {
 	var theirs T
-	ours := C.gpumr_make_allocator(C.uintptr_t(a.id), C.int(a.kind))
+	ours := C.gpumr_make_allocator(C.uintptr_t(a.id), C.int(a.streams.kind))
 	copy(unsafe.Slice((*byte)(unsafe.Pointer(&ours.name)), maxNameLength), a.name)
 	whole, handler := unsafe.Sizeof(ours), unsafe.Offsetof(ours.allocate_aligned)
 	if size := unsafe.Sizeof(theirs); size != whole && size != handler {

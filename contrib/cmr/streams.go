@@ -7,7 +7,6 @@ package cmr
 
 import (
 	"errors"
-	"fmt"
 	"maps"
 	"sync"
 
@@ -24,18 +23,13 @@ const (
 
 type streams struct {
 	kind   mr.Kind
-	device func() *mr.Device
+	dev    *mr.Device
 	relays relays
 
 	mu      sync.Mutex // guards the fields below
 	known   map[driver.Stream]*mr.Stream
 	pruneAt int        // the size of known at which its closed streams are next dropped
 	wrapper *mr.Stream // of the default stream, once that has been used
-}
-
-// init leaves the device until a stream is named, since asking a machine's pinned allocator for one may open it.
-func (t *streams) init(kind mr.Kind, device func() *mr.Device) {
-	t.kind, t.device, t.known = kind, sync.OnceValue(device), map[driver.Stream]*mr.Stream{}
 }
 
 func (t *streams) add(s *mr.Stream) error {
@@ -47,7 +41,7 @@ func (t *streams) add(s *mr.Stream) error {
 	case s.Volatile():
 		return errors.New("the wrapper is not stable, so its handle may come to mean another stream")
 	}
-	if err := t.device().Accepts(t.kind, s); err != nil {
+	if err := t.dev.Accepts(t.kind, s); err != nil {
 		return err
 	}
 	t.mu.Lock()
@@ -64,7 +58,7 @@ func (t *streams) add(s *mr.Stream) error {
 func (t *streams) forFree(handle driver.Stream, thread threadID) (*mr.Stream, error) {
 	s, foreign, err := t.find(handle)
 	if foreign {
-		return t.relays.follow(t.device(), handle, thread)
+		return t.relays.follow(t.dev, handle, thread)
 	}
 	return s, err
 }
@@ -80,8 +74,6 @@ func (t *streams) find(handle driver.Stream) (s *mr.Stream, foreign bool, err er
 	switch {
 	case s != nil && !s.Closed():
 		return s, false, nil
-	case t.device() == nil:
-		return nil, false, fmt.Errorf("%w: the resource has no device to find stream %#x on", mr.ErrWrongDevice, handle)
 	case handle == defaultStream:
 		s, err = t.wrapDefault()
 		return s, false, err
@@ -94,7 +86,7 @@ func (t *streams) wrapDefault() (_ *mr.Stream, err error) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if t.wrapper == nil {
-		if t.wrapper, err = t.device().WrapStream(defaultStream, mr.WrapOptions{Stable: true}); err != nil {
+		if t.wrapper, err = t.dev.WrapStream(defaultStream, mr.WrapOptions{Stable: true}); err != nil {
 			return nil, err
 		}
 	}
