@@ -134,6 +134,7 @@ func burstAndIdle(b *testing.B, memory string) {
 		})
 	}
 	callers.Wait()
+	run(features(1)) // the arena shrinks only as a run ends, and keeps what that run's output lies in
 	time.Sleep(3 * idleTimeout)
 	debug.FreeOSMemory() // Go's own garbage would go in a longer spell
 	status, err := os.ReadFile("/proc/self/status")
