@@ -69,13 +69,15 @@ func (b *Buffer[T, P]) growable() bool {
 //
 // A buffer from [MakeGrowable] never moves, and cannot pass its capacity. It grows whatever uses it. When it shrinks,
 // the elements beyond are freed as by [Buffer.FreeOn]: behind queued work, and those that an open graph has captured
-// only once that is closed. Views of them then fail with [ErrClosed].
+// only once that is closed. Views of them then fail with [ErrClosed]. It cannot shrink during a [View.Retain].
 func (b *Buffer[T, P]) Resize(ctx context.Context, n int, s *Stream) error {
 	if err := b.Reserve(ctx, n, s); err != nil {
 		return err
 	}
 	if b.growable() {
-		if err := b.view.owner.resizeGrowable(ctx, n*sizeOf[T](), s); err != nil {
+		// After a failed Append the block may be longer than the buffer, and a library's hold need not stop its growth.
+		err := b.view.owner.resizeGrowable(ctx, n*sizeOf[T](), s)
+		if err != nil && (n < b.Len() || !errors.Is(err, errRetained)) {
 			return err
 		}
 	}

@@ -132,17 +132,27 @@ func (r *Residency) Drops() int {
 }
 
 // Retain makes Suspend fail until Release is called, for a block that another library uses in work which nothing here
-// could wait for or stop. Calls nest. Both do nothing for a nil residency.
-func (r *Residency) Retain() { r.addRetained(1) }
+// could wait for or stop. It fails with [ErrAsleep] if it is too late for that. Calls nest, and do nothing for a nil
+// residency.
+func (r *Residency) Retain() error {
+	if r == nil {
+		return nil
+	}
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.suspended {
+		return ErrAsleep
+	}
+	r.retained++
+	return nil
+}
 
 // Release undoes one call of Retain.
-func (r *Residency) Release() { r.addRetained(-1) }
-
-func (r *Residency) addRetained(n int) {
+func (r *Residency) Release() {
 	if r != nil {
 		r.mu.Lock()
 		defer r.mu.Unlock()
-		r.retained += n
+		r.retained--
 	}
 }
 

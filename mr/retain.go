@@ -20,27 +20,15 @@ var errRetained = fmt.Errorf("%w: the block is still exported to another library
 // buffer knows of. With a nil stream, or plain host memory, it waits for that work instead.
 //
 // Until release is called the memory stays in place, as for an export: the buffer's free is put off, even if its owner
-// ends it, the buffer can neither move nor shrink, and its pool cannot sleep. A graph whose scratch it lies in cannot
+// ends it, its block can neither move nor shrink, and its pool cannot sleep. A graph whose scratch it lies in cannot
 // be launched, unless that made the buffer. Nothing puts off the free of memory that did not come from [Make].
 //
 // The free then follows the work that s had queued at the release, and the last release carries it out. If s is a
 // wrapper, it may be closed by then, but its owner must not have destroyed the stream. Release is repeatable. If it
 // cannot take the fence of s, the memory stays retained; the device tries again unless s is a wrapper.
 func (v View[T, P]) Retain(ctx context.Context, s *Stream) (release func() error, err error) {
-	r := &retention{hold: join{hold: errRetained}, stream: s}
-	if s != nil && s.foreign { // the release needs the context, even if the device has been closed
-		if err := s.dev.retain(); err != nil {
-			return nil, err
-		}
-		r.hold.whenReleased(s.dev.release)
-	}
-	residency := access{src: v.region()}.residencies(s)[1]
-	residency.Retain() // before the view is checked to be awake, so that a sleep either sees it or fails that check
-	r.hold.whenReleased(func() error {
-		residency.Release()
-		return nil
-	})
-	if err = cmp.Or(s.Ready(), v.region().addHold(&r.hold)); err == nil {
+	r := &retention{hold: join{hold: errRetained}, region: v.region(), stream: s}
+	if err = r.begin(); err == nil {
 		err = v.orderAfterUses(ctx, s)
 	}
 	if err != nil {
@@ -50,11 +38,36 @@ func (v View[T, P]) Retain(ctx context.Context, s *Stream) (release func() error
 }
 
 type retention struct {
-	hold   join
-	stream *Stream
+	hold      join
+	region    region
+	stream    *Stream
+	residency *Residency
 
 	mu       sync.Mutex // guards followed, and is held while the fence is taken
 	followed bool       // the hold has the stream's last fence
+}
+
+// begin takes all that the retention holds. Releasing the hold gives it back, even after an error.
+func (r *retention) begin() error {
+	s := r.stream
+	if err := cmp.Or(s.Ready(), r.region.addHold(&r.hold)); err != nil {
+		return err
+	}
+	r.residency = access{src: r.region}.residencies(s)[1]
+	if err := r.residency.Retain(); err != nil {
+		return err
+	}
+	r.hold.whenReleased(func() error {
+		r.residency.Release()
+		return nil
+	})
+	if s != nil && s.foreign { // the release needs the context, even if the device has been closed
+		if err := s.dev.retain(); err != nil {
+			return err
+		}
+		r.hold.whenReleased(s.dev.release)
+	}
+	return nil
 }
 
 func (r *retention) release() error {
@@ -90,8 +103,10 @@ func (r *retention) follow() error {
 	if err != nil {
 		return err
 	}
-	if last.join != nil { // that is the fence of a capture, which leaves out the work from before it
+	if last.join != nil { // a capture, whose graph may use the view, and whose fence leaves out the work from before it
 		r.hold.add(s.line.latest().reuse())
+		r.residency.NoteCapture(s)
+		_ = r.region.addUse(s, true) // the fence of a capture cannot fail
 	}
 	if r.followed = true; last != (Fence{}) {
 		r.hold.add(last)

@@ -77,7 +77,7 @@ func New[P mr.Pointer](r mr.MemoryResource[P], opts Options) (*Allocator, error)
 func deviceOfStreams[P mr.Pointer](r mr.MemoryResource[P], chosen *mr.Device) (*mr.Device, error) {
 	switch own, kind := mr.DeviceOf(r), P(0).Kind(); {
 	case own == nil && chosen == nil && kind != mr.HostMemory:
-		return nil, fmt.Errorf("cmr: %w: the resource has none on which to find C's streams, so set Options.Device",
+		return nil, fmt.Errorf("cmr: %w: the resource has none for C's streams, or cannot open it; set Options.Device",
 			mr.ErrNoDevice)
 	case own == nil, chosen == nil, own.Same(chosen), kind != mr.DeviceMemory && own.Backend() == chosen.Backend():
 		return cmp.Or(chosen, own), nil

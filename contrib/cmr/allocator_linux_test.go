@@ -293,6 +293,20 @@ func TestAnOwnerLeavesTheBlocksThatCHolds(t *testing.T) {
 	assert.Equal(t, 1, p.Stats().Blocks.Current)
 }
 
+func TestAWaitForRoomOutlastsAReset(t *testing.T) {
+	arena, err := pool.NewArena(host.New(), mib)
+	require.NoError(t, err)
+	defer arena.Close()
+	_, err = arena.Allocate(mr.Layout{Size: mib / 2}, nil)
+	require.NoError(t, err)
+	meanwhile := adapt.OnOutOfMemory(func(*mr.OutOfMemoryError) {
+		_, err := arena.Allocate(mr.Layout{Size: 256}, nil)
+		assert.NoError(t, errors.Join(err, arena.Reset(nil)))
+	})
+	_, c := open(t, adapt.Observe(arena, meanwhile), cmr.Options{WaitForRoom: time.Hour})
+	c.put(t, c.get(t, 3*mib/4, 0), 0)
+}
+
 func TestTrimGivesBackIdleMemory(t *testing.T) {
 	p := newPool(t, host.New(), pool.Options{})
 	_, c := open(t, p, cmr.Options{})

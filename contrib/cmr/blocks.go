@@ -34,35 +34,47 @@ type request struct {
 // Go holds.
 type blocks[P mr.Pointer] struct {
 	upstream mr.MemoryResource[P]
-	owned    bool
 	waiters  room.Waiters
 	table    mr.BlockTable[P, *mr.Residency] // each with the residency that it retains, or nil
 }
 
 func newBlocks[P mr.Pointer](r mr.MemoryResource[P]) *blocks[P] {
-	return &blocks[P]{upstream: r, owned: mr.PropertiesOf(r).Owned()}
+	if mr.PropertiesOf(r).Owned() {
+		r = unending[P]{r}
+	}
+	return &blocks[P]{upstream: r}
 }
 
-// refuseToEnd answers an arena or a scope that would end a block. C could not be told, and might later free another's
-// block at that address.
+// An unending resource keeps an arena or a scope below from ending its blocks. C could not be told of that, and might
+// later free another's block at the same address.
+type unending[P mr.Pointer] struct{ mr.MemoryResource[P] }
+
+// Upstream implements [mr.Adaptor].
+func (u unending[P]) Upstream() mr.MemoryResource[P] { return u.MemoryResource }
+
+// Allocate implements [mr.MemoryResource].
+func (u unending[P]) Allocate(l mr.Layout, s *mr.Stream) (P, error) {
+	ticket := mr.TicketFor(u.MemoryResource)
+	p, err := u.MemoryResource.Allocate(l, s)
+	if err != nil {
+		return 0, err
+	}
+	return p, ticket.ClaimWith(p, refuseToEnd)
+}
+
 func refuseToEnd(*mr.Stream) error {
 	return fmt.Errorf("%w: C still holds a block, which stays until C frees it", mr.ErrLiveBlocks)
 }
 
 func (b *blocks[P]) allocate(ctx context.Context, r request) (driver.Addr, error) {
-	var ticket mr.Ticket[P]
-	if b.owned {
-		ticket = mr.TicketFor(b.upstream)
-	}
 	p, err := b.fromUpstream(ctx, r)
 	if err != nil || r.layout.Empty() {
 		return 0, err
 	}
-	if err := ticket.ClaimWith(p, refuseToEnd); err != nil {
-		return 0, err
-	}
 	residency := r.foreignOn.ResidencyOf(driver.Addr(p))
-	residency.Retain()
+	if err := residency.Retain(); err != nil { // the pool has fallen asleep meanwhile
+		return 0, errors.Join(err, r.foreignOn.Undo(func() error { return b.upstream.Deallocate(p, r.layout, nil) }))
+	}
 	b.table.Add(p, r.layout, residency)
 	return driver.Addr(p), nil
 }

@@ -15,6 +15,7 @@ import (
 	"github.com/gpumr/gpumr/internal/testkit/fakegpu"
 	"github.com/gpumr/gpumr/internal/testkit/testgpu"
 	"github.com/gpumr/gpumr/mr"
+	"github.com/gpumr/gpumr/mr/adapt"
 	"github.com/gpumr/gpumr/mr/device"
 	"github.com/gpumr/gpumr/mr/driver"
 	"github.com/gpumr/gpumr/mr/driver/sim"
@@ -217,6 +218,13 @@ func TestAPoolCannotSleepUnderAForeignStream(t *testing.T) {
 	c.put(t, first, foreign)
 	require.NoError(t, p.Sleep(t.Context(), nil))
 	c.put(t, second, known.Handle())
+
+	require.NoError(t, p.Wake(t.Context()))
+	sleepAtOnce := adapt.SinkFunc(func(mr.Record) { assert.NoError(t, p.Sleep(t.Context(), nil)) })
+	a, c = open(t, adapt.Observe(p, sleepAtOnce), cmr.Options{})
+	_, status := c.allocate(256, foreign)
+	assert.EqualValues(t, failed, status)
+	assert.ErrorIs(t, a.Err(), mr.ErrAsleep)
 }
 
 func TestOnlyAStreamThatOutlivesItsHandleCanBeKnown(t *testing.T) {

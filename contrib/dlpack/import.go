@@ -93,8 +93,9 @@ func (t *Tensor[T, P]) follow(s *mr.Stream) (err error) {
 }
 
 // Close gives the tensor back to its producer, as [mr.Buffer.Free] frees a buffer: behind the work on the stream that
-// it was imported on, and all that its view knows of. It does not wait. If that work is unfinished, another goroutine
-// calls the deleter after it, and closing the tensor's device waits for that. It is repeatable.
+// it was imported on, and all that its view knows of. It does not wait, unless the device is closed. If that work is
+// unfinished, another goroutine calls the deleter after it, and closing the tensor's device waits for that. It is
+// repeatable.
 func (t *Tensor[T, P]) Close() error {
 	if err := t.buffer.Free(); err != nil || t.release == nil {
 		return err

@@ -4,6 +4,7 @@ package onnxmr
 import "C"
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"sync"
@@ -36,7 +37,9 @@ func Use[P mr.HostPointer](r mr.MemoryResource[P], sessions *ort.SessionOptions,
 		return nil, err
 	}
 	a := &Allocator{source}
-	if err := checkCPUMayTouch(r); err != nil {
+	if dev := cmp.Or(opts.Device, mr.DeviceOf(r)); P(0).Kind() == mr.ManagedMemory && dev.Info().ExclusiveManaged {
+		err := fmt.Errorf("onnxmr: %w: on %v the CPU cannot touch managed memory while kernels run; use pinned memory",
+			mr.ErrUnsupported, dev)
 		return nil, errors.Join(err, a.Close())
 	}
 	if err := a.register(opts.WaitForRoom > 0); err != nil {
@@ -46,17 +49,6 @@ func Use[P mr.HostPointer](r mr.MemoryResource[P], sessions *ort.SessionOptions,
 		return nil, errors.Join(err, a.Close())
 	}
 	return a, nil
-}
-
-func checkCPUMayTouch[P mr.HostPointer](r mr.MemoryResource[P]) error {
-	if P(0).Kind() != mr.ManagedMemory {
-		return nil
-	}
-	if dev := mr.DeviceOf(r); dev != nil && dev.Info().ExclusiveManaged {
-		return fmt.Errorf("onnxmr: %w: on %v the CPU cannot touch managed memory while kernels run; use pinned memory",
-			mr.ErrUnsupported, dev)
-	}
-	return nil
 }
 
 func (a *Allocator) register(waitsForRoom bool) error {
@@ -79,7 +71,7 @@ func (a *Allocator) register(waitsForRoom bool) error {
 	// This is never freed, since a session calls it for as long as it lives, and nothing tells of its end.
 	allocator := C.gpumr_new_runtime_allocator(runtime, source, C.bool(waitsForRoom))
 	if allocator == nil {
-		return errNoHostMemory
+		return errors.New("the host has no memory left to describe the allocator")
 	}
 	if err := callWith(ort.RegisterAllocator, allocator); err != nil {
 		return err

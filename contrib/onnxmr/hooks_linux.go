@@ -4,6 +4,7 @@ package onnxmr
 import "C"
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"slices"
@@ -39,14 +40,14 @@ func NewCUDAHooks(r mr.MemoryResource[device.Ptr], opts cmr.Options) (*CUDAHooks
 		return nil, err
 	}
 	h := &CUDAHooks{source: source}
-	if err := h.bind(mr.DeviceOf(r)); err != nil {
+	if err := h.bind(cmp.Or(opts.Device, mr.DeviceOf(r))); err != nil {
 		return nil, errors.Join(fmt.Errorf("onnxmr: %w", err), source.Close())
 	}
 	return h, nil
 }
 
 func (h *CUDAHooks) bind(dev *mr.Device) error {
-	if dev == nil || dev.Backend().Name() != "cuda" {
+	if dev.Backend().Name() != "cuda" {
 		return fmt.Errorf("%w: the CUDA provider cannot use the memory of %v", mr.ErrWrongDevice, dev)
 	}
 	source, err := cmr.Struct[C.gpumr_allocator](h.source)

@@ -16,8 +16,6 @@ import (
 	"github.com/gpumr/gpumr/mr"
 )
 
-var errNoHostMemory = errors.New("the host has no memory left to describe the allocator")
-
 // findRuntime looks up the runtime that the binding has loaded, and learns its parallel loops, as loops_linux.c
 // explains.
 func findRuntime() (*C.gpumr_runtime, error) {
@@ -51,7 +49,7 @@ func runProbe(runtime *C.gpumr_runtime, dynamicBlockBase string) error {
 	// The binding has no call to add an operator. Its struct holds nothing but the C pointer.
 	probe := C.gpumr_add_probe(runtime, reflect.ValueOf(*options).Field(0).UnsafePointer())
 	if probe == nil {
-		return errNoHostMemory
+		return errors.New("the runtime has refused the probe's operator")
 	}
 	defer C.gpumr_release_probe(probe, runtime)
 

@@ -13,6 +13,7 @@ import (
 	"github.com/gpumr/gpumr/mr"
 	"github.com/gpumr/gpumr/mr/adapt"
 	"github.com/gpumr/gpumr/mr/device"
+	"github.com/gpumr/gpumr/mr/driver"
 	"github.com/gpumr/gpumr/mr/driver/sim"
 	hostmemory "github.com/gpumr/gpumr/mr/host"
 	"github.com/gpumr/gpumr/mr/pool"
@@ -114,6 +115,9 @@ func TestARetainedBufferNeitherMovesNorLosesItsBytes(t *testing.T) {
 	require.NoError(t, growable.Fill(7, r.s))
 	theirs = r.retain(all(growable), r.other)
 	assert.ErrorContains(t, growable.Resize(t.Context(), 0, r.s), "cannot shrink")
+	r.gpu.Inject(sim.Fault{Call: sim.CallWrite})
+	assert.Error(t, growable.Append(t.Context(), make([]byte, kib), r.s))
+	assert.NoError(t, growable.Append(t.Context(), []byte{1}, r.s), "the bytes of the first could not be given back")
 	assert.NoError(t, growable.Resize(t.Context(), 40*mib, r.s))
 	assert.EqualValues(t, 7, firstByte(t, theirs.memory, r.other))
 	require.NoError(t, theirs.release())
@@ -172,6 +176,24 @@ func TestAReleaseInACaptureFollowsEarlierWorkAndLeavesTheBufferUsable(t *testing
 
 	r.capture(first.release)
 	assert.NoError(t, kept.Fill(1, nil))
+}
+
+func TestAGraphThatCapturesAReleaseKeepsItsMemory(t *testing.T) {
+	r := newRig(t, sim.Config{})
+	p := r.pagedPool()
+	growable := must.Get(mr.MakeGrowable[byte](t.Context(), p, 32*mib, 64*mib, r.other))
+	defer growable.Free()
+	theirs := r.retain(all(growable), r.s)
+	graph := r.capture(func() error {
+		kernel := r.dev.Driver().Fill(driver.Addr(theirs.memory.Ptr()), 1, 32*mib, r.s.Handle())
+		return errors.Join(kernel, theirs.release())
+	})
+	require.NoError(t, p.Sleep(t.Context(), nil))
+	require.ErrorIs(t, graph.Launch(r.s), mr.ErrAsleep)
+	require.NoError(t, p.Wake(t.Context()))
+
+	require.NoError(t, errors.Join(growable.Resize(t.Context(), 0, r.other), mr.Trim(t.Context(), p, 0)))
+	require.NoError(t, errors.Join(graph.Launch(r.s), r.s.Synchronize(t.Context())))
 }
 
 func TestRetainingExcludesCapturesAndSleep(t *testing.T) {

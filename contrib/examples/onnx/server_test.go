@@ -86,7 +86,7 @@ func TestTheServerRefusesWhatIsOverBudgetAndGoesOn(t *testing.T) {
 	}
 
 	_, metrics := request(t, url+"/metrics", "")
-	assert.Regexp(t, `gpumr_budget_refusals_total{budget="inference"} [1-9]`, metrics)
+	assert.Contains(t, metrics, `gpumr_budget_refusals_total{budget="inference"} 2`+"\n", "one for each try")
 	assert.Regexp(t, `gpumr_pool_live_bytes{pool="host"} 4\.\d+e\+06`, metrics)
 	_, packed := request(t, url+"/debug/gpumr/pprof", "")
 	profile, err := gzip.NewReader(strings.NewReader(packed))
