@@ -88,12 +88,16 @@ func TestTheServerRefusesWhatIsOverBudgetAndGoesOn(t *testing.T) {
 	_, metrics := request(t, url+"/metrics", "")
 	assert.Contains(t, metrics, `gpumr_budget_refusals_total{budget="inference"} 2`+"\n", "one for each try")
 	assert.Regexp(t, `gpumr_pool_live_bytes{pool="host"} 4\.\d+e\+06`, metrics)
+	for range 10 { // enough bytes that the profile cannot fail to sample some
+		status, _ = request(t, url+"/infer", batchOf(300))
+		require.Equal(t, http.StatusOK, status)
+	}
 	_, packed := request(t, url+"/debug/gpumr/pprof", "")
 	profile, err := gzip.NewReader(strings.NewReader(packed))
 	require.NoError(t, err)
 	names, err := io.ReadAll(profile)
 	require.NoError(t, err)
-	assert.Contains(t, string(names), "onnxruntime_go.createCSession")
+	assert.Contains(t, string(names), "(*DynamicAdvancedSession).Run")
 }
 
 func TestAModelThatIsOverBudgetIsAnError(t *testing.T) {
