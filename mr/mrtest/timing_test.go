@@ -3,6 +3,7 @@ package mrtest_test
 import (
 	"context"
 	"testing"
+	"testing/synctest"
 
 	"github.com/stretchr/testify/require"
 
@@ -40,7 +41,7 @@ func newHandover(t *testing.T, pooled bool) *handover {
 	var err error
 	h.written, err = h.producer.Fence()
 	h.NoError(err)
-	h.finishUnseen()
+	finishUnseen()
 	return h
 }
 
@@ -63,12 +64,9 @@ func (h *handover) make(r mr.MemoryResource[device.Ptr], s *mr.Stream) *mr.Buffe
 
 func (h *handover) ranges() []sim.Range { return []sim.Range{sim.RangeOf(h.buf.Ptr(), 1)} }
 
-// finishUnseen returns when the producer's work so far has run, which the simulator cannot know that we know.
-func (h *handover) finishUnseen() {
-	ran := make(chan struct{})
-	h.NoError(h.gpu.Launch(h.producer.Handle(), sim.Kernel{Run: func(_, _ [][]byte) { close(ran) }}))
-	<-ran
-}
+// finishUnseen returns when every stream is idle, which the simulator cannot know that we know. A kernel could not say
+// so, since its own stream is still busy when it does.
+func finishUnseen() { synctest.Wait() }
 
 // consume reads the buffer, and returns what the simulator has to say.
 func (h *handover) consume() error {
@@ -113,9 +111,11 @@ func afterEachChore(t *testing.T, test func(h *handover)) {
 	for name, chore := range chores {
 		for memory, pooled := range map[string]bool{"plain": false, "pooled": true} {
 			t.Run(name+", "+memory, func(t *testing.T) {
-				h := newHandover(t, pooled)
-				chore(h)
-				test(h)
+				synctest.Test(t, func(t *testing.T) {
+					h := newHandover(t, pooled)
+					chore(h)
+					test(h)
+				})
 			})
 		}
 	}
@@ -158,13 +158,15 @@ func TestBufferIsFreedBehindADeclaredUseThatHousekeepingSaw(t *testing.T) {
 }
 
 func TestAPassedFenceCoversOnlyItsOwnWorkAndCostsNoDriverCall(t *testing.T) {
-	h := newHandover(t, true)
-	h.NoError(h.gpu.Launch(h.producer.Handle(), sim.Kernel{Writes: h.ranges()}))
-	h.finishUnseen()
-	h.NoError(h.producer.Close())
-	calls := h.gpu.Calls()
-	h.NoError(h.consumer.WaitFor(h.written))
-	h.NoError(h.written.Wait(h.t.Context()))
-	h.Equal(calls, h.gpu.Calls())
-	h.ErrorContains(h.consume(), "race on 1 bytes")
+	synctest.Test(t, func(t *testing.T) {
+		h := newHandover(t, true)
+		h.NoError(h.gpu.Launch(h.producer.Handle(), sim.Kernel{Writes: h.ranges()}))
+		finishUnseen()
+		h.NoError(h.producer.Close())
+		calls := h.gpu.Calls()
+		h.NoError(h.consumer.WaitFor(h.written))
+		h.NoError(h.written.Wait(h.t.Context()))
+		h.Equal(calls, h.gpu.Calls())
+		h.ErrorContains(h.consume(), "race on 1 bytes")
+	})
 }
