@@ -24,6 +24,8 @@ var (
 	registered   *Allocator
 )
 
+var errNoOptions = errors.New("onnxmr: the session options are nil, and a session with none keeps its own arena")
+
 // Use has every session that is made with the given options take its host memory from r: its weights, its intermediate
 // tensors and the outputs that it allocates. The runtime must be initialized. It has one such allocator at a time, so
 // give further options to [Allocator.Configure].
@@ -32,6 +34,9 @@ var (
 // scratch that an operator takes inside a parallel loop. The runtime would not survive a failure there, so such a block
 // comes from C's heap if r refuses it.
 func Use[P mr.HostPointer](r mr.MemoryResource[P], sessions *ort.SessionOptions, opts cmr.Options) (*Allocator, error) {
+	if sessions == nil {
+		return nil, errNoOptions
+	}
 	source, err := cmr.New(r, opts)
 	if err != nil {
 		return nil, err
@@ -86,7 +91,7 @@ func callWith[T any](f func(*T) error, p unsafe.Pointer) error { return f((*T)(p
 // Configure has the sessions that are made with further options use the allocator too.
 func (a *Allocator) Configure(sessions *ort.SessionOptions) error {
 	if sessions == nil {
-		return errors.New("onnxmr: the session options are nil, and a session made without any keeps its own arena")
+		return errNoOptions
 	}
 	return sessions.AddSessionConfigEntry("session.use_env_allocators", "1")
 }

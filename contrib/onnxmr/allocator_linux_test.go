@@ -241,11 +241,11 @@ func TestClosingUnderASessionIsReportedAndHarmless(t *testing.T) {
 
 func TestUseSaysWhatIsWrong(t *testing.T) {
 	_, err := onnxmr.Use(host.New(), nil, cmr.Options{})
+	assert.ErrorContains(t, err, "options are nil")
+	_, err = onnxmr.Use(host.New(), new(ort.SessionOptions), cmr.Options{})
 	assert.ErrorIs(t, err, ort.NotInitializedError)
 
 	startRuntime(t)
-	_, err = onnxmr.Use(host.New(), nil, cmr.Options{})
-	assert.ErrorContains(t, err, "options are nil")
 	_, err = onnxmr.Use[host.Ptr](nil, newOptions(t), cmr.Options{})
 	assert.ErrorContains(t, err, "no resource")
 	devices, _ := mrtest.Devices(t, sim.Config{Platform: sim.Windows})
