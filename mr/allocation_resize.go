@@ -128,18 +128,19 @@ func (a *allocation) shrink(ctx context.Context, size int, s *Stream) error {
 	u.mu.Unlock()
 
 	if unheld := max(size, captured); unheld < a.layout().Size {
-		if err := a.cutOff(ctx, unheld, s, false); err != nil || unheld == size {
+		if err := a.cutOff(ctx, unheld, s); err != nil || unheld == size {
 			return err
 		}
 		// The elements beyond have gone, so the call has to succeed. If the rest stays, the next resizing frees it.
-		_ = a.cutOff(ctx, size, s, true)
+		_ = a.cutOff(ctx, size, s)
 		return nil
 	}
-	return a.cutOff(ctx, size, s, true)
+	return a.cutOff(ctx, size, s)
 }
 
-// cutOff frees the bytes beyond size, behind the work that has been queued, and if asked behind open graphs too.
-func (a *allocation) cutOff(ctx context.Context, size int, s *Stream, forGraphs bool) error {
+// cutOff frees the bytes beyond size, behind the work that has been queued. If an open graph has captured any of them,
+// it frees them behind the open graphs too.
+func (a *allocation) cutOff(ctx context.Context, size int, s *Stream) error {
 	return a.whileResizing(func(r *resizable) (err error) {
 		// From here on a copy through a view of those bytes fails, and those that have begun are among the uses.
 		l := a.layout()
@@ -153,7 +154,11 @@ func (a *allocation) cutOff(ctx context.Context, size int, s *Stream, forGraphs 
 			return fmt.Errorf("the buffer cannot shrink: %w", errRetained)
 		}
 
-		uses := a.copyOfUses()
+		// Only now can no capture reach those bytes any more, so the caller's view of the graphs may be out of date.
+		u := a.usage.Load()
+		u.mu.Lock()
+		uses, captured := u.uses.clone(), r.graphExtent > size
+		u.mu.Unlock()
 		if a.home != s {
 			if err := uses.addHome(a.home); err != nil {
 				return err
@@ -163,7 +168,7 @@ func (a *allocation) cutOff(ctx context.Context, size int, s *Stream, forGraphs 
 		if err != nil {
 			return err
 		}
-		if !forGraphs {
+		if !captured {
 			beyond = beyond.Queued()
 		}
 		if beyond != (Fence{}) {

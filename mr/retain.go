@@ -106,7 +106,8 @@ func (r *retention) follow() error {
 	if last.join != nil { // a capture, whose graph may use the view, and whose fence leaves out the work from before it
 		r.hold.add(s.line.latest().reuse())
 		r.residency.NoteCapture(s)
-		_ = r.region.addUse(s, true) // the fence of a capture cannot fail
+		// In a capture neither of these can fail. The second notes the read, for each launch to check.
+		_, _ = r.region.addUse(s, true), r.region.checkReadable(s)
 	}
 	if r.followed = true; last != (Fence{}) {
 		r.hold.add(last)

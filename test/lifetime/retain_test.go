@@ -3,6 +3,7 @@ package lifetime
 import (
 	"context"
 	"errors"
+	"sync"
 	"testing"
 	"testing/synctest"
 
@@ -194,6 +195,54 @@ func TestAGraphThatCapturesAReleaseKeepsItsMemory(t *testing.T) {
 
 	require.NoError(t, errors.Join(growable.Resize(t.Context(), 0, r.other), mr.Trim(t.Context(), p, 0)))
 	require.NoError(t, errors.Join(graph.Launch(r.s), r.s.Synchronize(t.Context())))
+}
+
+// A deleter may come from any thread, and so at any point of a shrink. Each round tries another.
+func TestAGraphThatCapturesAReleaseDuringAShrinkKeepsItsMemory(t *testing.T) {
+	r := newRig(t, sim.Config{})
+	p := r.pagedPool()
+	for range 100 {
+		growable := must.Get(mr.MakeGrowable[byte](t.Context(), p, 4*mib, 8*mib, r.other))
+		theirs := r.retain(all(growable), r.s)
+		graph := r.capture(func() error {
+			kernel := r.dev.Driver().Fill(driver.Addr(theirs.memory.Ptr())+3*mib, 1, 1, r.s.Handle())
+			var shrinking sync.WaitGroup
+			defer shrinking.Wait()
+			started := make(chan struct{})
+			shrinking.Go(func() {
+				close(started)
+				for retained := true; retained; {
+					retained = errors.Is(growable.Resize(t.Context(), 0, r.other), mr.ErrInvalidPointer)
+				}
+			})
+			<-started
+			return errors.Join(kernel, theirs.release())
+		})
+		require.Zero(t, growable.Len())
+		require.NoError(t, errors.Join(mr.Trim(t.Context(), p, 0), graph.Launch(r.s), r.s.Synchronize(t.Context())))
+		require.NoError(t, errors.Join(graph.Close(), growable.Free()))
+	}
+}
+
+func TestAGraphThatCapturesAReleaseDoesNotReadAnothersScratch(t *testing.T) {
+	for _, freedFirst := range []bool{false, true} {
+		r := newRig(t, sim.Config{})
+		private := r.private(r.pool())
+		overwriter := r.capture(func() error { return useScratch(private, kib, r.s) })
+		var output deviceBuffer
+		producer := r.capture(func() error {
+			output = newBuffer(t, private, kib, r.s)
+			return output.Fill(7, r.s)
+		})
+		require.NoError(t, producer.Launch(r.s))
+		theirs := r.retain(all(output), r.s)
+		if freedFirst {
+			require.NoError(t, output.Free())
+		}
+		reader := r.capture(theirs.release)
+		require.NoError(t, errors.Join(reader.Launch(r.s), overwriter.Launch(r.s)))
+		assert.ErrorIs(t, reader.Launch(r.s), mr.ErrOverwritten)
+	}
 }
 
 func TestRetainingExcludesCapturesAndSleep(t *testing.T) {
