@@ -87,7 +87,8 @@ func deviceOfStreams[P mr.Pointer](r mr.MemoryResource[P], chosen *mr.Device) (*
 
 // UseStream says that the handle of s, when C passes it, means s, until that is closed. A pool then gives the stream
 // its own freed blocks at once, with no driver call. The stream is one of gpumr's, or a wrapper that is
-// [mr.WrapOptions.Stable].
+// [mr.WrapOptions.Stable]. So it must not be one that the C library captures into a graph itself: a free would not
+// notice the capture, and the graph's block would be reused.
 //
 // Any other handle works too. But its owner may destroy it at any time and be given the same handle again, so a free on
 // it takes driver calls, and the block is reused only once that work is done. Nor can a pool sleep while it has a block
@@ -138,6 +139,9 @@ func (a *Allocator) allocate(l mr.Layout, handle driver.Stream, mayWait bool) (a
 	}
 	r := request{layout: l, stream: s}
 	if foreign {
+		if err := a.streams.relays.check(a.streams.dev, handle); err != nil {
+			return 0, err
+		}
 		r.foreignOn = a.streams.dev
 	}
 	if mayWait {

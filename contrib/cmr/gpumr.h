@@ -9,8 +9,9 @@
 extern "C" {
 #endif
 
-/* A cudaStream_t, a CUstream or a hipStream_t. NULL is the legacy default stream, so code that is compiled with
- * per-thread default streams passes GPUMR_PER_THREAD_STREAM in its place. Plain host memory ignores the stream. */
+/* A cudaStream_t, a CUstream or a hipStream_t. NULL is the legacy default stream, as cudaStreamLegacy is, so code
+ * that is compiled with per-thread default streams passes GPUMR_PER_THREAD_STREAM in its place. Plain host memory
+ * ignores the stream. */
 typedef void *gpumr_stream;
 
 #define GPUMR_PER_THREAD_STREAM ((gpumr_stream)(uintptr_t)2)

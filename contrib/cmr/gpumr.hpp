@@ -1,5 +1,5 @@
-// A gpumr_allocator as a memory resource of the standard library, of Thrust and of RMM. It needs C++17. The last two
-// are there if their headers are on the include path, unless GPUMR_NO_THRUST or GPUMR_NO_RMM is defined.
+// A gpumr_allocator as a memory resource of the standard library, of Thrust and of RMM. It needs C++17 and RTTI. The
+// last two are there if their headers are on the include path, unless GPUMR_NO_THRUST or GPUMR_NO_RMM is defined.
 //
 // A failed allocation throws a std::bad_alloc, whose text the Go side can turn back into its error. A failed free
 // cannot throw: the block stays live, and the Go side reports it.

@@ -31,6 +31,7 @@ const (
 	closed
 	failed
 
+	legacyStream    = driver.Stream(1)
 	perThreadStream = driver.Stream(2)
 	noStream        = ^driver.Stream(0)
 )

@@ -10,6 +10,7 @@ package cmr
 // handle has queued at that moment, and goes on the relay. The foreign stream never waits, and is not used again.
 
 import (
+	"errors"
 	"fmt"
 	"sync"
 
@@ -82,7 +83,7 @@ func (r *relays) open(dev *mr.Device) error {
 
 func (r *relays) streamFor(key relayKey) (s *mr.Stream, err error) {
 	if s = r.byKey[key].stream; s == nil {
-		if err := r.checkDevice(key.handle); err != nil {
+		if err := checkDevice(r.dev, key.handle); err != nil {
 			return nil, err
 		}
 		if s, err = r.dev.NewStream(); err != nil {
@@ -97,9 +98,25 @@ func (r *relays) streamFor(key relayKey) (s *mr.Stream, err error) {
 	return s, nil
 }
 
-// checkDevice is only for a clear error: the driver itself refuses to record the event on another device's stream.
-func (r *relays) checkDevice(handle driver.Stream) error {
-	if checker, ok := r.dev.Driver().(driver.StreamChecker); ok && handle != perThreadStream {
+// check refuses an allocation for a handle on which the block could not be freed, since a C++ destructor cannot report
+// that. A handle that has a relay has been checked.
+func (r *relays) check(dev *mr.Device, handle driver.Stream) error {
+	r.mu.Lock()
+	_, checked := r.byKey[relayKey{handle: handle}]
+	r.mu.Unlock()
+	if checked {
+		return nil
+	}
+	release, err := dev.Retain()
+	if err != nil {
+		return err
+	}
+	return errors.Join(checkDevice(dev, handle), release())
+}
+
+// checkDevice gives a clearer error than the driver's refusal to record the event on another device's stream.
+func checkDevice(dev *mr.Device, handle driver.Stream) error {
+	if checker, ok := dev.Driver().(driver.StreamChecker); ok && handle != perThreadStream {
 		return checker.CheckStream(handle)
 	}
 	return nil

@@ -17,9 +17,18 @@ import (
 // The handles that gpumr.h gives a meaning.
 const (
 	defaultStream   driver.Stream = 0
+	legacyStream    driver.Stream = 1
 	perThreadStream driver.Stream = 2
 	noStream                      = ^driver.Stream(0)
 )
+
+// canonical gives the default stream one handle.
+func canonical(handle driver.Stream) driver.Stream {
+	if handle == legacyStream {
+		return defaultStream
+	}
+	return handle
+}
 
 type streams struct {
 	kind   mr.Kind
@@ -50,7 +59,7 @@ func (t *streams) add(s *mr.Stream) error {
 		maps.DeleteFunc(t.known, func(_ driver.Stream, old *mr.Stream) bool { return old.Closed() })
 		t.pruneAt = 2*len(t.known) + 1
 	}
-	t.known[s.Handle()] = s
+	t.known[canonical(s.Handle())] = s
 	return nil
 }
 
@@ -68,6 +77,7 @@ func (t *streams) find(handle driver.Stream) (s *mr.Stream, foreign bool, err er
 	if handle == noStream || t.kind == mr.HostMemory {
 		return nil, false, nil
 	}
+	handle = canonical(handle)
 	t.mu.Lock()
 	s = t.known[handle]
 	t.mu.Unlock()

@@ -57,6 +57,17 @@ func TestAKnownStreamReusesItsOwnFreesAtOnce(t *testing.T) {
 	})
 }
 
+func TestTheLegacyHandleIsTheDefaultStream(t *testing.T) {
+	testgpu.Each(t, func(t *testing.T, g testgpu.GPU) {
+		_, c := open(t, newPool(t, device.New(g.Device(0)), pool.Options{}), cmr.Options{})
+		defer g.Hold(0)()
+		block := c.get(t, chunk, legacyStream)
+		c.put(t, block, legacyStream)
+		assert.False(t, handsOut(t, c, block, noStream))
+		assert.True(t, handsOut(t, c, block, 0))
+	})
+}
+
 func TestAFreeOnAForeignStreamFollowsItsWork(t *testing.T) {
 	testgpu.Each(t, func(t *testing.T, g testgpu.GPU) {
 		dev := g.Device(0)
@@ -181,11 +192,23 @@ func TestAFreeOnAForeignStreamTakesThreeDriverCalls(t *testing.T) {
 	assert.Equal(t, 3, g.Calls()-calls)
 }
 
+func TestAForeignHandleIsCheckedOnlyUntilItsFirstFree(t *testing.T) {
+	dev, gpu := mrtest.Device(t)
+	_, c := open(t, newPool(t, device.New(dev), pool.Options{}), cmr.Options{})
+	foreign := mrtest.Stream(t, dev).Handle()
+	for range 10 {
+		c.put(t, c.get(t, 256, foreign), foreign)
+	}
+	assert.Equal(t, 2, gpu.CallsTo(sim.CallCheckStream))
+}
+
 func TestAStreamOfAnotherDeviceIsRefused(t *testing.T) {
 	testgpu.Each(t, func(t *testing.T, g testgpu.GPU) {
 		a, c := openUnchecked(t, newPool(t, device.New(g.Device(0)), pool.Options{}), cmr.Options{})
 		other := g.Stream(1)
 		assert.ErrorIs(t, a.UseStream(other), mr.ErrWrongDevice)
+		_, status := c.allocate(256, other.Handle())
+		assert.EqualValues(t, wrongDevice, status, "a destructor could neither free the block nor say so")
 		block := c.get(t, 256, noStream)
 		assert.EqualValues(t, wrongDevice, c.free(block, 0, other.Handle()))
 		c.put(t, block, noStream)
@@ -245,9 +268,9 @@ func TestABlockStaysLiveIfAnotherLibraryIsCapturingItsStream(t *testing.T) {
 		_, c := openUnchecked(t, newPool(t, device.New(dev), pool.Options{}), cmr.Options{})
 		foreign, destroy := foreignStream(t, dev)
 		defer destroy()
-		block := c.get(t, 256, foreign)
 		capturer := dev.Driver().(driver.Capturer)
 		require.NoError(t, capturer.BeginCapture(foreign))
+		block := c.get(t, 256, foreign)
 		assert.EqualValues(t, capturing, c.free(block, 0, foreign))
 		graph, err := capturer.EndCapture(foreign)
 		require.NoError(t, err, "the capture is unharmed")
