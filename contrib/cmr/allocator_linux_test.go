@@ -367,6 +367,16 @@ func TestAWarmPairMakesNoGoAllocation(t *testing.T) {
 	}
 }
 
+func TestAWarmAllocationForThePerThreadStreamMakesNoGoAllocation(t *testing.T) {
+	dev, _ := mrtest.Device(t)
+	_, c := open(t, newPool(t, device.New(dev), pool.Options{}), cmr.Options{})
+	count := func(handle driver.Stream) float64 {
+		return testing.AllocsPerRun(200, func() { c.put(t, c.get(t, 256, handle), noStream) })
+	}
+	// The calls into C allocate, and under the race detector not always as often.
+	assert.InDelta(t, count(noStream), count(perThreadStream), 1)
+}
+
 func TestRecordsNameTheGoCodeThatCalledC(t *testing.T) {
 	var tracker adapt.Tracker
 	_, c := open(t, adapt.Observe(host.New(), &tracker), cmr.Options{})

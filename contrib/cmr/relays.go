@@ -107,19 +107,20 @@ func (r *relays) check(dev *mr.Device, handle driver.Stream) error {
 	if checked {
 		return nil
 	}
-	release, err := dev.Retain()
-	if err != nil {
-		return err
-	}
-	return errors.Join(checkDevice(dev, handle), release())
+	return checkDevice(dev, handle)
 }
 
 // checkDevice gives a clearer error than the driver's refusal to record the event on another device's stream.
 func checkDevice(dev *mr.Device, handle driver.Stream) error {
-	if checker, ok := dev.Driver().(driver.StreamChecker); ok && handle != perThreadStream {
-		return checker.CheckStream(handle)
+	checker, ok := dev.Driver().(driver.StreamChecker)
+	if !ok || handle == perThreadStream {
+		return nil
 	}
-	return nil
+	release, err := dev.Retain()
+	if err != nil {
+		return err
+	}
+	return errors.Join(checker.CheckStream(handle), release())
 }
 
 // closeLeastRecent does not wait, and blocks can still be freed on the closed stream.
