@@ -132,7 +132,13 @@ func (r region) addHold(hold *join) error {
 
 // retained reports whether a library has yet to release the block.
 func (a *allocation) retained() bool {
-	return slices.ContainsFunc(a.copyOfUses().fences, func(f Fence) bool {
+	u := a.usage.Load()
+	if u == nil {
+		return false
+	}
+	u.mu.Lock()
+	defer u.mu.Unlock()
+	return slices.ContainsFunc(u.uses.fences, func(f Fence) bool {
 		_, why := f.holder()
 		return errors.Is(why, errRetained)
 	})
