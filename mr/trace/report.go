@@ -18,6 +18,9 @@ type ReportOptions struct {
 	Comparisons []Comparison
 	// ReplayedOn names the device that they ran on.
 	ReplayedOn string
+	// Advice has whole sentences that the page shows word for word. The page draws no conclusion of its own from
+	// the Comparisons.
+	Advice []string
 }
 
 // A Comparison is how one resource fared on a trace.
@@ -52,6 +55,7 @@ func (t *Trace) reportData(ctx context.Context, opts ReportOptions) (*report.Dat
 	summary := t.Summary()
 	data := &report.Data{
 		Name: cmp.Or(t.Name, "trace"), About: t.about(), Notes: t.notes(), ReplayedOn: opts.ReplayedOn,
+		Advice:      opts.Advice,
 		Preexisting: summary.PreexistingBlocks, Peak: summary.PeakLive, PeakEvent: summary.PeakEvent,
 		Streams: []string{"host order"}, Labels: t.Labels, Frames: t.reportFrames(), Stacks: t.Stacks,
 	}

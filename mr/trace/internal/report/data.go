@@ -21,6 +21,7 @@ type Data struct {
 
 	Allocators []Allocator `json:"allocators"` // the recorded one, and then those replayed
 	ReplayedOn string      `json:"replayedOn"`
+	Advice     []string    `json:"advice"`
 }
 
 // Blocks has a row for each allocation, oldest first.
