@@ -16,6 +16,9 @@ type Summary struct {
 	PeakEvent   int   `json:"peak_event"` // index of the event that first reaches PeakLive
 	FinalLive   int64 `json:"final_live"`
 	FinalBlocks int   `json:"final_blocks"`
+	// PeakUnknown says that the source is a snapshot with blocks but no history. PeakLive and PeakReserved are then
+	// only the figures of the moment at which it was taken.
+	PeakUnknown bool `json:"peak_unknown,omitempty"`
 
 	PreexistingLive   int64 `json:"preexisting_live"`
 	PreexistingBlocks int   `json:"preexisting_blocks"`
@@ -75,6 +78,8 @@ func (t *Trace) Summary() Summary {
 		}
 	}
 	s.Streams, s.DistinctSizes, s.FinalBlocks = len(streams), len(inHistory), s.Allocations-s.Frees
+	hasHistory := len(t.Events) > s.PreexistingBlocks || len(t.segmentChanges) > 0
+	s.PeakUnknown = !hasHistory && len(t.Events)+len(t.segments) > 0
 	for _, seen := range inHistory {
 		if seen {
 			s.HistoryDistinctSizes++
