@@ -19,7 +19,7 @@ func TestThePeakIsUnknownWithBlocksButNoHistory(t *testing.T) {
 	}{
 		"nothing":      {mr.Snapshot{}, false},
 		"a live block": {mr.Snapshot{Segments: segmentOf(mr.SpanLive)}, true},
-		"a free block": {mr.Snapshot{Segments: segmentOf(mr.SpanFree)}, true},
+		"a free block": {mr.Snapshot{Segments: segmentOf(mr.SpanCached)}, true},
 		"a history": {mr.Snapshot{
 			Segments: segmentOf(mr.SpanLive),
 			Records:  []mr.Record{{Action: mr.Allocated, Addr: 0x1000, Layout: mr.Layout{Size: 512}}},
