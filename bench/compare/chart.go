@@ -50,7 +50,8 @@ func (c *comparison) chart() string {
 	svg.text(image.Pt(24, 416), "title", "start", "Warm time against memory: lower left is better")
 	svg.text(image.Pt(24, 437), "", "start",
 		"The workloads on one stream. Times are measured on a simulator or a fake driver, and leave the prices out.")
-	svg.scatterPanel(image.Rect(64, 492, 440, 772), "Peak reserved, beyond the live peak", c.dots(reserved))
+	svg.scatterPanel(image.Rect(64, 492, 440, 772), "Peak reserved in the job, beyond the live peak",
+		c.dots(reservedInJob))
 	svg.scatterPanel(image.Rect(520, 492, 896, 772), "Smallest device that works, beyond the live peak",
 		c.dots(smallestDevice))
 	return svg.String() + "</svg>\n"

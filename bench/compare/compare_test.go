@@ -2,6 +2,7 @@ package main
 
 import (
 	"context"
+	"encoding/csv"
 	"encoding/xml"
 	"io"
 	"os"
@@ -62,22 +63,55 @@ func madeUp(t *testing.T, p plan) (c *comparison, turns []string) {
 	return c, turns
 }
 
-func TestTablesGiveMediansMeansAndVerdicts(t *testing.T) {
+func csvOf(t *testing.T, c *comparison) string {
+	var text strings.Builder
+	require.NoError(t, c.writeCSV(&text))
+	_, err := csv.NewReader(strings.NewReader(text.String())).ReadAll()
+	require.NoError(t, err, "every row has every column")
+	return text.String()
+}
+
+func TestTheSummaryGivesMeansOfMedians(t *testing.T) {
 	c, turns := madeUp(t, plan{})
 	require.Equal(t, "pool", turns[len(turns)-len(c.contenders)], "contenders take turns within a round")
 	for _, want := range []string{
-		"| a | 40.0 | 40.0 | 40.0 | 60.0 |",
-		"| **geometric mean, one stream** | **80.0** | **80.0** | **80.0** | **120.0** |",
-		"| a | 10 | 10 | 10 | 100 | 100 | 100 | 100 | 50 | 100 | 100 |",
-		"| a | 1.020 | 1.020 | 1.020 | 1.260 |",
+		"### 2 workloads on one stream",
+		"| `caching` | 10.1 | 10 | 80.0 | 1.010 | 1.020 | 1.010 | 1.010 |",
+		"| `rmm-arena` | 22.9 | 100 | 120.0 | – | – | 1.250 | 1.250 |",
+		"| `pool` | – | – | – | – | – | – | – |",
+		"| `thrust-sync` | (11.2) | (50) | (60.0) |",
+	} {
+		require.Contains(t, c.summary(), want)
+	}
+	require.Contains(t, c.headline(), "| Thrust, synchronized pool | 18 | (11) | 120 | 1.26 | 1.25 |")
+	require.Equal(t, 2+len(headlineNames), strings.Count(c.headline(), "\n"), "each name is a contender's")
+}
+
+func TestTheCSVHasARowForEachRun(t *testing.T) {
+	c, _ := madeUp(t, plan{})
+	text := csvOf(t, c)
+	for _, want := range []string{
+		"replay,a,0,1000,107374182400,paged,85899345920,completed,5.74,10,40.0,1.0100,1.0200,1.0100,,\n",
+		"replay,b,0,1000,107374182400,paged,109521666048,completed,,,,,,,10.00,1073741824\n",
+		"replay,b,0,1000,107374182400,torch-expandable,109521666048,out of memory,,,,,,,,\n",
+		"streams,c,2,1000,107374182400,pool,85899345920,out of memory,,,,,,,,\n",
+		"synthetic,streams-4,4,1000,107374182400,rmm-arena,85899345920,completed,,,60.0,,,1.2500,,\n",
+	} {
+		require.Contains(t, text, want)
+	}
+	onSmallDevices := len(c.in(oneStream)) * len(pagers) * len(smallDeviceFactors)
+	require.Equal(t, 1+len(c.workloads)*len(c.contenders)+onSmallDevices, strings.Count(text, "\n"))
+}
+
+func TestTargetsAreJudged(t *testing.T) {
+	c, _ := madeUp(t, plan{})
+	for _, want := range []string{
 		"| `caching` | at most 90 driver allocations in a cold pass | met | 10.0 |",
 		"| `pool` | warm, at least 4 times as fast as `torch` | **missed** | 1.50 times |",
 		"| `paged` | fits a device of 1.02 on every trace | met | 1.010 |",
 		"| `paged` | on streams-4, fits a smaller device than any peer, 1.250 | met | 1.010 |",
-		"| trace | pool | paged | caching | rmm-pool | rmm-binning |",
-		"| b | 10.0 (1 GiB) | out of memory | 10.0 (1 GiB) | out of memory |",
 	} {
-		require.Contains(t, c.tables(), want)
+		require.Contains(t, c.targetsTable(), want)
 	}
 }
 
@@ -85,11 +119,10 @@ func TestThePricedJobChargesSettlingOnceAndThrustIsNoRivalOnStreams(t *testing.T
 	c, _ := madeUp(t, plan{})
 	require.InDelta(t, 20*0.087+100*1000*40e-6, pricedJob(c.workloads[0], c.named("caching")), 1e-9)
 	for _, want := range []string{
-		"| c | – | 5.7 | 5.7 | 15.6 | 15.6 | 15.6 | 15.6 | (11.2) | 15.6 | 15.6 |",
 		"half the cheapest peer's: `thrust-sync`, 18.1 ms | **missed** | 0.56: 10.1 ms |",
 		"the cheapest peer that knows them: `rmm-pool`, 15.6 ms | met | 0.37: 5.7 ms |",
 	} {
-		require.Contains(t, c.tables(), want)
+		require.Contains(t, c.targetsTable(), want)
 	}
 }
 
@@ -100,7 +133,7 @@ func TestAPartialRunJudgesOnlyWhatItMeasured(t *testing.T) {
 		{"caching", "reserves at most 1.05 of the live peak", "1.010", true},
 		{"caching", "reserves at most 1.20 on several streams", "1.010", true},
 	}, c.targets())
-	require.NotContains(t, c.tables(), "Smallest device")
+	require.NotContains(t, c.summary(), "Smallest device")
 
 	delete(c.workloads[0].samples, "caching")
 	require.Contains(t, c.targets(),
@@ -109,29 +142,37 @@ func TestAPartialRunJudgesOnlyWhatItMeasured(t *testing.T) {
 
 func TestPublishingKeepsTheProseAndDrawsEveryDot(t *testing.T) {
 	c, _ := madeUp(t, plan{})
-	docs := t.TempDir()
-	page := filepath.Join(docs, "performance.md")
-	require.NoError(t, os.WriteFile(page, []byte("no markers"), 0o600))
-	require.ErrorContains(t, c.publish(t.Context(), docs), "lacks the lines")
-	require.NoError(t, os.WriteFile(page, []byte("above\n"+beginMarker+"stale\n"+endMarker+"below\n"), 0o600))
-	require.NoError(t, c.publish(t.Context(), docs))
-	text, err := os.ReadFile(page)
-	require.NoError(t, err)
-	require.Equal(t, "above\n"+beginMarker+"\n"+c.tables()+endMarker+"below\n", string(text))
+	root := t.TempDir()
+	require.NoError(t, os.Mkdir(filepath.Join(root, "docs"), 0o700))
+	write := func(path, text string) {
+		require.NoError(t, os.WriteFile(filepath.Join(root, path), []byte(text), 0o600))
+	}
+	read := func(path string) string {
+		text, err := os.ReadFile(filepath.Join(root, path))
+		require.NoError(t, err)
+		return string(text)
+	}
+	const above, below = "above\n" + beginMarker, endMarker + "below\n"
+	write(pagePath, above+"stale\n"+below)
+	write(readmePath, "no markers")
+	require.ErrorContains(t, c.publish(t.Context(), root), "README.md lacks the lines")
+	write(readmePath, above+"stale\n"+below)
+	require.NoError(t, c.publish(t.Context(), root))
+	require.Equal(t, above+"\n"+c.summary()+pricesTable()+"\n"+below, read(pagePath))
+	require.Equal(t, above+"\n"+c.headline()+"\n"+below, read(readmePath))
+	require.Equal(t, csvOf(t, c), read(csvPath))
 
-	text, err = os.ReadFile(filepath.Join(docs, "performance.svg"))
-	require.NoError(t, err)
 	var svg struct {
 		Dots []string `xml:"circle>title"`
 		Bars []string `xml:"rect>title"`
 	}
-	require.NoError(t, xml.Unmarshal(text, &svg))
+	require.NoError(t, xml.Unmarshal([]byte(read(chartPath)), &svg))
 	require.Len(t, svg.Dots, 2*len(c.contenders)-2, "two peers have no reserved peak")
-	require.Contains(t, svg.Dots, "paged: 80.0 ns, 1.010×")
+	require.Contains(t, svg.Dots, "paged: 80.0 ns, 1.020×")
 	require.Len(t, svg.Bars, 2*len(c.contenders)-1, "one ran out of memory")
 	require.Equal(t, "thrust-sync: 11.2 ms", svg.Bars[len(svg.Bars)-1])
 
-	_, _, err = readPage("../../docs")
+	_, _, err := readPages("../..")
 	require.NoError(t, err)
 }
 
@@ -177,11 +218,18 @@ func TestQuickRunBesideTheRealPeers(t *testing.T) {
 	if os.Getenv("GPUMR_PEERS") == "" || os.Getenv("GPUMR_TRACES") == "" {
 		t.Skip("set GPUMR_PEERS and GPUMR_TRACES to the folders of built peers and real traces")
 	}
-	var tables strings.Builder
-	require.NoError(t, run(t.Context(), []string{"-quick"}, &tables, io.Discard))
-	require.Regexp(t, `\| attention (\| [\d.]+ ){6}\| 1\.164 \| 1\.169 \|\n`, tables.String(),
-		"torch reserves what it did on a GPU, and its expandable segments are on")
-	require.Regexp(t, `\| fsdp2-train-3-streams (\| \d+ ){3}\| 11 \| 1 \| 1 \| 17 \| \(118\) \| 35 \| 161 \|\n`,
-		tables.String(), "the peers' driver allocations include those of their constructors")
+	var output strings.Builder
+	require.NoError(t, run(t.Context(), []string{"-quick"}, &output, io.Discard))
+	for name, reserved := range map[string]string{"torch": "1.16[34]", "torch-expandable": "1.16[89]"} {
+		require.Regexp(t, ",attention,.*,"+name+`,\d+,completed,([\d.]+,){3}`+reserved, output.String(),
+			"torch reserves what it did on a GPU, and its expandable segments are on")
+	}
+	for name, allocations := range map[string]string{
+		"rmm-pool": "11", "rmm-pool-whole": "1", "rmm-arena": "1", "rmm-binning": "17", "thrust-sync": "118",
+		"torch": "35", "torch-expandable": "161",
+	} {
+		require.Regexp(t, ",fsdp2-train-3-streams,.*,"+name+`,\d+,completed,[\d.]+,`+allocations+",", output.String(),
+			"the peers' driver allocations include those of their constructors")
+	}
 	require.ErrorContains(t, run(t.Context(), []string{"-traces=pear"}, io.Discard, io.Discard), `unknown trace "pear"`)
 }

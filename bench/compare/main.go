@@ -1,5 +1,6 @@
-// Compare replays the same traces on this library's pools and on the allocators of RMM, Thrust and PyTorch, in turns,
-// and writes the tables and the chart of docs/performance.md. That page says what it needs.
+// Compare replays the same traces on this library's pools and on the allocators of RMM, Thrust and PyTorch, in turns.
+// It prints a summary, and how the library did against its targets. A full run also writes the README's table, and the
+// results, the CSV file and the chart of docs/performance.md. That page says what it needs.
 package main
 
 import (
@@ -11,16 +12,7 @@ import (
 	"io"
 	"os"
 	"os/signal"
-	"path/filepath"
 	"strings"
-
-	"github.com/gpumr/gpumr/internal/atomicfile"
-)
-
-// The tables replace what is between these lines of the page.
-const (
-	beginMarker = "<!-- go run ./bench/compare writes from here -->\n"
-	endMarker   = "<!-- to here -->\n"
 )
 
 func main() {
@@ -41,7 +33,7 @@ func run(ctx context.Context, args []string, stdout, stderr io.Writer) error {
 	traceNames := flags.String("traces", "", "run only these `names` of traces, or replay, streams or synthetic")
 	rounds := flags.Int("rounds", 0, "time each contender on each trace `n` times (default 5)")
 	noSearch := flags.Bool("no-search", false, "do not search for the smallest devices")
-	docs := flags.String("docs", "docs", "the `folder` of the page and the chart; only a full run writes them")
+	root := flags.String("root", ".", "the repository's `folder`; only a full run writes there")
 	if err := flags.Parse(args); err != nil {
 		return err
 	}
@@ -67,7 +59,7 @@ func run(ctx context.Context, args []string, stdout, stderr io.Writer) error {
 		plan.workloads = strings.Split(*traceNames, ",")
 	}
 	full := plan.contenders == nil && plan.workloads == nil && !plan.noSearch && plan.rounds >= fullPlan.rounds
-	if _, _, err := readPage(*docs); full && err != nil { // now, and not after minutes of measuring
+	if _, _, err := readPages(*root); full && err != nil { // now, and not after minutes of measuring
 		return err
 	}
 	chosen, err := plan.choose(contenders(peers))
@@ -82,38 +74,9 @@ func run(ctx context.Context, args []string, stdout, stderr io.Writer) error {
 	if err := c.measure(ctx, stderr); err != nil {
 		return err
 	}
-	fmt.Fprint(stdout, c.tables())
+	fmt.Fprintf(stdout, "%s\n%s\n", c.summary(), c.targetsTable())
 	if !full {
-		return nil
+		return c.writeCSV(stdout)
 	}
-	return c.publish(ctx, *docs)
-}
-
-// readPage returns the hand-written parts of the page, with the markers.
-func readPage(docs string) (before, after string, err error) {
-	path := filepath.Join(docs, "performance.md")
-	page, err := os.ReadFile(path)
-	if err != nil {
-		return "", "", err
-	}
-	before, rest, _ := strings.Cut(string(page), beginMarker)
-	_, after, found := strings.Cut(rest, endMarker)
-	if !found {
-		return "", "", fmt.Errorf("%s lacks the lines %q and %q", path, beginMarker, endMarker)
-	}
-	return before + beginMarker, endMarker + after, nil
-}
-
-func (c *comparison) publish(ctx context.Context, docs string) error {
-	before, after, err := readPage(docs)
-	if err != nil {
-		return err
-	}
-	write := func(name, text string) error {
-		return atomicfile.Write(ctx, filepath.Join(docs, name), func(w io.Writer) error {
-			_, err := io.WriteString(w, text)
-			return err
-		})
-	}
-	return errors.Join(write("performance.md", before+"\n"+c.tables()+after), write("performance.svg", c.chart()))
+	return c.publish(ctx, *root)
 }

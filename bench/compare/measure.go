@@ -98,15 +98,13 @@ func (c *comparison) measure(ctx context.Context, log io.Writer) error {
 // takeTurn runs a contender once. In the first round it runs the priced job itself, so that a call which a pool makes
 // only while it settles counts once. Calls are the same in every run, so the other rounds only time the passes.
 func (c *comparison) takeTurn(ctx context.Context, w *workload, who contender, round int) error {
-	hasManyBlocks := w.trace.Slots > manyBlocks
-	if hasManyBlocks && !who.ours && (round > 0 || who.name == "rmm-pool-whole") {
+	if w.isTooSlowFor(who, round) {
 		return nil
 	}
 	if round > 0 && len(w.samples[who.name]) == 0 { // it ran out of memory
 		return nil
 	}
-	search := round == 0 && !hasManyBlocks && !c.plan.noSearch
-	t := trial{lineup.DefaultCapacity, leastPasses, c.plan.warmTime, search}
+	t := trial{lineup.DefaultCapacity, leastPasses, c.plan.warmTime, round == 0 && c.searches(w)}
 	if w.set == synthetic {
 		t.warmPasses = 1
 	} else if round == 0 {
@@ -119,16 +117,30 @@ func (c *comparison) takeTurn(ctx context.Context, w *workload, who contender, r
 		return err
 	}
 	w.samples[who.name] = append(w.samples[who.name], s)
-	if search && w.set == oneStream && slices.Contains(pagers, who.name) {
+	if round == 0 && c.runsOnSmallDevices(w, who) {
 		return c.runOnSmallDevices(ctx, w, who)
 	}
 	return nil
 }
 
+func (w *workload) isTooSlowFor(who contender, round int) bool {
+	return w.trace.Slots > manyBlocks && !who.ours && (round > 0 || who.name == "rmm-pool-whole")
+}
+
+// searches reports whether the smallest device is sought for a workload.
+func (c *comparison) searches(w *workload) bool {
+	return w.trace.Slots <= manyBlocks && !c.plan.noSearch
+}
+
+func (c *comparison) runsOnSmallDevices(w *workload, who contender) bool {
+	return c.searches(w) && w.set == oneStream && slices.Contains(pagers, who.name)
+}
+
+func (w *workload) smallCapacity(factor float64) int { return int(factor * float64(w.peakLive)) }
+
 func (c *comparison) runOnSmallDevices(ctx context.Context, w *workload, who contender) error {
 	for _, factor := range smallDeviceFactors {
-		capacity := int(factor * float64(w.peakLive))
-		s, err := who.run(ctx, w, trial{capacity: capacity, warmPasses: 1, warmTime: c.plan.warmTime})
+		s, err := who.run(ctx, w, trial{capacity: w.smallCapacity(factor), warmPasses: 1, warmTime: c.plan.warmTime})
 		if err == nil {
 			w.onSmallDevice[smallDeviceRun{who.name, factor}] = s
 		} else if !errors.Is(err, mr.ErrOutOfMemory) {

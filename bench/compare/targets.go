@@ -17,6 +17,21 @@ type scorecard struct {
 	all []target
 }
 
+// targetsTable is for the command's output. The manual gives figures, and no verdicts.
+func (c *comparison) targetsTable() string {
+	var t table
+	t.WriteString("### Targets\n\n")
+	t.start(3, "Resource", "Target", "Outcome", "Measured")
+	for _, target := range c.targets() {
+		outcome := "**missed**"
+		if target.met {
+			outcome = "met"
+		}
+		t.row("`"+target.resource+"`", target.goal, outcome, target.measured)
+	}
+	return t.String()
+}
+
 func (c *comparison) targets() []target {
 	card := scorecard{comparison: c}
 	if len(c.in(oneStream)) > 0 {
