@@ -14,8 +14,11 @@ import (
 func (e *engine) Stats() mr.Stats {
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	// Frees that have finished are no longer pending. Those whose fences fail still are.
-	_ = e.collectPending(everyCache)
+	// Frees that have finished are no longer pending. Those whose fences fail still are. With no pending block, a
+	// collection would change no figure, only where later blocks go.
+	if e.active.blocks.pending > 0 {
+		_ = e.collectPending(everyCache)
+	}
 	return e.snapshot()
 }
 

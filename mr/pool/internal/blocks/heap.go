@@ -101,8 +101,8 @@ func (h *Heap) setHead(c uint, next ID) {
 	}
 }
 
-// From yields the blocks of h that have at least size bytes, by rising class.
-// The loop may remove the block that it is given, but no other block of h.
+// From yields the blocks of h that have at least size bytes, by rising class. It lists the open block first, which
+// changes the next fit. The loop may remove the block that it is given, but no other block of h.
 func (t *Table) From(h *Heap, size int) iter.Seq[ID] {
 	return func(yield func(ID) bool) {
 		t.listOpen(h)
@@ -155,10 +155,27 @@ func (t *Table) listOpen(h *Heap) {
 	}
 }
 
+// all yields the blocks of h in no set order. Unlike [Table.From] it leaves the heap as it is, so that reading a pool's
+// figures does not change where later blocks go. The loop must not change h.
+func (t *Table) all(h *Heap) iter.Seq[ID] {
+	return func(yield func(ID) bool) {
+		if h.open != 0 && !yield(h.open) {
+			return
+		}
+		for c := classOf(Unit); c != 0; c = h.above(c) {
+			for id := h.lists[c]; id != 0; id = t.At(id).next {
+				if !yield(id) {
+					return
+				}
+			}
+		}
+	}
+}
+
 // Size returns the bytes in h.
 func (t *Table) Size(h *Heap) int {
 	total := 0
-	for id := range t.From(h, 0) {
+	for id := range t.all(h) {
 		total += t.At(id).Size
 	}
 	return total
@@ -183,11 +200,11 @@ type Run struct {
 	Whole     bool // it is all of its segment
 }
 
-// Runs yields every run.
+// Runs yields every run, and changes nothing.
 func (t *Table) Runs() iter.Seq[Run] {
 	return func(yield func(Run) bool) {
 		for _, h := range t.heaps {
-			for id := range t.From(h, 0) {
+			for id := range t.all(h) {
 				first, last := t.At(id), t.At(id)
 				if t.At(first.Left).Owner.Free() {
 					continue
