@@ -28,7 +28,8 @@ type input struct {
 // newInput gives a command the flags that say how traces are read.
 func (a *app) newInput(cmd *cobra.Command) *input {
 	in := &input{app: a}
-	cmd.Flags().Func("trace-device", "read the device with this `index` in the trace (default: the busiest)",
+	cmd.Flags().Func("trace-device",
+		"read the device with this `index` in the trace (default: one that ran out of memory, or else the busiest)",
 		func(text string) error {
 			index, err := strconv.Atoi(text)
 			if err != nil || index < 0 {
@@ -125,7 +126,7 @@ func (in *input) read(ctx context.Context, path string) (*trace.Trace, error) {
 		in.note(fmt.Sprintf("warning: %s: %s", plain(t.Name), plain(warning)))
 	}
 	if in.device == nil && len(t.Devices) > 1 {
-		in.note(fmt.Sprintf("%s has devices %v; taking %d, the busiest (--trace-device picks another)",
+		in.note(fmt.Sprintf("%s has devices %v; taking %d (--trace-device picks another)",
 			plain(t.Name), t.Devices, t.Device))
 	}
 	return t, nil

@@ -177,8 +177,8 @@ func TestLogOdditiesAreRepairedWithAWarning(t *testing.T) {
 		tr := mustRead(t, logHeader+c.rows+"\n")
 		assert.Equal(t, c.story, story(tr), c.rows)
 		if c.warning == "" {
-			assert.Empty(t, tr.Warnings, c.rows)
-		} else if assert.Len(t, tr.Warnings, 1, c.rows) {
+			assert.Empty(t, repairsOf(tr), c.rows)
+		} else if assert.Len(t, repairsOf(tr), 1, c.rows) {
 			assert.Contains(t, tr.Warnings[0], c.warning)
 		}
 		checkConversions(t, tr)

@@ -25,7 +25,7 @@ func FromSnapshot(s mr.Snapshot, opts ReadOptions) (*Trace, error) {
 // fromSnapshot counts time from start or, if that is zero, from the device's first record.
 func fromSnapshot(s mr.Snapshot, opts ReadOptions, start time.Time) (*Trace, error) {
 	l := liveReader{builder: newBuilder(opts.Name, ""), stackIDs: map[string]int32{"": 0}, start: start}
-	if err := l.t.chooseDevice(activityByDevice(s), opts.Device); err != nil {
+	if err := l.chooseDevice(activityByDevice(s), opts.Device); err != nil {
 		return nil, err
 	}
 	l.playRecords(s.Records)
@@ -46,16 +46,20 @@ func fromSnapshot(s mr.Snapshot, opts ReadOptions, start time.Time) (*Trace, err
 }
 
 // activityByDevice has a key for each device in a snapshot, and counts its spans and records.
-func activityByDevice(s mr.Snapshot) map[int]int {
-	activity := map[int]int{}
+func activityByDevice(s mr.Snapshot) map[int]deviceActivity {
+	activity := map[int]deviceActivity{}
+	add := func(device, count int, failed bool) {
+		before := activity[max(device, 0)]
+		activity[max(device, 0)] = deviceActivity{before.allocations + count, before.ranOut || failed}
+	}
 	for _, settings := range s.Settings {
-		activity[max(settings.Device, 0)] = 0
+		add(settings.Device, 0, false)
 	}
 	for _, seg := range s.Segments {
-		activity[max(seg.Device, 0)] += len(seg.Spans)
+		add(seg.Device, len(seg.Spans), false)
 	}
 	for _, r := range s.Records {
-		activity[max(r.Device, 0)]++
+		add(r.Device, 1, r.Action == mr.AllocateFailed)
 	}
 	return activity
 }

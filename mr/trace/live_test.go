@@ -49,7 +49,7 @@ func TestLiveSnapshotBecomesATrace(t *testing.T) {
 	assert.Equal(t, []uint64{5}, tr.Streams)
 	assert.Equal(t, 64, tr.Events[2].Align())
 	assert.Equal(t, []trace.Level{{Event: 5, Time: time.Second, Bytes: 0x800}}, tr.Reserved)
-	assert.Empty(t, tr.Warnings)
+	assert.Equal(t, []string{"device 1 was taken because it ran out of memory"}, tr.Warnings)
 	checkConversions(t, tr)
 
 	for _, tr := range []*trace.Trace{tr, mustRead(t, written(t, tr, trace.PyTorchSnapshot))} {

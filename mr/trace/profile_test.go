@@ -34,7 +34,7 @@ var sampleProfile = profileOf(
 	memoryEvent("3", `"Device Id": 0, "Addr": 64, "Bytes": 64`),
 )
 
-func TestProfileIsSortedExactlyAndTheBusiestDeviceChosen(t *testing.T) {
+func TestProfileIsSortedExactly(t *testing.T) {
 	tr := mustRead(t, sampleProfile)
 	assert.Equal(t, []string{
 		"allocate 1024@0x1000 s0 old", "allocate 512@0x20000000000001 s0", "free 512@0x20000000000001 s0",
@@ -46,7 +46,7 @@ func TestProfileIsSortedExactlyAndTheBusiestDeviceChosen(t *testing.T) {
 	}, tr.Source)
 	assert.Equal(t, 1, tr.Device)
 	assert.Equal(t, []int{0, 1}, tr.Devices)
-	assert.Empty(t, tr.Warnings)
+	assert.Equal(t, []string{"device 1 was taken because it ran out of memory"}, tr.Warnings)
 	checkConversions(t, tr)
 }
 

@@ -7,9 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"maps"
 	"math"
-	"slices"
 
 	"github.com/gpumr/gpumr/mr/trace/internal/pickle"
 	"github.com/gpumr/gpumr/mr/trace/internal/unpack"
@@ -34,7 +32,8 @@ const (
 type ReadOptions struct {
 	// Name becomes the trace's name, and starts every error.
 	Name string
-	// Device picks a device by its index. Nil means the one with most allocations.
+	// Device picks a device by its index. Nil means the one that ran out of memory, or else the one with most
+	// allocations.
 	Device *int
 	// MaxEvents limits the rows, entries or memory events in the input. Zero means 32 million.
 	MaxEvents int
@@ -97,7 +96,26 @@ func read(ctx context.Context, source io.Reader, opts ReadOptions) (*Trace, erro
 	if err := cmp.Or(ctx.Err(), t.validate()); err != nil {
 		return nil, err
 	}
+	t.warnOfMissingHistory()
 	return t, nil
+}
+
+// warnOfMissingHistory explains a trace whose figures would mislead, because the file recorded little or nothing.
+func (t *Trace) warnOfMissingHistory() {
+	// Pre-existing blocks come first, so this spares a long history the pass that Summary makes.
+	if n := len(t.Events); n > 2 && !t.Events[n-2].Preexisting {
+		return
+	}
+	switch {
+	case t.Summary().PeakUnknown:
+		t.Warnings = append(t.Warnings, "the snapshot has no history, so the peak is unknown; to record one, call "+
+			"torch.cuda.memory._record_memory_history() before the work, or turn on gpumr's history")
+	case len(t.Events) > 0:
+	case len(t.Devices) > 1:
+		t.Warnings = append(t.Warnings, fmt.Sprintf("the file has no blocks on device %d", t.Device))
+	default:
+		t.Warnings = append(t.Warnings, "the file has no blocks: nothing was allocated while it was recorded")
+	}
 }
 
 func (r *reading) readByContent() error {
@@ -161,17 +179,4 @@ func (r *reading) admit(count int) error {
 		return cmp.Or(r.ctx.Err(), r.in.CheckRatio())
 	}
 	return r.ctx.Err()
-}
-
-// chooseDevice sets the trace's devices, given the number of allocations on each that has any data.
-func (t *Trace) chooseDevice(allocations map[int]int, wanted *int) error {
-	t.Devices = slices.Sorted(maps.Keys(allocations))
-	if wanted != nil {
-		if t.Device = *wanted; !slices.Contains(t.Devices, t.Device) {
-			return fmt.Errorf("there is no data for device %d, only for %v", t.Device, t.Devices)
-		}
-	} else if len(t.Devices) > 0 {
-		t.Device = slices.MaxFunc(t.Devices, func(a, b int) int { return allocations[a] - allocations[b] })
-	}
-	return nil
 }

@@ -42,13 +42,13 @@ type profileEvent struct {
 
 type profileReader struct {
 	*reading
-	events      chunked.List[profileEvent]
-	allocations map[int]int // by device
+	events   chunked.List[profileEvent]
+	activity map[int]deviceActivity
 }
 
 func (r *reading) readProfile() error {
 	r.t.Format = PyTorchProfile
-	p := profileReader{reading: r, allocations: map[int]int{}}
+	p := profileReader{reading: r, activity: map[int]deviceActivity{}}
 	scanner := chromeScanner{use: p.collect}
 	complete, err := scanner.scan(r.in.Reader)
 	switch {
@@ -56,6 +56,8 @@ func (r *reading) readProfile() error {
 		return err
 	case p.events.Len() == 0 && !complete:
 		return errors.New("the JSON is cut off before any GPU memory event")
+	case p.events.Len() == 0 && r.t.Source.MemoryEvents > 0:
+		return errors.New("the profile's memory events are all on the CPU; profile code that allocates on a GPU")
 	case p.events.Len() == 0 && scanner.bare:
 		return errors.New("the JSON list has no GPU memory event of a profiler trace; " + noJSONSnapshots)
 	case p.events.Len() == 0:
@@ -64,7 +66,7 @@ func (r *reading) readProfile() error {
 	case !complete:
 		r.warn(0, "the JSON is cut off; a profile is not in time order, so events may be missing throughout")
 	}
-	if err := r.t.chooseDevice(p.allocations, r.opts.Device); err != nil {
+	if err := r.chooseDevice(p.activity, r.opts.Device); err != nil {
 		return err
 	}
 	events := slices.DeleteFunc(p.events.Drain(nil), func(e profileEvent) bool { return int(e.device) != r.t.Device })
@@ -105,13 +107,13 @@ func (p *profileReader) collect(text []byte) error {
 		return err
 	}
 	e.row, e.failed = int32(min(source.TraceEvents, math.MaxInt32)), failed
-	allocations := p.allocations[int(e.device)]
-	if !failed {
-		if source.GPUMemoryEvents++; e.bytes > 0 {
-			allocations++
-		}
+	activity := p.activity[int(e.device)]
+	if failed {
+		activity.ranOut = true
+	} else if source.GPUMemoryEvents++; e.bytes > 0 {
+		activity.allocations++
 	}
-	p.allocations[int(e.device)] = allocations
+	p.activity[int(e.device)] = activity
 	return p.admit(p.events.Append(e) + 1)
 }
 
@@ -160,6 +162,9 @@ func (p *profileReader) play(events []profileEvent) error {
 		}
 		source.PeakAllocated = max(source.PeakAllocated, from.allocated)
 		if from.failed {
+			if !started { // the failure may be all that the profile has
+				allocatedAtStart = from.allocated
+			}
 			e.Action = Fail
 			p.record(e)
 			continue

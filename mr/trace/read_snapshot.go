@@ -148,13 +148,15 @@ func (s *snapshotReader) surveyTraces() error {
 }
 
 func (s *snapshotReader) choose() error {
-	allocations := map[int]int{}
+	activity, key := map[int]deviceActivity{}, s.f.doc.Key
 	for device, tally := range s.tallies {
 		// Every block, pre-existing or not, was freed or is still there.
-		ended := tally.actions[s.f.doc.Key("free_completed")] + tally.active + tally.pending
-		allocations[device] = max(tally.actions[s.f.doc.Key("alloc")], ended)
+		ended := tally.actions[key("free_completed")] + tally.active + tally.pending
+		activity[device] = deviceActivity{
+			allocations: max(tally.actions[key("alloc")], ended), ranOut: tally.actions[key("oom")] > 0,
+		}
 	}
-	return s.t.chooseDevice(allocations, s.opts.Device)
+	return s.chooseDevice(activity, s.opts.Device)
 }
 
 // play builds the chosen device's trace.

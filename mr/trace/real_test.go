@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"encoding/json"
 	"os"
+	"slices"
 	"strings"
 	"testing"
 
@@ -49,7 +50,7 @@ func TestRealTracesGiveTheirFiguresAndSurviveConversion(t *testing.T) {
 			data, err := os.ReadFile(testtraces.Path(t, name))
 			require.NoError(t, err)
 			tr := mustRead(t, string(data))
-			assert.Empty(t, tr.Warnings)
+			assert.Empty(t, repairsOf(tr))
 
 			figures, converted := figuresOf(tr), strings.HasPrefix(name, "replay/")
 			for key, value := range want {
@@ -111,6 +112,14 @@ func stackOf(tr *trace.Trace, e trace.Event) (frames []trace.Frame) {
 	return frames
 }
 
+// repairsOf returns a trace's warnings, apart from those that say that the file has no blocks or no history.
+func repairsOf(tr *trace.Trace) []string {
+	return slices.DeleteFunc(slices.Clone(tr.Warnings), func(warning string) bool {
+		return len(tr.Events) == 0 && strings.Contains(warning, "has no blocks") ||
+			tr.Summary().PeakUnknown && strings.Contains(warning, "has no history")
+	})
+}
+
 // checkConversions writes a trace in each format, and expects the same work when it is read back.
 func checkConversions(t *testing.T, tr *trace.Trace) {
 	t.Helper()
@@ -122,7 +131,7 @@ func checkConversions(t *testing.T, tr *trace.Trace) {
 	}
 	for _, format := range []trace.Format{trace.RMMLog, trace.PyTorchSnapshot} {
 		back := mustRead(t, written(t, tr, format))
-		require.Empty(t, back.Warnings, format)
+		require.Empty(t, repairsOf(back), format)
 		require.Equal(t, work(tr), work(back), format)
 	}
 }

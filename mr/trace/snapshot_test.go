@@ -109,6 +109,7 @@ var (
 func TestSnapshotGivesEventsReserveStacksAndLabels(t *testing.T) {
 	original := mustRead(t, sampleSnapshot)
 	assert.Equal(t, []int{1, 2}, original.Devices)
+	assert.Equal(t, []string{"device 1 was taken because it ran out of memory"}, original.Warnings)
 	assert.Equal(t, []string{
 		"allocate 100@0x1000 s1 old", "allocate 9@0x1200 s0 old", "free 9@0x1200 s0 old", "allocate 4000@0x4000 s0",
 		"free 4000@0x4000 s0", "allocate 600@0x1400 s0", "fail 1099511627776@0x0 s0",
@@ -125,7 +126,6 @@ func TestSnapshotGivesEventsReserveStacksAndLabels(t *testing.T) {
 		assert.Equal(t, []trace.Frame{{Function: "=forward", File: "<b>m.py", Line: 7}}, stackOf(tr, tr.Events[0]))
 		assert.Equal(t, tr.Events[0].Stack, tr.Events[3].Stack, "equal stacks are stored once")
 		assert.Equal(t, []string{"", "region", "mine"}, tr.Labels)
-		assert.Empty(t, tr.Warnings)
 	}
 }
 
@@ -164,8 +164,8 @@ func TestWhatFollowsASnapshotIsNotDroppedInSilence(t *testing.T) {
 	for _, more := range []string{pySnapshot(nil), "x", strings.Repeat("x", 100_000)} {
 		tr := mustRead(t, sampleSnapshot+more)
 		assert.Equal(t, story(mustRead(t, sampleSnapshot)), story(tr))
-		require.Len(t, tr.Warnings, 1)
-		assert.Contains(t, tr.Warnings[0], fmt.Sprintf("the %d bytes after", len(more)))
+		require.Len(t, tr.Warnings, 2)
+		assert.Contains(t, tr.Warnings[1], fmt.Sprintf("the %d bytes after", len(more)))
 	}
 }
 
