@@ -54,11 +54,24 @@ func anchors(page string) (names []string) {
 	return names
 }
 
-func TestTheReadmeListsEveryPage(t *testing.T) {
-	pages := files(t, ".md")
-	for page := range pages {
-		if filepath.Base(filepath.Dir(page)) == "docs" {
-			assert.Contains(t, pages[filepath.Join(root, "README.md")], "(docs/"+filepath.Base(page)+")")
+func TestTheManualHasFewPagesAndTheReadmeListsThem(t *testing.T) {
+	const mostPages = 21 // a new feature goes on the page that its reader already needs
+	texts, pages := files(t, ".md"), 0
+	for path := range texts {
+		if filepath.Base(filepath.Dir(path)) == "docs" {
+			pages++
+			assert.Contains(t, texts[filepath.Join(root, "README.md")], "(docs/"+filepath.Base(path)+")")
+		}
+	}
+	assert.Positive(t, pages)
+	assert.LessOrEqual(t, pages, mostPages)
+}
+
+func TestPagesThatCommentsNameExist(t *testing.T) {
+	page := regexp.MustCompile(`docs/[\w-]+\.md`)
+	for path, text := range files(t, ".go") {
+		for _, name := range page.FindAllString(text, -1) {
+			assert.FileExists(t, filepath.Join(root, name), path)
 		}
 	}
 }
