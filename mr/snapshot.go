@@ -34,6 +34,8 @@ type Segment struct {
 	Paged  bool
 	Pool   int    // 0, or the number of the private pool that owns it
 	Spans  []Span // they tile the segment, in address order
+	// Unpooled marks a segment that stands for one live block outside any pool. What is reserved for it is not known.
+	Unpooled bool
 }
 
 // A Span is a block of a segment, live or not.

@@ -2,6 +2,7 @@ package browsertest
 
 import (
 	"context"
+	"flag"
 	"fmt"
 	"net/url"
 	"os"
@@ -13,6 +14,7 @@ import (
 	"time"
 
 	"github.com/chromedp/cdproto/emulation"
+	"github.com/chromedp/cdproto/input"
 	"github.com/chromedp/cdproto/log"
 	"github.com/chromedp/cdproto/network"
 	"github.com/chromedp/cdproto/runtime"
@@ -26,6 +28,11 @@ import (
 // patience only turns a hang into a failure. No test depends on how long anything takes.
 const patience = 4 * time.Minute
 
+// plainHost is a name that the browser maps to this machine. Unlike localhost, it does not count as a secure origin.
+const plainHost = "report.test"
+
+var screenshots = flag.String("screenshots", "", "save pictures of the page in this `folder`")
+
 // browser is shared by the tests, which each open a tab. It is nil if there is no Chromium.
 var browser context.Context
 
@@ -37,6 +44,8 @@ func TestMain(m *testing.M) {
 	}
 	options := append(chromedp.DefaultExecAllocatorOptions[:], chromedp.ExecPath(path), chromedp.StartTimeout(patience),
 		chromedp.DisableGPU, chromedp.Flag("disable-quic", true), chromedp.Flag("disable-component-update", true),
+		chromedp.Flag("disable-smooth-scrolling", true), chromedp.Flag("no-proxy-server", true),
+		chromedp.Flag("host-resolver-rules", "MAP "+plainHost+" 127.0.0.1"),
 		chromedp.Flag("no-sandbox", os.Geteuid() == 0)) // Chromium does not start as root with its sandbox
 	process, kill := chromedp.NewExecAllocator(context.Background(), options...)
 	defer kill()
@@ -49,22 +58,32 @@ func TestMain(m *testing.M) {
 // A tab shows one report. Each action returns once the page has drawn its outcome.
 type tab struct {
 	*testing.T
-	ctx  context.Context
-	file string
+	ctx context.Context
 }
 
-// open shows a report, and fails the test at its end if the page has logged anything or asked for another file.
+// open shows the report on a trace, from a file.
 func open(t *testing.T, tr *trace.Trace, comparisons ...trace.Comparison) tab {
+	return openFile(t, writeReport(t, tr, trace.ReportOptions{Comparisons: comparisons}))
+}
+
+func writeReport(t *testing.T, tr *trace.Trace, opts trace.ReportOptions) (path string) {
+	path = filepath.Join(t.TempDir(), "report.html")
+	file, err := os.Create(path)
+	require.NoError(t, err)
+	require.NoError(t, tr.WriteReport(t.Context(), file, opts))
+	require.NoError(t, file.Close())
+	return path
+}
+
+func openFile(t *testing.T, path string) tab {
+	return visit(t, (&url.URL{Scheme: "file", Path: filepath.ToSlash(path)}).String())
+}
+
+// visit shows a page, and fails the test at its end if the page has logged anything or asked for another file.
+func visit(t *testing.T, address string) tab {
 	if browser == nil {
 		t.Skip("chromium is not on PATH")
 	}
-	path := filepath.Join(t.TempDir(), "report.html")
-	file, err := os.Create(path)
-	require.NoError(t, err)
-	require.NoError(t, tr.WriteReport(t.Context(), file, trace.ReportOptions{Comparisons: comparisons}))
-	require.NoError(t, file.Close())
-	address := (&url.URL{Scheme: "file", Path: filepath.ToSlash(path)}).String()
-
 	require.NoError(t, chromedp.Do(browser))
 	ctx, closeTab := chromedp.NewContext(browser)
 	t.Cleanup(closeTab)
@@ -96,9 +115,9 @@ func open(t *testing.T, tr *trace.Trace, comparisons ...trace.Comparison) tab {
 		assert.Empty(t, logged)
 		assert.Len(t, requested, 1, "only the page itself")
 	})
-	p := tab{t, ctx, path}
+	p := tab{t, ctx}
 	p.prefer("light")
-	p.do(chromedp.EmulateViewport(800, 700), chromedp.Navigate(address))
+	p.do(chromedp.EmulateViewport(1366, 768), chromedp.Navigate(address))
 	return p
 }
 
@@ -134,6 +153,62 @@ func (p tab) text(selector string) string {
 func (p tab) click(selector string) {
 	box := p.box(selector)
 	p.do(chromedp.MouseClickXY(box.X+box.Width/2, box.Y+box.Height/2))
+}
+
+// onScreen reports whether all of an element is in the window, with nothing over its middle.
+func (p tab) onScreen(selector string) bool {
+	return eval[bool](p, fmt.Sprintf(`(e => {
+		const box = e.getBoundingClientRect();
+		const middle = document.elementFromPoint(box.x + box.width / 2, box.y + box.height / 2);
+		return box.top >= 0 && box.left >= 0 && box.bottom <= innerHeight + 1 && box.right <= innerWidth &&
+			(e.contains(middle) || e.labels?.[0]?.contains(middle) === true);
+	})(document.querySelector(%q))`, selector))
+}
+
+func (p tab) count(selector string) int {
+	return eval[int](p, fmt.Sprintf("document.querySelectorAll(%q).length", selector))
+}
+
+// search replaces the text of the search box by typing.
+func (p tab) search(text string) {
+	eval[chromedp.Void](p, `(e => (e.focus(), e.select()))(document.querySelector("#search"))`)
+	p.do(chromedp.KeyEvent("\b" + text))
+}
+
+// wheel turns the wheel at a point, and reports whether the page kept the browser from scrolling.
+func (p tab) wheel(x, y, pixels float64, modifier chromedp.Modifier) (taken bool) {
+	eval[chromedp.Void](p, `void (window.wheelTaken = new Promise((resolve) =>
+		addEventListener("wheel", (event) => resolve(event.defaultPrevented), { once: true })))`)
+	_, err := chromedp.Call(p.ctx, input.DispatchMouseEvent, input.DispatchMouseEventParams{
+		Type: "mouseWheel", X: x, Y: y, DeltaX: 1, DeltaY: pixels, Modifiers: int64(modifier),
+	})
+	require.NoError(p, err)
+	defer p.do()
+	return eval[bool](p, "wheelTaken")
+}
+
+// clipboard pastes as a user would, and returns what came.
+func (p tab) clipboard() string {
+	eval[chromedp.Void](p, `document.querySelector("#search").focus({ preventScroll: true });
+		void (window.pasted = new Promise((resolve) => addEventListener("paste", (event) => {
+			event.preventDefault();
+			resolve(event.clipboardData.getData("text/plain"));
+		}, { once: true })))`)
+	_, err := chromedp.Call(p.ctx, input.DispatchKeyEvent, input.DispatchKeyEventParams{
+		Type: "keyDown", Commands: []string{"paste"},
+	})
+	require.NoError(p, err)
+	return eval[string](p, "pasted")
+}
+
+// screenshot saves a picture of the window, if pictures were asked for.
+func (p tab) screenshot(name string) {
+	if *screenshots == "" {
+		return
+	}
+	picture, err := chromedp.Run(p.ctx, chromedp.CaptureScreenshot())
+	require.NoError(p, err)
+	require.NoError(p, os.WriteFile(filepath.Join(*screenshots, name+".png"), picture, 0o600))
 }
 
 func (p tab) press(chart, keys string) {

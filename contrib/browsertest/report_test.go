@@ -8,7 +8,6 @@ import (
 	"testing"
 	"time"
 
-	"github.com/chromedp/cdproto/input"
 	"github.com/chromedp/chromedp"
 	"github.com/chromedp/chromedp/kb"
 	"github.com/stretchr/testify/assert"
@@ -43,18 +42,11 @@ func twoFloors() *trace.Trace {
 func TestFiguresAndHolders(t *testing.T) {
 	p := open(t, twoFloors())
 	assert.Equal(t, "Peak live 190 MiB at 0 ns (event 1) Peak reserved 256 MiB 35% above live, as recorded "+
-		"Live at the end 180 MiB in 2 blocks Allocations 3 on 2 streams Failed allocations 1 the first of 700 MiB",
-		p.text("#figures"))
-	assert.Equal(t, "weights 100 MiB 53% 1 block scratch: attend src/model.py:7 90 MiB 47% 1 block", p.text("#holders"))
+		"Live at the end 180 MiB in 2 blocks Allocations 3 on 2 streams", p.text("#figures"))
+	p.click("#order [value=size]")
+	assert.Equal(t, "weights 100 MiB 1 ±0 B scratch: attend src/model.py:7 from main run.py 90 MiB 1 +90 MiB",
+		p.text("#holders"))
 	assert.Empty(t, p.text("#comparison"))
-
-	p.click("details:last-child summary")
-	assert.Equal(t, "attend src/model.py:7 main run.py", p.text("details:last-child .stack"))
-	weights, cache := p.colour(0.5, 0.2), p.colour(0.9, 0.7)
-	p.click("details:last-child > div > button")
-	assert.Contains(t, p.text("#legend"), "scratch: attend model.py:7 all others")
-	assert.NotEqual(t, weights, p.colour(0.5, 0.2))
-	assert.NotEqual(t, cache, p.colour(0.9, 0.7))
 }
 
 func TestHoverShowsSizeStreamAndStack(t *testing.T) {
@@ -67,17 +59,6 @@ func TestHoverShowsSizeStreamAndStack(t *testing.T) {
 
 	p.click("#axis [value=time] + span")
 	assert.Empty(t, p.hover("#map", 0.4, 0.8), "the scratch block is gone after a tenth of the time")
-}
-
-func TestAStackStartsAtTheProgramsOwnCode(t *testing.T) {
-	tr := twoFloors()
-	tr.Frames = append(tr.Frames, trace.Frame{Function: "unwind()"}, trace.Frame{Function: "malloc()"})
-	tr.Stacks[1] = []int32{2, 3, 0}
-	p := open(t, tr)
-	p.do(chromedp.MouseClickXY(p.at("#map", 0.4, 0.8)))
-	assert.Equal(t, "1 inner frame malloc() attend src/model.py:7", p.text("#picked .stack"))
-	p.click("#picked button")
-	assert.Equal(t, "unwind() malloc() attend src/model.py:7", p.text("#picked .stack"))
 }
 
 func TestZoomByDragWheelAndButtons(t *testing.T) {
@@ -93,11 +74,7 @@ func TestZoomByDragWheelAndButtons(t *testing.T) {
 
 	x, y := p.at("#map", 0.4, 0.95)
 	for range 2 {
-		_, err := chromedp.Call(p.ctx, input.DispatchMouseEvent, input.DispatchMouseEventParams{
-			Type: "mouseWheel", X: x, Y: y, DeltaX: 1, DeltaY: -300, Modifiers: int64(chromedp.ModifierCtrl),
-		})
-		require.NoError(t, err)
-		p.do()
+		assert.True(t, p.wheel(x, y, -300, chromedp.ModifierCtrl))
 	}
 	assert.Contains(t, p.hover("#map", 0.5, corner), "scratch")
 	p.click("#zoom-out")
@@ -107,9 +84,9 @@ func TestZoomByDragWheelAndButtons(t *testing.T) {
 func TestTheKeyboardZoomsMovesAndPicks(t *testing.T) {
 	p := open(t, twoFloors())
 	for _, step := range [][2]string{
-		{"n", "weights"}, {"n", "scratch"}, {"n", "cache"}, {"p", "scratch"},
-		{"0++" + strings.Repeat(kb.ArrowUp, 4) + "n", "scratch"}, // the weights are out of view
-		{"0n", "weights"},
+		{kb.Escape + "n", "weights"}, {"n", "scratch"}, {"n", "cache"}, {"p", "scratch"},
+		{kb.Escape + "++" + strings.Repeat(kb.ArrowUp, 4) + "n", "scratch"}, // the weights are out of view
+		{kb.Escape + "0n", "weights"},
 	} {
 		p.press("#map", step[0])
 		assert.Contains(t, p.text("#picked"), "Label "+step[1], "after %q", step[0])
@@ -128,11 +105,18 @@ func TestResourcesAreComparedAndMapped(t *testing.T) {
 		trace.Comparison{Name: "tiny", Err: errors.New("out of memory")})
 	assert.Equal(t, "recorded the traced program's own, with all that it did before 256 MiB 35% – – "+
 		"flip 209 MiB 10% 201 MiB 25 ns tiny out of memory – –", p.text("tbody"))
-	assert.Equal(t, "With “flip”, these blocks fit a device of 201 MiB.", p.text("#verdict"))
+	assert.Empty(t, p.text("#advice"), "the page draws no conclusion of its own")
 
 	p.click("#allocator [value=flip] + span")
 	assert.Contains(t, p.hover("#map", 0.4, 0.8), "weights")
 	assert.Contains(t, p.hover("#timeline", 0.4, 0.5), "Reserved 209 MiB")
+}
+
+func TestAdviceIsShownWordForWord(t *testing.T) {
+	advice := []string{"With pool, the run needs 5.01 GiB.", "That counts the request that failed."}
+	p := openFile(t, writeReport(t, twoFloors(), trace.ReportOptions{Advice: advice}))
+	assert.Equal(t, strings.Join(advice, " "), p.text("#advice"))
+	assert.True(t, p.onScreen("#advice"))
 }
 
 func TestTheChartsFollowTheThemeAndANarrowWindow(t *testing.T) {
@@ -153,17 +137,17 @@ func TestHostileTextStaysText(t *testing.T) {
 	tr := twoFloors()
 	tr.Name, tr.Warnings, tr.Labels[2] = hostile, []string{hostile}, hostile
 	tr.Frames[0] = trace.Frame{Function: hostile, File: hostile + ".py"}
-	p := open(t, tr,
-		trace.Comparison{Name: hostile, Result: trace.Result{Addrs: make([]uint64, 5)}, MinCapacity: 1},
-		trace.Comparison{About: hostile, Err: errors.New(hostile)})
-	p.click("details:last-child summary")
-	p.press("#map", "nn")
+	tr.Events[2].Stack, tr.Events[2].Label = 1, 2
+	p := openFile(t, writeReport(t, tr, trace.ReportOptions{Advice: []string{hostile}, Comparisons: []trace.Comparison{
+		{Name: hostile, Result: trace.Result{Addrs: make([]uint64, 5)}, MinCapacity: 1},
+		{About: hostile, Err: errors.New(hostile)},
+	}}))
 	assert.Contains(t, p.hover("#timeline", 0.4, 0.5), hostile)
 	p.hover("#map", 0.4, 0.8)
 
 	for _, selector := range []string{
-		"h1", "#notes", "#allocator", "#legend", "#tip .facts", "#tip .stack", "#picked", "details:last-child .name",
-		"details:last-child .stack", "#verdict", "tr:last-child th span.muted", ".failed",
+		"h1", "#notes", "#allocator", "#legend", "#tip .facts", "#tip .stack", "#picked", "#holders",
+		"#failure .facts", "#failure .stack", "#finding", "#advice", "tr:last-child th span.muted", ".failed",
 	} {
 		assert.Contains(t, p.text(selector), hostile, selector)
 	}
@@ -175,14 +159,23 @@ func TestTracesThatLackSomething(t *testing.T) {
 	t.Run("blocks", func(t *testing.T) {
 		p := open(t, &trace.Trace{})
 		assert.Equal(t, "The trace has no blocks.", p.text("#status"))
-		assert.Empty(t, p.text("#charts")+p.text("#peak"))
+		assert.Empty(t, p.text("#figures")+p.text("#holding")+p.text("#addresses")+p.text("#inspector"))
+	})
+	t.Run("blocks, but not a failure", func(t *testing.T) {
+		p := open(t, &trace.Trace{Events: []trace.Event{{Action: trace.Fail, Size: 1 << 60, Stream: trace.NilStream}}})
+		assert.Equal(t, "The trace has no blocks.", p.text("#status"))
+		assert.Equal(t, "A request for 1 EiB failed At event 1 Live 0 B Reserved unknown On host order "+
+			"The trace has no stack for it.", p.text("#failure"))
 	})
 	t.Run("history", func(t *testing.T) {
 		tr := twoFloors()
 		tr.Events, tr.Slots = tr.Events[:1], 1
 		p := open(t, tr)
 		assert.Equal(t, "no history", p.text("#about"))
-		assert.Empty(t, p.text("#history")+p.text("#axis"))
+		assert.Equal(t, "Peak live unknown the trace has no history Live 100 MiB in 1 block Reserved 256 MiB",
+			p.text("#figures"))
+		assert.Equal(t, "weights 100 MiB 1", p.text("#holders"))
+		assert.Empty(t, p.text("#history")+p.text("#moments"))
 		assert.True(t, strings.HasSuffix(p.hover("#map", 0.5, 0.5), "Address 0x7f0000000000"))
 	})
 	t.Run("addresses, stacks and times", func(t *testing.T) {
@@ -209,11 +202,13 @@ func TestAMillionEventsCostOnlyWhatIsInView(t *testing.T) {
 			tr.Events = append(tr.Events, block)
 		}
 	}
-	p := open(t, tr)
-	info, err := os.Stat(p.file)
+	path := writeReport(t, tr, trace.ReportOptions{})
+	p := openFile(t, path)
+	info, err := os.Stat(path)
 	require.NoError(t, err)
 	assert.Less(t, info.Size(), int64(len(tr.Events)), "bytes")
-	assert.Less(t, eval[int](p, `document.querySelectorAll("*").length`), 300)
+	p.click("#holders .row")
+	assert.Less(t, p.count("*"), 300)
 	assert.Contains(t, p.text("#about"), "1,000,000 events")
 	assert.Equal(t, blocks, p.looked())
 	assert.Contains(t, p.hover("#map", 0.5, 0.5), "1,048,576 bytes")

@@ -57,8 +57,9 @@ func (o *Observer[P]) strays(segments []mr.Segment, live []mr.Record) (strays []
 			}
 		}
 		span := mr.Span{Addr: r.Addr, Size: r.Layout.Size, Requested: r.Layout.Size, State: mr.SpanLive}
-		strays = append(strays,
-			mr.Segment{Kind: r.Kind, Device: r.Device, Addr: r.Addr, Size: span.Size, Spans: []mr.Span{span}})
+		strays = append(strays, mr.Segment{
+			Kind: r.Kind, Device: r.Device, Addr: r.Addr, Size: span.Size, Spans: []mr.Span{span}, Unpooled: true,
+		})
 	}
 	return strays
 }

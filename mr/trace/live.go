@@ -17,7 +17,7 @@ import (
 // records do not explain are pre-existing. Of the options, only Name and Device apply.
 //
 // If the records have the changes to the segments, [Trace.Reserved] follows them. Otherwise it has one level, after the
-// last event.
+// last event. With no pool, it is nil: the live blocks say nothing of what the driver has reserved for them.
 func FromSnapshot(s mr.Snapshot, opts ReadOptions) (*Trace, error) {
 	return fromSnapshot(s, opts, time.Time{})
 }
@@ -212,7 +212,9 @@ func (l *liveReader) playSegments(segments []mr.Segment) error {
 		}
 		l.t.segments, l.t.HasAddresses = append(l.t.segments, seg), true
 	}
-	if len(l.t.segments)+len(l.t.segmentChanges) == 0 {
+	pooled := slices.ContainsFunc(segments, func(seg mr.Segment) bool { return l.chosen(seg.Device) && !seg.Unpooled })
+	if !pooled && len(l.t.segmentChanges) == 0 {
+		l.t.segments = nil
 		return nil
 	}
 	return l.deriveReserved()

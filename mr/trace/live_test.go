@@ -60,6 +60,25 @@ func TestLiveSnapshotBecomesATrace(t *testing.T) {
 	}
 }
 
+func TestTheLiveBlocksOfAProgramDoNotPassForItsPeakReserved(t *testing.T) {
+	for _, unpooled := range []bool{false, true} {
+		tr, err := trace.FromSnapshot(mr.Snapshot{
+			Segments: []mr.Segment{{
+				Addr: 0x1000, Size: 0x400, Unpooled: unpooled,
+				Spans: []mr.Span{{Addr: 0x1000, Size: 0x400, State: mr.SpanLive}},
+			}},
+			Records: []mr.Record{
+				{Action: mr.Allocated, Addr: 0x2000, Layout: mr.Layout{Size: 0x100}},
+				{Action: mr.Freed, Addr: 0x2000, Layout: mr.Layout{Size: 0x100}},
+			},
+		}, trace.ReadOptions{})
+		require.NoError(t, err)
+		assert.Equal(t, unpooled, tr.Reserved == nil, "only a pool's segments say what is reserved at the end")
+		assert.Zero(t, tr.Summary().PeakReserved)
+		assert.Zero(t, mustRead(t, written(t, tr, trace.PyTorchSnapshot)).Summary().PeakReserved)
+	}
+}
+
 func TestEmptyAndBadLiveSnapshots(t *testing.T) {
 	tr, err := trace.FromSnapshot(mr.Snapshot{}, trace.ReadOptions{Name: "idle"})
 	require.NoError(t, err)

@@ -35,8 +35,9 @@ type Comparison struct {
 	Err error
 }
 
-// WriteReport writes one HTML page that needs no network: live and reserved bytes over time, a map of the blocks,
-// the largest holders at the peak, and the comparisons. docs/report.md explains how to read it.
+// WriteReport writes one HTML page that needs no network: the requests that failed, live and reserved bytes over time,
+// who holds the memory at any moment and what grew, a map of the blocks, and the comparisons. docs/report.md explains
+// how to read it.
 func (t *Trace) WriteReport(ctx context.Context, w io.Writer, opts ReportOptions) error {
 	if w == nil {
 		return errors.New("the writer is nil")
@@ -52,19 +53,20 @@ func (t *Trace) reportData(ctx context.Context, opts ReportOptions) (*report.Dat
 	if err := t.validate(); err != nil {
 		return nil, err
 	}
-	summary := t.Summary()
+	summary, distances := t.Summary(), frameDistances(t.Frames)
 	data := &report.Data{
 		Name: cmp.Or(t.Name, "trace"), About: t.about(), Notes: t.notes(), ReplayedOn: opts.ReplayedOn,
-		Advice:      opts.Advice,
+		Advice: opts.Advice, PeakUnknown: summary.PeakUnknown,
 		Preexisting: summary.PreexistingBlocks, Peak: summary.PeakLive, PeakEvent: summary.PeakEvent,
-		Streams: []string{"host order"}, Labels: t.Labels, Frames: t.reportFrames(), Stacks: t.Stacks,
+		Streams: []string{"host order"}, Labels: t.Labels, Frames: reportFrames(t.Frames, distances),
+		Stacks: t.Stacks,
 	}
 	for _, handle := range t.Streams {
 		data.Streams = append(data.Streams, fmt.Sprintf("stream %#x", handle))
 	}
 	liveRanges := t.liveRanges()
 	t.listEvents(data, liveRanges)
-	t.listHolders(data, liveRanges)
+	t.listHolders(data, liveRanges, distances)
 
 	recorded, err := t.recordedAllocator(liveRanges, summary)
 	if err != nil {
@@ -126,7 +128,12 @@ func (t *Trace) listEvents(data *report.Data, liveRanges []liveRange) {
 		e := &t.Events[i]
 		data.Times.Append(int64(e.Time))
 		if e.Action == Fail {
-			data.Failures = append(data.Failures, report.Level{Event: i, Bytes: e.Size})
+			failures := &data.Failures
+			failures.Event.Append(int64(i))
+			failures.Stream.Append(int64(e.Stream - NilStream))
+			failures.Label.Append(int64(e.Label))
+			failures.Stack.Append(int64(e.Stack))
+			data.FailedSizes = append(data.FailedSizes, e.Size)
 		}
 	}
 	for _, l := range liveRanges {
@@ -153,8 +160,8 @@ func (t *Trace) recordedAllocator(liveRanges []liveRange, summary Summary) (repo
 	placed.MadeUp = !own
 	return report.Allocator{
 		Name: "recorded", About: "the traced program's own, with all that it did before",
-		PeakReserved: summary.PeakReserved, Reserved: reportLevels(t.Reserved), Map: placed,
-		Unlisted: t.Source.UnlistedLive,
+		PeakReserved: summary.PeakReserved, Reserved: t.reportLevels(t.Reserved, t.Source.UnlistedLive),
+		Map: placed, Unlisted: t.Source.UnlistedLive,
 	}, nil
 }
 
@@ -163,7 +170,7 @@ func (t *Trace) replayedAllocator(liveRanges []liveRange, c Comparison) (report.
 	if c.Err != nil {
 		replayed.Error, result = c.Err.Error(), Result{}
 	}
-	replayed.PeakReserved, replayed.Reserved = result.PeakReserved, reportLevels(result.Reserved)
+	replayed.PeakReserved, replayed.Reserved = result.PeakReserved, t.reportLevels(result.Reserved, 0)
 	replayed.NsPerOp, replayed.CallsPerOp = result.NsPerOp, result.DriverCallsPerOp
 	switch len(result.Addrs) {
 	case 0:
@@ -174,11 +181,4 @@ func (t *Trace) replayedAllocator(liveRanges []liveRange, c Comparison) (report.
 			c.Name, len(result.Addrs), len(t.Events))
 	}
 	return replayed, nil
-}
-
-func reportLevels(levels []Level) (out []report.Level) {
-	for _, level := range levels {
-		out = append(out, report.Level{Event: level.Event, Bytes: level.Bytes})
-	}
-	return out
 }

@@ -2,151 +2,138 @@ package trace
 
 import (
 	"cmp"
-	"fmt"
+	"regexp"
 	"slices"
-	"strings"
 
+	"github.com/gpumr/gpumr/internal/raw"
 	"github.com/gpumr/gpumr/mr/trace/internal/report"
 )
 
-func (t *Trace) reportFrames() []report.Frame {
-	frames := make([]report.Frame, len(t.Frames))
-	for i, f := range t.Frames {
-		frames[i] = report.Frame{Function: f.Function, Library: f.distance() >= framework}
-		if f.Line > 0 {
-			frames[i].Place = fmt.Sprintf("%s:%d", f.File, f.Line)
-		} else if f.File != "??" { // PyTorch's word for unknown
-			frames[i].Place = f.File
+// This file groups blocks into holders. A holder goes by all of the program's own frames and not only by the innermost,
+// which is often a helper that allocates for everyone.
+
+// A callPath is the part of a stack that tells holders apart.
+type callPath struct {
+	// frames has the program's own frames, innermost first. If there are none, it has the nearest other frame.
+	frames []int32
+	// callee is the innermost frame of an installed package that the program's own code called, or noFrame.
+	callee int32
+}
+
+const noFrame = -1
+
+func callPathOf(stack []int32, distances []distance) callPath {
+	path := callPath{callee: noFrame}
+	for _, frame := range stack {
+		switch d := distances[frame]; {
+		case d == ownCode && !slices.Contains(path.frames, frame): // the depth of a recursion makes no new holder
+			path.frames = append(path.frames, frame)
+		case d <= installedPackage && path.frames == nil && path.callee == noFrame:
+			path.callee = frame
 		}
 	}
-	return frames
-}
-
-// How far a frame is from the code that a reader can change.
-const (
-	program      = iota
-	backwardStep // all there is to go by in PyTorch's backward pass, which has no Python frames
-	framework
-	operator
-	internals
-)
-
-const autograd = "torch::autograd::generated::"
-
-func (f Frame) distance() int {
-	file := "/" + strings.ReplaceAll(f.File, `\`, "/")
-	switch python := strings.HasSuffix(file, ".py") || strings.Contains(file, "/<ipython-input"); {
-	case python && (strings.Contains(file, "/torch/") || strings.Contains(file, "/einops/")):
-		return framework
-	case python || strings.HasSuffix(file, ".go"):
-		return program
-	case strings.HasPrefix(f.Function, autograd) || strings.Contains(f.Function, "::AccumulateGrad::apply"):
-		return backwardStep
-	case strings.Contains(f.Function, "empty"): // what every operator allocates with
-	case strings.HasPrefix(f.Function, "at::native::") || strings.HasPrefix(f.Function, "at::_ops::"):
-		return operator
+	if path.frames == nil && len(stack) > 0 {
+		nearest := slices.MinFunc(stack, func(a, b int32) int { return cmp.Compare(distances[a], distances[b]) })
+		return callPath{frames: []int32{nearest}, callee: noFrame}
 	}
-	return internals
+	return path
 }
 
-var namespaces = strings.NewReplacer("(anonymous namespace)::", "", autograd+"details::", "", autograd, "")
-
-// shortName cuts a C++ function's parameters and long namespaces, and leaves any other name as it is.
-func shortName(function string) string {
-	if strings.Contains(function, "::") {
-		function, _, _ = strings.Cut(namespaces.Replace(function), "(")
+// callPaths returns the distinct call paths, the empty one first, and the index of each stack's.
+func (t *Trace) callPaths(distances []distance) (paths []callPath, byStack []int32) {
+	type key struct {
+		frames string
+		callee int32
 	}
-	return function
-}
-
-// An origin is what the blocks of one holder share: a label and a call site or, with neither, a size.
-type origin struct {
-	label int32
-	site  int32 // a frame, or -1
-	size  int64
-}
-
-// origins returns a function that gives an allocation's origin.
-func (t *Trace) origins() func(*Event) origin {
-	distances := make([]int, len(t.Frames))
-	for i, f := range t.Frames {
-		distances[i] = f.distance()
-	}
-	sites := slices.Repeat([]int32{-1}, max(len(t.Stacks), 1))
+	paths, byStack = []callPath{{callee: noFrame}}, make([]int32, max(len(t.Stacks), 1))
+	ids := map[key]int32{{callee: noFrame}: 0}
 	for i, stack := range t.Stacks {
-		if len(stack) > 0 {
-			sites[i] = slices.MinFunc(stack, func(a, b int32) int { return distances[a] - distances[b] })
+		path := callPathOf(stack, distances)
+		k := key{string(raw.Bytes(path.frames)), path.callee}
+		if _, known := ids[k]; !known {
+			ids[k], paths = int32(len(paths)), append(paths, path)
 		}
+		byStack[i] = ids[k]
 	}
-	return func(e *Event) origin {
-		if e.Label == 0 && sites[e.Stack] < 0 {
-			return origin{site: -1, size: e.Size}
-		}
-		return origin{label: e.Label, site: sites[e.Stack]}
-	}
+	return paths, byStack
 }
 
-func (t *Trace) holderOf(o origin, frames []report.Frame) report.Holder {
-	var h report.Holder
-	if o.site >= 0 {
-		h.Name, h.Place = shortName(frames[o.site].Function), frames[o.site].Place
+// labelNumber matches a number that stands alone, as in "step 17" but not in "fp16".
+var labelNumber = regexp.MustCompile(`(^|[^\pL\d])\d+`)
+
+// labelPatterns returns each label with # for its numbers. A leak whose blocks are labelled by step is then one holder.
+func (t *Trace) labelPatterns() []string {
+	patterns := make([]string, max(len(t.Labels), 1))
+	for i, label := range t.Labels {
+		patterns[i] = labelNumber.ReplaceAllString(label, "$1#")
 	}
-	switch {
-	case o.label != 0 && o.site >= 0:
-		h.Name = t.Labels[o.label] + ": " + h.Name
-	case o.label != 0:
-		h.Name = t.Labels[o.label]
-	case o.site < 0:
-		h.Sized, h.Size = true, o.size
-	}
-	return h
+	return patterns
+}
+
+// An origin is what the blocks of one holder share: a label's pattern and a call path or, with neither, a size.
+type origin struct {
+	pattern string
+	path    int32
+	size    int64
+}
+
+// A holderTally is a holder, and the figures that rank it.
+type holderTally struct {
+	report.Holder
+	atPeak, atEnd int64
+	area          float64 // on the map, which ranks those that hold nothing at either moment
+	rank          int
 }
 
 // maxHolders keeps the page small when nearly every block has a size of its own.
 const maxHolders = 1000
 
-// listHolders groups the blocks by origin, and ranks the groups by what they hold at the peak.
-func (t *Trace) listHolders(data *report.Data, liveRanges []liveRange) {
-	type tally struct {
-		report.Holder
-		largest int64   // block at the peak
-		area    float64 // on the map, which ranks those that hold nothing at the peak
-		rank    int
-	}
-	var tallies []*tally
-	originOf, byOrigin, byBlock := t.origins(), map[origin]*tally{}, make([]*tally, len(liveRanges))
+// listHolders groups the blocks by origin, and ranks the groups by what they hold at the peak or at the end.
+func (t *Trace) listHolders(data *report.Data, liveRanges []liveRange, distances []distance) {
+	paths, pathOfStack := t.callPaths(distances)
+	patterns := t.labelPatterns()
+	var tallies []*holderTally
+	byOrigin, byBlock := map[origin]*holderTally{}, make([]*holderTally, len(liveRanges))
 	for i, l := range liveRanges {
 		e := &t.Events[l.start]
-		o := originOf(e)
-		sum := byOrigin[o]
-		if sum == nil {
-			sum = &tally{Holder: t.holderOf(o, data.Frames)}
-			byOrigin[o], tallies = sum, append(tallies, sum)
+		o, label := origin{pattern: patterns[e.Label], path: pathOfStack[e.Stack]}, ""
+		sized := o == origin{}
+		if sized {
+			o.size = e.Size
+		} else if o.pattern != "" {
+			label = t.Labels[e.Label]
 		}
-		byBlock[i] = sum
-		sum.area += float64(e.Size) * float64(l.end-l.start)
+		tally := byOrigin[o]
+		if tally == nil {
+			tally = &holderTally{Holder: report.Holder{
+				Label: label, Frames: paths[o.path].frames, Callee: paths[o.path].callee, Sized: sized, Size: o.size,
+			}}
+			byOrigin[o], tallies = tally, append(tallies, tally)
+		} else if tally.Label != label {
+			tally.Label = o.pattern
+		}
+		byBlock[i] = tally
+		tally.area += float64(e.Size) * float64(l.end-l.start)
 		if l.start <= data.PeakEvent && data.PeakEvent < l.end {
-			sum.Bytes, sum.Blocks = sum.Bytes+e.Size, sum.Blocks+1
-			if e.Size > sum.largest {
-				sum.largest, sum.Stack = e.Size, e.Stack
-			}
+			tally.atPeak += e.Size
+		}
+		if l.end == len(t.Events) {
+			tally.atEnd += e.Size
 		}
 	}
-	slices.SortStableFunc(tallies, func(a, b *tally) int {
-		return cmp.Or(cmp.Compare(b.Bytes, a.Bytes), cmp.Compare(b.area, a.area))
+
+	slices.SortStableFunc(tallies, func(a, b *holderTally) int {
+		return cmp.Or(cmp.Compare(max(b.atPeak, b.atEnd), max(a.atPeak, a.atEnd)), cmp.Compare(b.area, a.area))
 	})
-	rest := report.Holder{Name: "other holders"}
-	for rank, sum := range tallies {
-		if sum.rank = min(rank, maxHolders); rank < maxHolders {
-			data.Holders = append(data.Holders, sum.Holder)
-		} else {
-			rest.Bytes, rest.Blocks = rest.Bytes+sum.Bytes, rest.Blocks+sum.Blocks
+	for rank, tally := range tallies {
+		if tally.rank = min(rank, maxHolders); rank < maxHolders {
+			data.Holders = append(data.Holders, tally.Holder)
 		}
 	}
 	if len(tallies) > maxHolders {
-		data.Holders = append(data.Holders, rest)
+		data.Holders = append(data.Holders, report.Holder{Label: "other holders", Callee: noFrame})
 	}
-	for _, sum := range byBlock {
-		data.Blocks.Holder.Append(int64(sum.rank))
+	for _, tally := range byBlock {
+		data.Blocks.Holder.Append(int64(tally.rank))
 	}
 }

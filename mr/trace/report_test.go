@@ -45,6 +45,7 @@ func (c *column) UnmarshalJSON(text []byte) error {
 type reported struct {
 	report.Data
 	Blocks     struct{ Start, End, Size, Stream, Holder column } `json:"blocks"`
+	Failures   struct{ Event, Stack column }                     `json:"failures"`
 	Allocators []struct {
 		report.Allocator
 		Map *struct {
@@ -82,7 +83,8 @@ func TestReportPairsFreesAndClosesWideGaps(t *testing.T) {
 	assert.Equal(t, column{3, 5, 5}, data.Blocks.End)
 	assert.Equal(t, column{256, 512, 128}, data.Blocks.Size)
 	assert.Equal(t, "stream 0x2", data.Streams[data.Blocks.Stream[1]])
-	assert.Equal(t, []report.Level{{Event: 2, Bytes: 999}}, data.Failures)
+	assert.Equal(t, column{2}, data.Failures.Event)
+	assert.Equal(t, []int64{999}, data.FailedSizes)
 	assert.Equal(t, []string{"RMM log"}, data.About)
 
 	placed := data.Allocators[0].Map
@@ -106,55 +108,15 @@ func TestReportShowsWhenSegmentsWereReserved(t *testing.T) {
 	assert.EqualValues(t, size, data.Allocators[0].PeakReserved)
 }
 
-func TestReportRanksHoldersByWhatTheyHoldAtThePeak(t *testing.T) {
-	tr := allLive(trace.Event{Size: 30}, trace.Event{Size: 50, Label: 1}, trace.Event{Size: 30}, trace.Event{Size: 1})
-	tr.Labels = []string{"", "weights", "later"}
-	tr.Events = append(tr.Events,
-		trace.Event{Action: trace.Free, Size: 50, Slot: 1, Stream: trace.NilStream},
-		trace.Event{Size: 49, Slot: 1, Label: 2, Stream: trace.NilStream})
-	data := reportOn(t, tr)
-	assert.Equal(t, []report.Holder{
-		{Sized: true, Size: 30, Bytes: 60, Blocks: 2},
-		{Name: "weights", Bytes: 50, Blocks: 1},
-		{Sized: true, Size: 1, Bytes: 1, Blocks: 1},
-		{Name: "later"},
-	}, data.Holders)
-	assert.Equal(t, column{0, 1, 0, 2, 3}, data.Blocks.Holder)
-	assert.True(t, data.Allocators[0].Map.MadeUp)
-}
+func TestReportNeverHasReservedBelowLive(t *testing.T) {
+	tr := allLive(trace.Event{Size: 10}, trace.Event{Size: 10}, trace.Event{Size: 10})
+	tr.Source.UnlistedLive = 5
+	tr.Reserved = []trace.Level{{}, {Bytes: 15}, {Event: 1, Bytes: 34}, {Event: 3, Bytes: 35}}
+	assert.Equal(t, []report.Level{{Bytes: 15}, {Event: 1, Bytes: report.Unknown}, {Event: 3, Bytes: 35}},
+		reportOn(t, tr).Allocators[0].Reserved)
 
-func TestReportNamesAHolderForTheFrameNearestTheProgram(t *testing.T) {
-	tr := allLive(trace.Event{Size: 1, Stack: 1, Label: 1})
-	tr.Labels, tr.Frames = []string{"", "l"}, []trace.Frame{
-		{Function: "torch::unwind::unwind()", File: "??"},
-		{Function: "at::native::(anonymous namespace)::mm(at::Tensor const&)", File: "Blas.cpp"},
-		{Function: "torch::autograd::generated::MmBackward0::apply(std::vector<at::Tensor>&&)"},
-		{Function: "linear", File: `C:\site-packages\torch\nn\functional.py`, Line: 3},
-		{Function: "forward", File: "model.py", Line: 4},
-		{Function: "main.(*model).load", File: "main.go", Line: 5},
-	}
-	for want, stack := range map[string][]int32{
-		"l: torch::unwind::unwind ":       {0},
-		"l: at::native::mm Blas.cpp":      {0, 1},
-		"l: MmBackward0::apply ":          {0, 1, 2},
-		"l: forward model.py:4":           {0, 1, 2, 3, 4, 5},
-		"l: main.(*model).load main.go:5": {3, 5, 4},
-	} {
-		tr.Stacks = [][]int32{nil, stack}
-		holder := reportOn(t, tr).Holders[0]
-		assert.Equal(t, want, holder.Name+" "+holder.Place)
-	}
-}
-
-func TestReportMergesTheSmallestOfVeryManyHolders(t *testing.T) {
-	t.Parallel()
-	blocks := make([]trace.Event, 1003)
-	for i := range blocks {
-		blocks[i].Size = int64(i + 1)
-	}
-	data := reportOn(t, allLive(blocks...))
-	assert.Equal(t, []report.Holder{{Name: "other holders", Bytes: 1 + 2 + 3, Blocks: 3}}, data.Holders[1000:])
-	assert.Equal(t, column{1000, 1000, 1000, 999}, data.Blocks.Holder[:4])
+	tr.Reserved = []trace.Level{{Bytes: 29}}
+	assert.Zero(t, reportOn(t, tr).Allocators[0].PeakReserved)
 }
 
 func TestReportCarriesComparisonsAndNotes(t *testing.T) {
@@ -183,13 +145,15 @@ func TestReportOnRealFilesHoldsThePeakAndMapsEveryBlock(t *testing.T) {
 		tr := mustRead(t, string(content))
 		data := reportOn(t, tr)
 		var held, top int64
-		for _, holder := range data.Holders {
-			held += holder.Bytes
-			assert.NotContains(t, holder.Name, "unwind", name)
+		for i := range data.Holders {
+			assert.NotRegexp(t, "unwind|-packages", data.holderName(i), name)
 		}
 		placed := data.Allocators[0].Map
 		for block, size := range data.Blocks.Size {
 			top = max(top, placed.Offsets[block]+size)
+			if peak := int64(data.PeakEvent); data.Blocks.Start[block] <= peak && peak < data.Blocks.End[block] {
+				held += size
+			}
 		}
 		assert.Equal(t, tr.Summary().PeakLive, held, name)
 		assert.LessOrEqual(t, top, placed.Height, name)

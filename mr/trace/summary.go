@@ -91,5 +91,9 @@ func (t *Trace) Summary() Summary {
 		}
 		s.PeakReserved, s.FinalReserved = max(s.PeakReserved, level.Bytes), level.Bytes
 	}
+	// Levels that miss a part of the history or of the live memory do not give the peak.
+	if len(t.Reserved) > 0 && t.Reserved[0].Event > s.PreexistingBlocks || s.PeakReserved < s.PeakLive {
+		s.PeakReserved = 0
+	}
 	return s
 }

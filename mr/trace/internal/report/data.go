@@ -6,18 +6,21 @@ type Data struct {
 	About []string `json:"about"` // short facts for under the title
 	Notes []string `json:"notes"` // what the reader should know before trusting the figures
 
-	Times       Column  `json:"times"`       // of each event, in nanoseconds
-	Preexisting int     `json:"preexisting"` // how many events at the start are blocks older than the history
-	Peak        int64   `json:"peak"`
-	PeakEvent   int     `json:"peakEvent"`
-	Blocks      Blocks  `json:"blocks"`
-	Failures    []Level `json:"failures"`
+	Times       Column `json:"times"`       // of each event, in nanoseconds
+	Preexisting int    `json:"preexisting"` // how many events at the start are blocks older than the history
+	Peak        int64  `json:"peak"`
+	PeakEvent   int    `json:"peakEvent"`
+	PeakUnknown bool   `json:"peakUnknown"` // Peak is only what was live at one moment
+	Blocks      Blocks `json:"blocks"`
+
+	Failures    Failures `json:"failures"`
+	FailedSizes []int64  `json:"failedSizes"` // of each failure; a request can be too large for a Column
 
 	Streams []string  `json:"streams"`
 	Labels  []string  `json:"labels"`
 	Frames  []Frame   `json:"frames"`
 	Stacks  [][]int32 `json:"stacks"`
-	Holders []Holder  `json:"holders"` // largest at the peak first
+	Holders []Holder  `json:"holders"` // largest first
 
 	Allocators []Allocator `json:"allocators"` // the recorded one, and then those replayed
 	ReplayedOn string      `json:"replayedOn"`
@@ -35,7 +38,18 @@ type Blocks struct {
 	Holder Column `json:"holder"`
 }
 
-// A Level is a number of bytes at an event.
+// Failures has a row for each request that was refused, oldest first.
+type Failures struct {
+	Event  Column `json:"event"`
+	Stream Column `json:"stream"`
+	Label  Column `json:"label"`
+	Stack  Column `json:"stack"`
+}
+
+// Unknown is the Bytes of a Level that the source does not give.
+const Unknown = -1
+
+// A Level is a number of bytes from an event on.
 type Level struct {
 	Event int   `json:"event"`
 	Bytes int64 `json:"bytes"`
@@ -44,19 +58,18 @@ type Level struct {
 // A Frame is one call in a stack.
 type Frame struct {
 	Function string `json:"function"`
+	Short    string `json:"short,omitempty"` // the function's name for lists, if that differs
 	Place    string `json:"place"`
 	Library  bool   `json:"library,omitempty"` // not the program's own code
 }
 
 // A Holder is a group of blocks with one origin.
 type Holder struct {
-	Name   string `json:"name"`
-	Place  string `json:"place,omitempty"`
-	Bytes  int64  `json:"bytes"`           // at the peak
-	Blocks int    `json:"blocks"`          // likewise
-	Stack  int32  `json:"stack"`           // of the largest of those
-	Sized  bool   `json:"sized,omitempty"` // the blocks have no name, only their Size in common
-	Size   int64  `json:"size"`
+	Label  string  `json:"label,omitempty"`
+	Frames []int32 `json:"frames,omitempty"` // the call site, and then its callers in the program's own code
+	Callee int32   `json:"callee"`           // the frame of an installed package that allocated for the call site, or -1
+	Sized  bool    `json:"sized,omitempty"`  // the blocks have no label or stack, only their Size in common
+	Size   int64   `json:"size"`
 }
 
 // An Allocator is one way in which the blocks were placed, or failed to be.

@@ -12,7 +12,7 @@ function ticks({ from, to }, count, binary) {
   return [Array.from({ length: Math.floor(to / step) - first + 1 }, (_, i) => (first + i) * step), step];
 }
 
-// A Chart's subclass has paint, paintOverlay, describe and the span that its y axis shows.
+// A Chart's subclass has paint, paintOverlay, describe, click and the span that its y axis shows.
 class Chart {
   constructor(root, view, zoomsUp) {
     Object.assign(this, { root, view, zoomsUp, workload: view.workload, pointer: null, drag: null });
@@ -63,7 +63,7 @@ class Chart {
     pen.clip();
   }
 
-  xOf(event) { return this.view.x.partOf(this.view.positions[event]) * this.width; }
+  xOf(moment) { return this.view.x.partOf(this.view.positionOf(moment)) * this.width; }
   yOf(bytes) { return (1 - this.span.partOf(bytes)) * this.height; }
 
   drawAxes() {
@@ -94,6 +94,14 @@ class Chart {
     pen.setLineDash(dashes);
     pen.stroke(new Path2D(`M${Math.round(x) + 0.5} 0V${this.height}`));
     pen.setLineDash([]);
+  }
+
+  // markMoments draws the moment as a line, and the baseline as a dashed one.
+  markMoments(pen) {
+    if (!this.workload.history) return;
+    const inside = (x) => (x >= 0 && x <= this.width ? clamp(x, 1, this.width - 2) : x);
+    this.rule(pen, inside(this.xOf(this.view.baseline)), "--ink", [4, 3]);
+    this.rule(pen, inside(this.xOf(this.view.moment)), "--ink");
   }
 
   // hover redraws all that depends on the pointer.
@@ -140,13 +148,13 @@ class Chart {
   pointermove(event) {
     const { drag, pointer: last } = this, now = (this.pointer = this.locate(event));
     if (drag) drag.moved ||= Math.hypot(now.x - drag.from.x, now.y - drag.from.y) > 4;
-    if (drag?.moves) this.select(movedBy(last.across - now.across), movedBy(last.up - now.up));
+    if (drag?.moves && drag.moved) this.select(movedBy(last.across - now.across), movedBy(last.up - now.up));
     this.hover();
   }
 
   pointerup() {
     const { drag } = this;
-    if (drag && !drag.moved) this.click?.(this.pointer);
+    if (drag && !drag.moved) this.click(this.pointer);
     else if (drag && !drag.moves) this.select(...this.selection());
     this.drag = null;
   }
@@ -157,9 +165,9 @@ class Chart {
     this.hover();
   }
 
-  // A plain wheel scrolls the page, until the chart has been clicked.
+  // A plain wheel is left to scroll the page.
   wheel(event) {
-    if (!event.ctrlKey && !event.metaKey && document.activeElement !== this.root) return;
+    if (!event.ctrlKey && !event.metaKey) return;
     event.preventDefault();
     const { across, up } = this.locate(event), pixels = event.deltaY * (event.deltaMode ? 30 : 1);
     const factor = 2 ** clamp(-pixels / 150, -1, 1);
@@ -174,8 +182,6 @@ class Chart {
       "=": () => this.zoom(2),
       "-": () => this.zoom(1 / 2),
       0: () => this.view.reset(),
-      arrowleft: () => this.select(movedBy(-0.2), everything),
-      arrowright: () => this.select(movedBy(0.2), everything),
     };
   }
 
@@ -183,7 +189,7 @@ class Chart {
     const action = this.keys()[event.key.toLowerCase()];
     if (!action || event.ctrlKey || event.metaKey || event.altKey) return;
     event.preventDefault();
-    action();
+    action(event);
   }
 }
 

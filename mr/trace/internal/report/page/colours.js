@@ -12,10 +12,15 @@ function colourByRank(names, ranks, rest) {
   return { groups, groupOf: ranks.map((rank) => Math.min(rank, seriesColours)) };
 }
 
-const holderName = ({ name, place }) => `${name} ${formatPlace(place).split("/").at(-1)}`.trim();
-
-function colourByHolder({ data, blocks }) {
-  return colourByRank((data.holders ?? []).map(holderName), blocks.holder, "other holder");
+// colourByHolder colours the largest holders, and also the one of the favoured rank.
+function colourByHolder({ data, blocks }, favouredRank) {
+  const order = data.holders.map((_, rank) => rank), last = seriesColours - 1;
+  if (favouredRank > last) [order[last], order[favouredRank]] = [favouredRank, last];
+  // One swap is its own inverse, so order gives the place of a rank as well as the rank at a place.
+  return {
+    ...colourByRank(order.map((rank) => data.holders[rank].title), blocks.holder.map((i) => order[i]), "other holder"),
+    colourOfHolder: (rank) => seriesColour(order[rank]),
+  };
 }
 
 function colourByStream({ data, blocks }) {
@@ -35,11 +40,11 @@ function colourBySize({ blocks }) {
   };
 }
 
-function colourOneHolder({ data, blocks }, rank) {
-  const colour = seriesColour(rank < seriesColours ? rank : 0);
+function colourMatches({ found }) {
   return {
-    groups: [{ name: holderName(data.holders[rank]), colour }, { name: "all others", colour: "--other" }],
-    groupOf: blocks.holder.map((holder) => (holder === rank ? 0 : 1)),
+    groups: [{ name: "matches", colour: "--series-1" }, { name: "all others", colour: "--other" }],
+    groupOf: found.matches.map((match) => 1 - match),
+    colourOfHolder: () => "--series-1",
   };
 }
 

@@ -1,91 +1,69 @@
 // Joins the parts, once every script of the page has run.
 
-// offer fills a fieldset with a radio button for each [name, action], and returns a function that takes one by index.
-function offer(id, choices) {
-  const inputs = choices.map(([name, action]) => {
-    const input = Object.assign(element("input"), { type: "radio", name: id, value: name, onchange: action });
-    byId(id).append(element("label", input, element("span", name)));
-    return input;
-  });
-  byId(id).hidden = choices.length < 2;
-  return (index) => {
-    inputs.forEach((input, i) => (input.checked = i === index));
-    choices[index]?.[1]();
-  };
-}
-
-function showCaptions(view) {
-  const { workload, allocator: { map, name, reserved, unlisted }, colouring, picked } = view;
-  const key = (colour, text) => element("li", swatch(colour), element("span", text));
-  byId("legend").replaceChildren(...[
-    ...colouring.groups.map((group) => key(group.colour, group.name)),
-    unlisted > 0 && key("--unlisted", "live, but not listed"),
-    (reserved?.length > 0 || map.reservedRanges) && key("--reserved", "reserved, not live"),
-    workload.data.failures && key("--danger", "failed allocation"),
-  ].filter(Boolean));
-  const who = view.allocator === workload.data.allocators[0] ? "the program" : `“${name}”`;
-  byId("reading").textContent = reserved?.length ? `the line is what ${who} had reserved` :
-    dotted(`what ${who} reserved is not known`, !byId("allocator").hidden && "try another allocator");
-  byId("map-about").textContent = map.madeUp ? "the trace has no usable addresses, so these are by first fit" :
-    dotted(`as ${who} had them`, map.bands.length > 1 && "unused ranges left out");
-  byId("picked").replaceChildren(picked < 0 ? "" : describeBlock(view, picked));
-}
-
-function showCharts(workload) {
-  const { data, blocks } = workload, view = new View(workload);
-  const paint = (colour) => () => view.set({ colouring: colour(workload) });
+// showCharts draws both charts. The holder of the given rank, if any, is sure to get a colour of its own.
+function showCharts(view, favouredRank) {
+  const { workload } = view, { data, blocks } = workload;
   const mapped = data.allocators.filter((a) => a.map), [recorded] = mapped;
   // A made-up map with nothing reserved says less than any replay.
   const allocators = recorded.map.madeUp && !recorded.peakReserved && mapped.length > 1 ? mapped.slice(1) : mapped;
-  offer("allocator", allocators.map((a) => [a.name, () => view.setAllocator(a)]))(0);
-  offer("axis", [
-    ["events", () => view.setAxis(false)],
-    ...(workload.duration > 0 ? [["time", () => view.setAxis(true)]] : []),
-  ])(0);
-  const colour = offer("colouring", [
-    ["holder", paint(colourByHolder)],
-    ["size", paint(colourBySize)],
-    ...(blocks.stream.some((stream) => stream !== blocks.stream[0]) ? [["stream", paint(colourByStream)]] : []),
-  ]);
-  colour(data.holders[0].sized && data.holders.length > 40 ? 1 : 0); // ten of so many sizes would leave it grey
+  offer("allocator", allocators.map((a) => [a.name, () => view.setAllocator(a)]))(allocators[0].name);
+  view.setAllocator(allocators[0]);
+  const timeAxis = workload.duration > 0 && ["time", () => view.setAxis(true)];
+  offer("axis", [["events", () => view.setAxis(false)], timeAxis])("events");
+  view.setAxis(false);
+
+  const palettes = { holder: () => colourByHolder(workload, favouredRank), size: () => colourBySize(workload) };
+  if (blocks.stream.some((stream) => stream !== blocks.stream[0])) palettes.stream = () => colourByStream(workload);
+  const paint = (name) => view.set({ palette: palettes[name]() });
+  // Ten colours for so many sizes would leave the charts grey.
+  const first = favouredRank === undefined && data.holders[0].sized && data.holders.length > 40 ? "size" : "holder";
+  offer("colouring", Object.keys(palettes).map((name) => [name, () => paint(name)]))(first);
+  paint(first);
 
   const map = new BlockMap(byId("map"), view);
   if (workload.history) new Timeline(byId("timeline"), view);
-  byId("history").hidden = byId("go-peak").hidden = !workload.history;
+  byId("history").hidden = !workload.history;
+  byId("addresses").hidden = false;
   byId("zoom-in").onclick = () => map.zoom(2);
   byId("zoom-out").onclick = () => map.zoom(1 / 2);
-  byId("go-peak").onclick = () => view.showPeak();
-  byId("reset").onclick = () => view.reset();
+  byId("reset").onclick = byId("whole-history").onclick = () => view.reset();
   matchMedia("(prefers-color-scheme: dark)").onchange = () => view.set();
-  let shown = [];
+  view.watch(["allocator", "colouring"], () => showLegend(view));
   view.addEventListener("change", () => {
-    const captioned = [view.allocator, view.colouring, view.picked];
-    if (captioned.some((part, i) => part !== shown[i])) showCaptions(view);
-    shown = captioned;
-    byId("zoom-out").ariaDisabled = String(view.x.whole && view.y.whole);
+    for (const id of ["zoom-out", "reset", "whole-history"]) disable(byId(id), view.x.whole && view.y.whole);
   });
-  view.set();
+}
 
-  showHolders(workload, (rank) => {
-    colour(-1);
-    view.set({ colouring: colourOneHolder(workload, rank) });
-    byId("charts").scrollIntoView();
-  });
+function showBlocks(view) {
+  const { workload } = view, failed = view.failure >= 0;
+  nameHolders(workload.data);
+  view.setMoment(failed ? workload.failures.event[view.failure] : workload.history ? workload.peak : workload.end);
+  const grower = mainGrower(workload, view.moment), finding = failed || grower?.steady ? grower : undefined;
+  if (finding) showFinding(view, finding);
+  view.set({ order: finding ? "growth" : "size" });
+  showCharts(view, finding?.rank);
+  showMoments(view);
+  showSearch(view);
+  new HolderList(view);
+  showInspector(view);
+  // Beside the page there is room for a stack from the start. Over the page it would be in the way.
+  if (inspectorIsBeside()) view.set({ picked: view.blocksOf(finding?.rank ?? 0).list[0] });
+  view.set();
 }
 
 async function main() {
   try {
-    const workload = await Workload.load(JSON.parse(byId("data").textContent));
+    const workload = await Workload.load(JSON.parse(byId("data").textContent)), view = new View(workload);
     showFigures(workload);
+    showFailures(view);
     showComparison(workload);
-    if (workload.count > 0) showCharts(workload);
-    byId("charts").hidden = workload.count === 0;
+    if (workload.count > 0) showBlocks(view);
     byId("status").textContent = workload.count > 0 ? "" : "The trace has no blocks.";
   } catch (error) {
     byId("status").textContent = `This browser could not show the report: ${error}`;
     throw error;
   } finally {
-    document.querySelector("main").ariaBusy = "false";
+    document.body.ariaBusy = "false";
   }
 }
 

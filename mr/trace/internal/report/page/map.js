@@ -47,7 +47,6 @@ class BlockMap extends Chart {
     const { canvas, edges, looked } = this.picture, top = this.yOf(edges[3]);
     const [left, right] = edges.slice(0, 2).map((edge) => x.partOf(edge) * this.width);
     pen.drawImage(canvas, left, top, right - left, this.yOf(edges[2]) - top);
-    if (this.workload.history) this.rule(pen, this.xOf(this.workload.data.peakEvent), "--ink", [3, 3]);
     this.root.dataset.looked = looked;
     return !rough;
   }
@@ -93,7 +92,7 @@ class BlockMap extends Chart {
     pen.fillRect(left, top + seam, width - seam, height - seam);
     if (width < 64 || height < 15) return;
     const size = formatBytes(blocks.size[block]), holder = data.holders[blocks.holder[block]];
-    const named = holder.sized ? size : dotted(size, holderName(holder));
+    const named = holder.sized ? size : dotted(size, holder.title);
     pen.fillStyle = 0.3 * rgb[0] + 0.59 * rgb[1] + 0.11 * rgb[2] > 135 ? "#000c" : "#fff";
     pen.fillText(pen.measureText(named).width < width - 12 ? named : size, left + 6, top + height / 2 + 0.5);
   }
@@ -116,22 +115,28 @@ class BlockMap extends Chart {
     pen.strokeRect(box.left, box.top, box.right - box.left, box.bottom - box.top);
   }
 
-  paintOverlay(pen) { this.outline(pen, this.view.picked); }
+  paintOverlay(pen) {
+    this.markMoments(pen);
+    this.outline(pen, this.view.picked);
+  }
 
   describe(pen, pointer) {
     const block = this.nearest(pointer);
     this.outline(pen, block);
-    return block >= 0 && describeBlock(this.view, block, 7);
+    const { view, workload: { data, blocks } } = this;
+    return block >= 0 && element("div", blockTitle(view, block), blockFacts(view, block),
+      stackSummary(framesOf(data, blocks.stack[block]), 6));
   }
 
   click(pointer) { this.view.set({ picked: this.nearest(pointer) }); }
 
-  // step picks the next smaller block in view, or the next larger one.
+  // step picks the next smaller block in view, or the next larger one. During a search it keeps to the matches.
   step(direction) {
-    const { size } = this.workload.blocks, { picked } = this.view;
+    const { size } = this.workload.blocks, { picked, found } = this.view;
     const before = (a, b) => direction * (size[b] - size[a] || a - b) < 0;
     let next = -1;
     this.visit(0, this.width, (block) => {
+      if (found && !found.matches[block]) return;
       if ((picked < 0 || before(picked, block)) && (next < 0 || before(block, next))) next = block;
     });
     if (next >= 0) this.view.set({ picked: next });
@@ -140,26 +145,12 @@ class BlockMap extends Chart {
   keys() {
     return {
       ...super.keys(),
+      arrowleft: () => this.select(movedBy(-0.2), everything),
+      arrowright: () => this.select(movedBy(0.2), everything),
       arrowup: () => this.select(everything, movedBy(0.2)),
       arrowdown: () => this.select(everything, movedBy(-0.2)),
       n: () => this.step(1),
       p: () => this.step(-1),
-      escape: () => this.view.set({ picked: -1 }),
     };
   }
-}
-
-function describeBlock({ workload, allocator, colouring }, block, frames) {
-  const { blocks, data } = workload, size = blocks.size[block];
-  return element("div",
-    element("h3", swatch(colouring.groups[colouring.groupOf[block]].colour), formatBytes(size),
-      size >= 1024 && element("span.muted", plural(size, "byte"))),
-    factList({
-      Label: data.labels?.[blocks.label[block]],
-      On: data.streams[blocks.stream[block]],
-      Address: !allocator.map.madeUp && addressOf(allocator.map, block),
-      Allocated: workload.history > 0 && workload.moment(blocks.start[block]),
-      Lives: workload.history > 0 && workload.lifetime(block),
-    }),
-    stackList(data, blocks.stack[block], frames));
 }

@@ -17,6 +17,15 @@ function swatch(colour) {
   return made;
 }
 
+// bar draws parts of a whole from the left, each as [part, colour].
+function bar(...parts) {
+  return element("span.bar", ...parts.map(([part, colour]) => {
+    const piece = swatch(colour);
+    piece.style.width = `${100 * Math.max(0, part)}%`;
+    return piece;
+  }));
+}
+
 const formatCount = (n) => n.toLocaleString("en-US");
 const plural = (n, noun) => `${formatCount(n)} ${noun}${n === 1 ? "" : "s"}`;
 const formatPercent = (part) => `${(100 * part).toFixed(Math.abs(part) < 0.1 ? 1 : 0)}%`;
@@ -39,6 +48,8 @@ function formatIn(units, n, step) {
 }
 
 const formatBytes = (bytes, step) => formatIn(byteUnits, bytes, step);
+const formatKnownBytes = (bytes) => (bytes === undefined ? "unknown" : formatBytes(bytes));
+const formatChange = (bytes) => (bytes < 0 ? "−" : bytes > 0 ? "+" : "±") + formatBytes(Math.abs(bytes));
 const formatTime = (ns, step) => formatIn(timeUnits, ns, step);
 
 // formatCapacity rounds up, since a little less would not do.
@@ -47,21 +58,8 @@ function formatCapacity(bytes) {
   return formatBytes(Math.ceil(bytes / step - 1e-9) * step);
 }
 
-// formatPlace shortens a path to its last two parts.
-const formatPlace = (place = "") => place.split(/[\\/]/).slice(-2).join("/");
-
-// stackList shows a stack from where the program's own code begins. Without a limit, a button shows the inner frames.
-function stackList(data, stack, limit) {
-  const frames = (data.stacks?.[stack] ?? []).map((i) => data.frames[i]);
-  const first = Math.max(0, frames.findIndex((frame) => !frame.library) - 1), most = limit ?? 500;
-  const row = (frame) => element(frame.library ? "li.library" : "li",
-    element("b", frame.function), " ", element("span", limit ? formatPlace(frame.place) : frame.place));
-  const inner = !limit && first > 0 && element("li", element("button", plural(first, "inner frame")));
-  if (inner) inner.onclick = () => inner.replaceWith(...frames.slice(0, first).slice(-most).map(row));
-  const shown = frames.slice(first, first + most), hidden = frames.length - shown.length - (inner ? first : 0);
-  return frames.length > 0 && element("ol.stack", inner, ...shown.map(row),
-    hidden > 0 && element("li.library", `and ${plural(hidden, "more frame")}`));
-}
+// formatPlace shortens a path to its last few parts.
+const formatPlace = (place = "", parts = 2) => place.split(/[\\/]/).slice(-parts).join("/");
 
 function factList(facts) {
   const known = Object.entries(facts).filter(([, value]) => value);

@@ -1,4 +1,4 @@
-// Live bytes, stacked by colour, under the reserved ones.
+// Live bytes, stacked by colour, under the reserved ones. It is also where the reader chooses moments.
 
 class Timeline extends Chart {
   constructor(root, view) {
@@ -6,7 +6,7 @@ class Timeline extends Chart {
     const { peak, allocators } = this.workload.data;
     // One scale serves every allocator, so that a switch between them can be judged by eye.
     const tops = allocators.filter((a) => a.map).map((a) => Math.max(a.peakReserved, peak + a.unlisted));
-    this.span = new Span(0, 1.12 * Math.max(1, ...tops), 1);
+    this.span = new Span(0, 1.2 * Math.max(1, ...tops), 1);
   }
 
   // fullest returns the event with most live bytes in the pixel column at x, so that no spike is lost; or -1.
@@ -24,14 +24,13 @@ class Timeline extends Chart {
     for (let x = 0, next = 0; x < this.width; x++) {
       const event = this.fullest(x);
       for (; next <= event; next++) sums[groupOf[blockAt[next]]] += change[next];
-      columns.push({ event, sums: sums.slice() });
+      columns.push(sums.slice());
     }
     return columns;
   }
 
   paint(pen) {
-    const { allocator, colouring } = this.view, { peak, peakEvent, failures } = this.workload.data;
-    this.columns = this.sample();
+    const { allocator, colouring } = this.view, { data: { peak, peakEvent }, failures } = this.workload;
     const outline = this.reservedOutline();
     pen.fillStyle = cssColour("--reserved");
     pen.fill(outline);
@@ -40,7 +39,7 @@ class Timeline extends Chart {
     pen.fillRect(0, this.yOf(allocator.unlisted), this.width, this.height);
     const colours = colouring.groups.map(({ colour }) => cssColour(colour));
     const snap = (y) => Math.round(y * devicePixelRatio) / devicePixelRatio;
-    this.columns.forEach(({ sums }, x) => {
+    this.sample().forEach((sums, x) => {
       let below = allocator.unlisted;
       sums.forEach((bytes, group) => {
         const bottom = snap(this.yOf(below)), top = snap(this.yOf((below += bytes)));
@@ -53,20 +52,21 @@ class Timeline extends Chart {
     pen.lineWidth = 1.5;
     pen.stroke(outline);
 
-    for (const x of new Set(failures?.map(({ event }) => Math.round(this.xOf(event))))) this.rule(pen, x, "--danger");
+    for (const x of new Set(failures.event.map((event) => Math.round(this.xOf(event))))) this.markFailure(pen, x);
     this.markPeak(pen, this.xOf(peakEvent), this.yOf(peak + allocator.unlisted));
     return true;
   }
 
-  // reservedOutline closes below and beside the plot, so that only its top shows as a line.
+  // reservedOutline closes below and beside the plot, so that only its top shows as a line. Where the level is
+  // unknown, the line drops out of sight.
   reservedOutline() {
     const path = new Path2D(), floor = this.height + 9;
     let y = floor;
     path.moveTo(-9, y);
     for (const { event, bytes } of this.view.allocator.reserved ?? []) {
-      const x = event ? clamp(this.xOf(event) - (event === this.workload.events ? 6 : 0), -9, this.width + 9) : -9;
+      const x = event ? clamp(this.xOf(event) - (event === this.workload.end ? 6 : 0), -9, this.width + 9) : -9;
       path.lineTo(x, y);
-      path.lineTo(x, (y = this.yOf(bytes)));
+      path.lineTo(x, (y = bytes < 0 ? floor : this.yOf(bytes)));
     }
     path.lineTo(this.width + 9, y);
     path.lineTo(this.width + 9, floor);
@@ -74,33 +74,83 @@ class Timeline extends Chart {
   }
 
   markPeak(pen, x, y) {
-    if (x < 0 || x > this.width) return;
-    const text = `peak ${formatBytes(this.workload.data.peak)}`, dot = new Path2D();
-    this.rule(pen, x, "--ink", [3, 3]);
+    const dot = new Path2D();
     dot.arc(x, y, 3.5, 0, 2 * Math.PI);
     pen.fillStyle = cssColour("--ink");
     pen.fill(dot);
-    pen.textAlign = x > this.width / 2 ? "right" : "left";
-    pen.fillText(text, x + (x > this.width / 2 ? -6 : 7), 6);
   }
 
-  paintOverlay() {}
+  markFailure(pen, x) {
+    this.rule(pen, x, "--danger");
+    pen.fillStyle = cssColour("--danger");
+    pen.fill(new Path2D(`M${x - 4.5} 0h10l-5 9z`));
+  }
+
+  paintOverlay(pen) {
+    const [baseline, moment] = [this.view.baseline, this.view.moment].map((each) => this.xOf(each));
+    this.markMoments(pen);
+    // The names lie between the lines where there is room, and otherwise point away from each other.
+    const outwards = Math.abs(moment - baseline) < 130, towardsMoment = moment >= baseline ? 1 : -1;
+    const side = outwards ? -towardsMoment : towardsMoment;
+    pen.fillStyle = cssColour("--ink");
+    for (const [text, x, direction] of [["baseline", baseline, side], ["moment", moment, -side]]) {
+      const width = pen.measureText(text).width, left = direction > 0 ? x + 8 : x - 8 - width;
+      if (x >= 0 && x <= this.width && left >= 0 && left + width <= this.width) pen.fillText(text, left, 6);
+    }
+  }
+
+  // momentAt returns a failure within a few pixels of x, or else the fullest moment of that column.
+  momentAt(x) {
+    const reach = 3, { failures: { event }, start } = this.workload;
+    const near = event[search(event.length, (i) => this.xOf(event[i]) >= x - reach)];
+    if (near !== undefined && this.xOf(near) <= x + reach) return near;
+    return Math.max(start, this.fullest(Math.min(Math.floor(x), this.width - 1)));
+  }
 
   describe(pen, pointer) {
-    const { view, workload } = this, column = this.columns[Math.min(Math.floor(pointer.x), this.columns.length - 1)];
-    if (column.event < 0) return null;
-    this.rule(pen, pointer.x, "--ink");
-    const reserved = reservedAt(view.allocator, column.event);
-    const failure = workload.data.failures?.find(({ event }) => Math.abs(this.xOf(event) - pointer.x) < 4);
-    const parts = view.colouring.groups.map((group, i) => ({ ...group, bytes: column.sums[i] })).reverse();
+    const { view, workload } = this, moment = this.momentAt(pointer.x), { groups, groupOf } = view.colouring;
+    const failure = workload.failures.event.indexOf(moment), sums = groups.map(() => 0);
+    workload.visitLive(moment, (block) => (sums[groupOf[block]] += workload.blocks.size[block]));
+    this.rule(pen, pointer.x, "--muted");
+    const parts = groups.map(({ name, colour }, i) =>
+      sums[i] > 0 && element("li", swatch(colour), element("span", name), element("b", formatBytes(sums[i]))));
     return element("div",
-      element("h3", `${formatBytes(workload.live[column.event])} live`),
+      element("h3", `${formatBytes(workload.liveAt(moment))} live`),
       factList({
-        At: workload.moment(column.event),
-        Reserved: reserved !== undefined && formatBytes(reserved),
-        Failed: failure && `an allocation of ${formatBytes(failure.bytes)}`,
+        At: workload.moment(moment),
+        Reserved: formatKnownBytes(reservedAt(view.allocator, Math.max(0, moment))),
+        Failed: failure >= 0 && `a request for ${formatBytes(workload.data.failedSizes[failure])}`,
       }),
-      element("ul.parts", ...parts.map(({ name, colour, bytes }) =>
-        bytes > 0 && element("li", swatch(colour), element("span", name), element("b", formatBytes(bytes))))));
+      element("ul.parts", ...parts.reverse()));
+  }
+
+  click({ x, event }) {
+    if (event.shiftKey) this.view.setBaseline(this.momentAt(x));
+    else this.view.setMoment(this.momentAt(x));
+  }
+
+  // step moves the moment by a fiftieth of the events in view or, if fine, by one event.
+  step(direction, fine) {
+    const { view, workload: { start, end } } = this;
+    const events = fine ? 1 : Math.max(1, Math.round((view.eventAt(1) - view.eventAt(0)) / 50));
+    view.setMoment(clamp(view.moment + direction * events, start, end));
+  }
+
+  // The keys zoom about the moment, where that is in view.
+  zoom(factor) {
+    const part = this.xOf(this.view.moment) / this.width;
+    this.select(zoomedAbout(part >= 0 && part <= 1 ? part : 0.5, factor), everything);
+  }
+
+  keys() {
+    const { view, workload } = this;
+    return {
+      ...super.keys(),
+      arrowleft: (event) => this.step(-1, event.shiftKey),
+      arrowright: (event) => this.step(1, event.shiftKey),
+      home: () => view.setMoment(workload.start),
+      end: () => view.setMoment(workload.end),
+      b: () => view.setBaseline(view.moment),
+    };
   }
 }

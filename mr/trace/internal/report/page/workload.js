@@ -1,4 +1,7 @@
 // The trace, in typed arrays, and the ways to search it.
+//
+// A moment is the index of an event, and stands for the state just after it. The start is the moment before the
+// history's first event, which is -1 if no block is older. The end is one past the last event.
 
 // unpack reverses Column.MarshalJSON. It avoids bit operators, which keep only 32 bits.
 async function unpack({ length, packed }) {
@@ -16,6 +19,12 @@ async function unpack({ length, packed }) {
   return column;
 }
 
+async function unpackAll(columns) {
+  const unpacked = {};
+  for (const [name, column] of Object.entries(columns)) unpacked[name] = await unpack(column);
+  return unpacked;
+}
+
 // search returns the first index below length that passes a test, which all later ones pass too; or length.
 function search(length, test) {
   let low = 0;
@@ -29,19 +38,20 @@ function search(length, test) {
 
 class Workload {
   static async load(data) {
-    const blocks = {};
-    for (const [name, column] of Object.entries(data.blocks)) blocks[name] = await unpack(column);
     for (const { map } of data.allocators) if (map) map.offsets = await unpack(map.offsets);
-    for (const holder of data.holders ?? []) if (holder.sized) holder.name = `blocks of ${formatBytes(holder.size)}`;
-    return new Workload(data, await unpack(data.times), blocks);
+    return new Workload(data, await unpack(data.times), await unpackAll(data.blocks), await unpackAll(data.failures));
   }
 
-  constructor(data, times, blocks) {
-    Object.assign(this, { data, times, blocks, events: times.length, count: blocks.start.length });
+  constructor(data, times, blocks, failures) {
+    Object.assign(this, { data, times, blocks, failures, events: times.length, count: blocks.start.length });
+    this.start = data.preexisting - 1;
+    this.peak = Math.max(this.start, data.peakEvent);
+    this.end = this.events;
     this.history = this.events - data.preexisting;
     this.duration = times.at(-1) ?? 0;
     this.blockAt = new Int32Array(this.events); // which each event allocates or frees
     this.change = new Float64Array(this.events); // in live bytes; none for a failure
+    this.steps = new Int8Array(this.events); // likewise in live blocks
 
     // A tier has blocks of about one lifetime, oldest first, so that those live at a moment are neighbours.
     this.tiers = Array.from({ length: 33 }, (_, bits) => ({ longest: 2 ** bits, blocks: [] }));
@@ -50,9 +60,11 @@ class Workload {
       this.tiers[32 - Math.clz32(end - start)].blocks.push(block);
       this.blockAt[start] = block;
       this.change[start] = size;
+      this.steps[start] = 1;
       if (end === this.events) continue;
       this.blockAt[end] = block;
       this.change[end] = -size;
+      this.steps[end] = -1;
     }
     let live = 0;
     this.live = this.change.map((change) => (live += change));
@@ -71,6 +83,13 @@ class Workload {
     return looked;
   }
 
+  visitLive(moment, callback) {
+    const event = Math.min(moment, this.events - 1);
+    this.visit(event, event, callback);
+  }
+
+  liveAt(moment) { return this.live[Math.min(moment, this.events - 1)] ?? 0; }
+
   // positions places each event on an axis, and then the end. Margins show what is live before and after the history.
   positions(byTime) {
     const { preexisting } = this.data, length = byTime ? this.duration : this.history;
@@ -81,10 +100,23 @@ class Workload {
     return { positions: positions.fill(from, 0, preexisting), from, to: length + margin };
   }
 
-  moment(event) {
-    if (event < this.data.preexisting) return "before the history";
-    const number = `event ${formatCount(event - this.data.preexisting + 1)}`;
-    return this.duration ? `${formatTime(this.times[event], this.duration / 1000)} (${number})` : number;
+  // briefMoment names a moment by its time or, if the trace has no times, by its event.
+  briefMoment(moment) {
+    if (moment <= this.start) return "the start";
+    if (moment >= this.end) return "the end";
+    return this.duration ? formatTime(this.times[moment], this.duration / 1000) : this.eventName(moment);
+  }
+
+  moment(moment) {
+    const timed = this.duration && moment > this.start && moment < this.end;
+    return this.briefMoment(moment) + (timed ? ` (${this.eventName(moment)})` : "");
+  }
+
+  eventName(event) { return `event ${formatCount(event - this.start)}`; }
+
+  allocationTime(block) {
+    const event = this.blocks.start[block];
+    return event > this.start ? this.moment(event) : "before the history";
   }
 
   lifetime(block) {
@@ -97,7 +129,8 @@ class Workload {
 
 // reservedAt returns what an allocator had reserved at an event, if that is known.
 function reservedAt({ reserved }, event) {
-  return reserved?.[search(reserved.length, (i) => reserved[i].event > event) - 1]?.bytes;
+  const bytes = reserved?.[search(reserved.length, (i) => reserved[i].event > event) - 1]?.bytes;
+  return bytes >= 0 ? bytes : undefined;
 }
 
 function addressOf({ bands, offsets }, block) {

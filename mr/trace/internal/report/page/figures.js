@@ -1,0 +1,28 @@
+// What the page says of the whole trace.
+
+const aboveLive = (data, { peakReserved, unlisted }) => peakReserved / Math.max(1, data.peak + unlisted) - 1;
+
+function showFigures(workload) {
+  const { data, history, count, events, blocks } = workload, [recorded] = data.allocators;
+  const figure = (name, value, note) => element("div.card", element("dt", name), element("dd", value),
+    note && element("dd.muted", note));
+  const kept = blocks.end.reduce((sum, end) => sum + (end === events), 0), lastReserved = reservedAt(recorded, events);
+  const figures = history ? [
+    figure("Peak live", formatBytes(data.peak), `at ${workload.moment(workload.peak)}`),
+    recorded.peakReserved >= Math.max(1, data.peak + recorded.unlisted) ?
+      figure("Peak reserved", formatBytes(recorded.peakReserved),
+        `${formatPercent(aboveLive(data, recorded))} above live, as recorded`) :
+      figure("Peak reserved", "unknown", lastReserved > 0 && `${formatBytes(lastReserved)} at the end`),
+    figure("Live at the end", formatBytes(workload.liveAt(events)), `in ${plural(kept, "block")}`),
+    figure("Allocations", formatCount(count), `on ${plural(new Set(blocks.stream).size, "stream")}`),
+  ] : [
+    data.peakUnknown && figure("Peak live", "unknown", "the trace has no history"),
+    count > 0 && figure("Live", formatBytes(data.peak), `in ${plural(count, "block")}`),
+    (count > 0 || lastReserved > 0) && figure("Reserved", formatKnownBytes(lastReserved)),
+  ];
+  byId("figures").append(...figures.filter(Boolean));
+
+  const span = workload.duration ? ` in ${formatTime(workload.duration)}` : "";
+  byId("about").append(dotted(...(data.about ?? []), history ? plural(history, "event") + span : "no history"));
+  for (const id of ["advice", "notes"]) byId(id).append(...(data[id] ?? []).map((text) => element("li", text)));
+}
