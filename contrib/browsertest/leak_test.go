@@ -112,6 +112,7 @@ func TestSearchFindsAnyFrameOrLabel(t *testing.T) {
 	assert.Contains(t, p.text("#totals"), "2.50 GiB live in 40 matching blocks")
 	assert.Contains(t, p.text("#matches"), "40 blocks of the whole trace match, with at most 2.50 GiB live at once.")
 	assert.Equal(t, 1, p.count("#holders > li"))
+	assert.True(t, p.onScreen(firstRow))
 	assert.Equal(t, "matches all others", p.text("#legend"))
 	assert.NotEqual(t, weightsColour, p.colour(0.95, 0.15))
 	assert.NotEqual(t, p.colour(0.95, 0.9), p.colour(0.95, 0.15), "the weights do not match")

@@ -12,14 +12,14 @@ function colourByRank(names, ranks, rest) {
   return { groups, groupOf: ranks.map((rank) => Math.min(rank, seriesColours)) };
 }
 
-// colourByHolder colours the largest holders, and also the one of the favoured rank.
-function colourByHolder({ data, blocks }, favouredRank) {
-  const order = data.holders.map((_, rank) => rank), last = seriesColours - 1;
-  if (favouredRank > last) [order[last], order[favouredRank]] = [favouredRank, last];
-  // One swap is its own inverse, so order gives the place of a rank as well as the rank at a place.
+// colourByHolder colours the largest holders. The one of the favoured rank, if any, goes first: at the foot of the
+// timeline, its growth is plain to see.
+function colourByHolder({ data, blocks }, favouredRank = 0) {
+  const placeOf = (rank) => (rank === favouredRank ? 0 : rank < favouredRank ? rank + 1 : rank), titles = [];
+  data.holders.forEach((holder, rank) => (titles[placeOf(rank)] = holder.title));
   return {
-    ...colourByRank(order.map((rank) => data.holders[rank].title), blocks.holder.map((i) => order[i]), "other holder"),
-    colourOfHolder: (rank) => seriesColour(order[rank]),
+    ...colourByRank(titles, blocks.holder.map(placeOf), "other holder"),
+    colourOfHolder: (rank) => seriesColour(placeOf(rank)),
   };
 }
 
@@ -42,9 +42,9 @@ function colourBySize({ blocks }) {
 
 function colourMatches({ found }) {
   return {
-    groups: [{ name: "matches", colour: "--series-1" }, { name: "all others", colour: "--other" }],
+    groups: [{ name: "matches", colour: "--series-0" }, { name: "all others", colour: "--other" }],
     groupOf: found.matches.map((match) => 1 - match),
-    colourOfHolder: () => "--series-1",
+    colourOfHolder: () => "--series-0",
   };
 }
 

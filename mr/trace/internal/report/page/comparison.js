@@ -13,7 +13,7 @@ function showComparison({ data }) {
   };
   section.hidden = data.allocators.length === 1;
   byId("replayed-on").append(data.replayedOn ? `replayed on ${data.replayedOn}` : "");
-  byId("bar-key").append(swatch("--series-0"), "live", swatch("--series-1"), "above live");
+  byId("bar-key").append(swatch("--series-1"), "live", swatch("--series-0"), "above live");
   section.querySelector("tbody").append(...rows.map((a) => {
     const name = element("th", a.name, element("span.muted", a.about)), live = data.peak + a.unlisted;
     name.scope = "row";
@@ -24,9 +24,9 @@ function showComparison({ data }) {
     }
     return element("tr", name,
       element("td.bars", a.peakReserved > 0 && bar(
-        [Math.min(data.peak, a.peakReserved) / widest, "--series-0"],
+        [Math.min(data.peak, a.peakReserved) / widest, "--series-1"],
         [a.unlisted / widest, "--unlisted"],
-        [(a.peakReserved - live) / widest, "--series-1"])),
+        [(a.peakReserved - live) / widest, "--series-0"])),
       cell(2, a.peakReserved && formatBytes(a.peakReserved)),
       cell(3, a.peakReserved && formatPercent(aboveLive(data, a))),
       smallest,

@@ -1,6 +1,6 @@
 // Joins the parts, once every script of the page has run.
 
-// showCharts draws both charts. The holder of the given rank, if any, is sure to get a colour of its own.
+// showCharts draws both charts. The holder of the given rank, if any, gets the first colour.
 function showCharts(view, favouredRank) {
   const { workload } = view, { data, blocks } = workload;
   const mapped = data.allocators.filter((a) => a.map), [recorded] = mapped;

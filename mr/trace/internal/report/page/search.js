@@ -33,7 +33,10 @@ function findBlocks(workload, text) {
 
 function showSearch(view) {
   const { workload } = view;
-  byId("search").oninput = () => view.set({ found: findBlocks(workload, byId("search").value) });
+  byId("search").oninput = () => {
+    view.set({ found: findBlocks(workload, byId("search").value) });
+    byId("holding").scrollIntoView({ block: "nearest" }); // the results may be below the window
+  };
   view.watch(["found"], () => {
     const { found } = view;
     if (!found?.count) return byId("matches").replaceChildren(found ? "No block matches." : "");

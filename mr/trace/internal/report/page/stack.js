@@ -1,6 +1,6 @@
 // Call stacks as lists and as text.
 
-const mostFramesShown = 500;
+const mostFramesShown = 500, mostPathParts = 100;
 
 const framesOf = (data, stack) => (data.stacks?.[stack] ?? []).map((i) => data.frames[i]);
 const functionOf = (frame) => frame.short || frame.function;
@@ -9,9 +9,12 @@ const frameName = (frame) => `${functionOf(frame)} ${formatPlace(frame.place, 1)
 const stackText = (frames) => frames.map((frame) => `${`${frame.function} ${frame.place}`.trim()}\n`).join("");
 
 function frameRow(frame, brief, query) {
-  const name = brief ? functionOf(frame) : frame.function, place = brief ? formatPlace(frame.place) : frame.place;
+  const name = brief || !frame.library ? functionOf(frame) : frame.function;
+  // A long path may wrap after each of its folders.
+  const place = brief ? [formatPlace(frame.place)] :
+    frame.place.split(/(?<=[\\/])/, mostPathParts).flatMap((part) => [part, element("wbr")]);
   return element(frame.library ? "li.library" : "li",
-    element(query && frameMatches(frame, query) ? "mark" : "b", name), " ", element("span", place));
+    element(query && frameMatches(frame, query) ? "mark" : "b", name), " ", element("span", ...place));
 }
 
 const moreFramesRow = (count) => count > 0 && element("li.library", `and ${plural(count, "more frame")}`);
