@@ -1,10 +1,8 @@
 package main
 
 import (
-	"bufio"
 	"fmt"
 	"os"
-	"os/exec"
 	"strings"
 	"testing"
 
@@ -13,31 +11,12 @@ import (
 	"github.com/gpumr/gpumr/internal/testkit/testtraces"
 )
 
-// replayThenBlock starts the command, and returns once it has replayed a file and waits for a silent standard input.
-func replayThenBlock(t *testing.T, path string) *exec.Cmd {
-	cmd := exec.CommandContext(t.Context(), os.Args[0],
-		"replay", "--json", "--device=sim", "--resource=pool", path, "-")
-	cmd.Env = append(os.Environ(), "GPUMR_TEST_MAIN=1")
-	_, err := cmd.StdinPipe()
-	require.NoError(t, err)
-	stdout, err := cmd.StdoutPipe()
-	require.NoError(t, err)
-	require.NoError(t, cmd.Start())
-	t.Cleanup(func() { _ = cmd.Wait() })
-	_, err = bufio.NewReader(stdout).ReadString('\n')
-	require.NoError(t, err)
-	return cmd
-}
-
-func TestCtrlCStopsAReadThatBlocks(t *testing.T) {
-	cmd := replayThenBlock(t, tempFile(t, "log.csv", smallLog))
-	require.NoError(t, cmd.Process.Signal(os.Interrupt))
-	require.Error(t, cmd.Wait())
-	require.Equal(t, exitInterrupted, cmd.ProcessState.ExitCode())
-}
-
 func TestTheLargestTraceTakesLittleHostMemory(t *testing.T) {
-	cmd := replayThenBlock(t, testtraces.Path(t, "replay/lm-41g-mixed-forward.csv.gz"))
+	path := testtraces.Path(t, "replay/lm-41g-mixed-forward.csv.gz")
+	cmd := process(t, "replay", "--json", "--device=sim", "--resource=pool", path, "-")
+	_, err := cmd.StdinPipe() // it stays silent, so the process waits after the first file
+	require.NoError(t, err)
+	startAndRead(t, cmd)
 	status, err := os.ReadFile(fmt.Sprintf("/proc/%d/status", cmd.Process.Pid))
 	require.NoError(t, err)
 	_, peak, _ := strings.Cut(string(status), "VmHWM:")

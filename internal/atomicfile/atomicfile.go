@@ -14,14 +14,16 @@ import (
 )
 
 // Write gives write a temporary file and, if all goes well, renames it to path. After an error or a cancellation,
-// path is as it was and nothing is left behind. An existing file keeps its permissions, and a link its target.
+// path is as it was and nothing is left behind. A cancellation removes the temporary file at once, even if write does
+// not return. An existing file keeps its permissions, and a link its target.
 // What cannot be replaced, such as a pipe or /dev/null, is written directly.
 func Write(ctx context.Context, path string, write func(io.Writer) error) error {
 	err := replace(ctx, path, write)
 	if err == nil {
 		return nil
 	}
-	return fmt.Errorf("write %s: %w", path, cause(err))
+	// After a cancellation, other errors come from the file having been removed.
+	return fmt.Errorf("write %s: %w", path, cmp.Or(ctx.Err(), cause(err)))
 }
 
 // cause drops the file's name from an error of package os, since it may be the temporary file's.
@@ -65,6 +67,9 @@ func replace(ctx context.Context, path string, write func(io.Writer) error) erro
 		}
 		_ = f.Close() // nothing was written
 	}
+	if err := ctx.Err(); err != nil {
+		return err
+	}
 	path = follow(path)
 	dir, _ := filepath.Split(path)
 	// Not os.CreateTemp, whose files ignore the umask.
@@ -73,8 +78,12 @@ func replace(ctx context.Context, path string, write func(io.Writer) error) erro
 	if err != nil {
 		return err
 	}
-	defer os.Remove(temp)
-	defer f.Close()
+	discard := func() {
+		_ = f.Close() // Windows removes no open file
+		_ = os.Remove(temp)
+	}
+	defer discard()
+	defer context.AfterFunc(ctx, discard)()
 	if exists {
 		_ = f.Chmod(old.Mode().Perm()) // some file systems have no permissions
 	}

@@ -108,3 +108,15 @@ func TestLinksPermissionsAndPipesSurvive(t *testing.T) {
 	require.NoError(t, err)
 	assert.Equal(t, "piped", string(piped))
 }
+
+func TestACancellationRemovesTheTemporaryFileThoughTheWriterIsStuck(t *testing.T) {
+	dir := t.TempDir()
+	ctx, cancel := context.WithCancel(t.Context())
+	require.ErrorIs(t, Write(ctx, filepath.Join(dir, "out"), func(io.Writer) error {
+		for cancel(); ; runtime.Gosched() {
+			if entries, err := os.ReadDir(dir); err != nil || len(entries) == 0 {
+				return err
+			}
+		}
+	}), context.Canceled)
+}
