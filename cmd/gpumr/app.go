@@ -109,7 +109,7 @@ func (a *app) print(text string) error {
 	return err
 }
 
-func printJSON[T replayLine | statsLine](a *app, line T) error {
+func printJSON[T replayLine | unfinishedLine | statsLine](a *app, line T) error {
 	text, err := json.Marshal(line)
 	if err != nil {
 		return err

@@ -12,7 +12,6 @@ import (
 
 	"github.com/gpumr/gpumr/internal/bytesize"
 	"github.com/gpumr/gpumr/internal/lineup"
-	"github.com/gpumr/gpumr/mr"
 	"github.com/gpumr/gpumr/mr/driver"
 	"github.com/gpumr/gpumr/mr/trace"
 )
@@ -36,8 +35,8 @@ type replayer struct {
 type outcome struct {
 	lineup.Resource
 	trace.Result
-	err         error
-	minCapacity int
+	fit
+	err error
 }
 
 func (a *app) replayCommand() *cobra.Command {
@@ -52,6 +51,9 @@ and the peak of reserved bytes. On a GPU that time is measured, and on the
 simulator it is modelled from published prices, or from those that the GPU
 check measured on your card. The median of the warm passes after it gives the
 time for one allocation or free.
+
+The smallest device also counts the requests that the recorded allocator
+refused, and the memory that the file knows of but does not list.
 
 Resources:` + listResources(),
 		Example: `  gpumr replay
@@ -147,10 +149,10 @@ func (r *replayer) run(ctx context.Context, paths []string, deviceNamed bool) (e
 }
 
 // replay runs one trace on every resource and prints the outcomes. A resource that fails does not stop the others.
-func (r *replayer) replay(ctx context.Context, t *trace.Trace) error {
+func (r *replayer) replay(ctx context.Context, t *trace.Trace) (err error) {
 	outcomes := make([]outcome, len(r.resources))
 	for i, resource := range r.resources {
-		o := r.measure(ctx, t, resource, trace.ReplayOptions{WarmTime: r.warmTime}, r.minCapacity)
+		o := r.measure(ctx, t, resource, trace.ReplayOptions{WarmTime: r.warmTime})
 		// A GPU does not count its calls, and looking up their prices would slow the passes that are timed.
 		if o.err == nil && (!r.target.Simulated() || r.prices != nil) {
 			model, err := r.target.WithPrices(r.prices).ModelColdPass(ctx, t, resource, r.showing("modelling "+o.Name))
@@ -161,45 +163,43 @@ func (r *replayer) replay(ctx context.Context, t *trace.Trace) error {
 			return ctx.Err()
 		}
 	}
-	advice, err := r.advise(ctx, t, outcomes)
-	if err != nil {
-		return err
+	var found *sizing // nil unless the smallest devices were asked for
+	if r.minCapacity {
+		if found, err = r.findSmallestDevices(ctx, t, outcomes); err != nil {
+			return err
+		}
 	}
 	if r.asJSON {
-		err = r.printLines(t, outcomes)
+		err = r.printLines(t, outcomes, found)
 	} else {
-		err = r.print(r.table(t, outcomes))
+		err = r.print(r.table(t, outcomes, found))
 	}
 	for _, o := range outcomes {
 		if o.err != nil {
 			r.fail(fmt.Errorf("%s on %s: %w", plain(t.Name), o.Name, o.err))
 		}
 	}
-	switch {
-	case err != nil || advice == "":
+	if err != nil || found == nil {
 		return err
+	}
+	switch advice := strings.Join(found.advice(), "\n"); {
+	case advice == "":
+		return nil
 	case r.asJSON:
 		r.note(plain(t.Name) + ": " + advice)
 		return nil
+	default:
+		return r.print("\n  " + plainLines(advice, "  ") + "\n")
 	}
-	return r.print("\n  " + plainLines(advice, "  ") + "\n")
 }
 
-// measure replays a trace with at least one warm pass and, if asked, searches for the smallest device.
+// measure replays a trace with at least one warm pass.
 func (r *replayer) measure(
-	ctx context.Context, t *trace.Trace, resource lineup.Resource, opts trace.ReplayOptions, search bool,
+	ctx context.Context, t *trace.Trace, resource lineup.Resource, opts trace.ReplayOptions,
 ) outcome {
 	o := outcome{Resource: resource}
 	opts.WarmPasses, opts.Progress = 1, r.showing("replaying on "+resource.Name)
 	o.Result, o.err = r.target.Replay(ctx, t, resource, opts)
-	// After running out of memory, what would have fitted is the very thing to know.
-	if search && (o.err == nil || errors.Is(o.err, mr.ErrOutOfMemory)) {
-		var err error
-		o.minCapacity, err = r.target.MinCapacity(ctx, t, resource, trace.ReplayOptions{
-			Progress: r.showing("trying devices for " + resource.Name),
-		})
-		o.err = errors.Join(o.err, err)
-	}
 	return o
 }
 

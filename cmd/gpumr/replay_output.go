@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"math"
+	"slices"
 	"strings"
 	"text/tabwriter"
 	"time"
@@ -13,17 +14,31 @@ import (
 	"github.com/gpumr/gpumr/mr/trace"
 )
 
-// A replayLine is one line of replay --json. Scripts rely on its form.
+// A lineHead is what every line of replay --json has. Scripts rely on the form of the lines.
+type lineHead struct {
+	Trace       string `json:"trace"`
+	Resource    string `json:"resource"`
+	Allocations int    `json:"allocations"`
+	Frees       int    `json:"frees"`
+	Failures    int    `json:"failures,omitempty"`
+	PeakLive    int64  `json:"peak_live"`
+	PeakUnknown bool   `json:"peak_unknown,omitempty"`
+	MinCapacity *int   `json:"min_capacity,omitempty"`
+	LowerBound  bool   `json:"min_capacity_is_lower_bound,omitempty"`
+}
+
+// An unfinishedLine is for a resource that ran out of memory, but whose smallest device was found.
+type unfinishedLine struct {
+	lineHead
+	Error string `json:"error"`
+}
+
+// A replayLine is for a resource that completed the trace.
 type replayLine struct {
-	Trace            string   `json:"trace"`
-	Resource         string   `json:"resource"`
-	Allocations      int      `json:"allocations"`
-	Frees            int      `json:"frees"`
-	PeakLive         int64    `json:"peak_live"`
+	lineHead
 	PeakReserved     int64    `json:"peak_reserved"`
 	NsPerOp          float64  `json:"ns_per_op"`
 	DriverCallsPerOp *float64 `json:"driver_calls_per_op"` // null on a real GPU
-	MinCapacity      *int     `json:"min_capacity,omitempty"`
 
 	ColdDriverCalls       int            `json:"cold_driver_calls"`
 	ColdDriverAllocations int            `json:"cold_driver_allocations"`
@@ -48,39 +63,48 @@ func (o outcome) modelledTime() *time.Duration {
 	return &o.ColdDriverTime
 }
 
-// printLines prints a line for each resource that completed the trace.
-func (r *replayer) printLines(t *trace.Trace, outcomes []outcome) error {
+// printLines prints a line for each resource that completed the trace, or that has a smallest device.
+func (r *replayer) printLines(t *trace.Trace, outcomes []outcome, found *sizing) (err error) {
 	s := t.Summary()
 	for _, o := range outcomes {
-		if o.err != nil {
-			continue
+		head := lineHead{
+			Trace: t.Name, Resource: o.Name, Allocations: s.Allocations, Frees: s.Frees, Failures: s.Failures,
+			PeakLive: s.PeakLive, PeakUnknown: s.PeakUnknown,
 		}
-		cold := lineup.Calls(o.ColdCalls)
-		line := replayLine{
-			Trace: t.Name, Resource: o.Name, Allocations: s.Allocations, Frees: s.Frees,
-			PeakLive: s.PeakLive, PeakReserved: o.PeakReserved, NsPerOp: math.Round(o.NsPerOp*100) / 100,
-			ColdDriverCalls: cold.Total(), ColdDriverAllocations: cold.Allocations(), ColdCallsByName: cold,
-			WarmPeakReserved: o.WarmPeakReserved,
+		if found != nil && found.searchable() {
+			head.MinCapacity, head.LowerBound = &o.capacity, found.lowerBound()
 		}
-		if r.target.Simulated() {
-			line.DriverCallsPerOp = &o.DriverCallsPerOp
-		} else {
-			line.ColdMeasuredNs = &o.ColdTime
+		if o.err == nil {
+			err = printJSON(r.app, r.lineOf(head, o))
+		} else if o.capacity > 0 {
+			err = printJSON(r.app, unfinishedLine{head, o.err.Error()})
 		}
-		if r.showsModelledTime() {
-			line.ColdModelledNs, line.Prices = o.modelledTime(), new("published")
-		}
-		if r.prices != nil {
-			line.Prices, line.PricesLacking = &r.prices.Name, r.prices.Lacking()
-		}
-		if r.minCapacity {
-			line.MinCapacity = &o.minCapacity
-		}
-		if err := printJSON(r.app, line); err != nil {
+		if err != nil {
 			return err
 		}
 	}
 	return nil
+}
+
+func (r *replayer) lineOf(head lineHead, o outcome) replayLine {
+	cold := lineup.Calls(o.ColdCalls)
+	line := replayLine{
+		lineHead: head, PeakReserved: o.PeakReserved, NsPerOp: math.Round(o.NsPerOp*100) / 100,
+		ColdDriverCalls: cold.Total(), ColdDriverAllocations: cold.Allocations(), ColdCallsByName: cold,
+		WarmPeakReserved: o.WarmPeakReserved,
+	}
+	if r.target.Simulated() {
+		line.DriverCallsPerOp = &o.DriverCallsPerOp
+	} else {
+		line.ColdMeasuredNs = &o.ColdTime
+	}
+	if r.showsModelledTime() {
+		line.ColdModelledNs, line.Prices = o.modelledTime(), new("published")
+	}
+	if r.prices != nil {
+		line.Prices, line.PricesLacking = &r.prices.Name, r.prices.Lacking()
+	}
+	return line
 }
 
 // heading says which device was taken, and how to read its figures.
@@ -116,22 +140,45 @@ func describePrices(list *lineup.PriceList) string {
 	return text
 }
 
-func (r *replayer) table(t *trace.Trace, outcomes []outcome) string {
-	s := t.Summary()
-	var text strings.Builder
-	name := plain(t.Name)
+// introduce names a trace, and says what a replay of it leaves out.
+func introduce(t *trace.Trace, s trace.Summary, found *sizing) string {
+	name, peak := plain(t.Name), "peak live "+size(s.PeakLive)
 	if t.Format == "" {
 		name += " (generated)"
 	}
-	fmt.Fprintf(&text, "\n%s\n%s and %s on %s; peak live %s\n", name,
-		count(s.Allocations, "allocation"), count(s.Frees, "free"), count(s.Streams, "stream"), size(s.PeakLive))
+	if s.PeakUnknown {
+		peak = size(s.FinalLive) + " live at the snapshot; the peak is unknown"
+	}
+	text := fmt.Sprintf("\n%s\n%s and %s on %s; %s\n", name,
+		count(s.Allocations, "allocation"), count(s.Frees, "free"), count(s.Streams, "stream"), peak)
 	if unlisted := t.Source.UnlistedLive; unlisted > 0 {
-		fmt.Fprintf(&text, "The profile leaves out %s that was live throughout.\n", size(unlisted))
+		text += fmt.Sprintf("The profile does not list a further %s that was live throughout.\n", size(unlisted))
 	}
-	overLive := func(bytes int64) string {
-		return fmt.Sprintf("%s (%.2fx)", size(bytes), float64(bytes)/float64(max(s.PeakLive, 1)))
+	if s.Failures > 0 {
+		text += "Refused: " + strings.Join(describeFailures(t.Failures()), "\n  ") + "\n"
 	}
+	switch {
+	case found != nil && found.demand.Peak > s.PeakLive:
+		text += fmt.Sprintf("Only the smallest device counts all that the program wanted, which peaks at %s.\n",
+			size(found.demand.Peak))
+	case found == nil && (s.Failures > 0 || t.Source.UnlistedLive > 0):
+		text += "The table leaves that out; --min-capacity counts it.\n"
+	}
+	return text
+}
 
+// overPeak shows a size, and its ratio to a peak unless that is 0.
+func overPeak(bytes, peak int64) string {
+	if peak == 0 {
+		return size(bytes)
+	}
+	return fmt.Sprintf("%s (%.2fx)", size(bytes), float64(bytes)/float64(peak))
+}
+
+func (r *replayer) table(t *trace.Trace, outcomes []outcome, found *sizing) string {
+	s := t.Summary()
+	var text strings.Builder
+	text.WriteString(introduce(t, s, found))
 	text.WriteString("\n")
 	columns := tabwriter.NewWriter(&text, 0, 0, 2, ' ', tabwriter.AlignRight)
 	row := func(name, coldCalls, modelled, measured, reserved, warmTime, warmCalls, smallest string) {
@@ -156,8 +203,8 @@ func (r *replayer) table(t *trace.Trace, outcomes []outcome) string {
 		"smallest device")
 	for _, o := range outcomes {
 		smallest := "-"
-		if o.minCapacity > 0 {
-			smallest = overLive(int64(o.minCapacity))
+		if o.capacity > 0 {
+			smallest = overPeak(int64(o.capacity), found.demand.Peak)
 		}
 		switch {
 		case o.err == nil:
@@ -166,8 +213,8 @@ func (r *replayer) table(t *trace.Trace, outcomes []outcome) string {
 				modelled = duration(*d)
 			}
 			row(o.Name, english.Sprintf("%d", lineup.Calls(o.ColdCalls).Total()), modelled, duration(o.ColdTime),
-				overLive(o.PeakReserved), english.Sprintf("%.1f", o.NsPerOp), fmt.Sprintf("%.2f", o.DriverCallsPerOp),
-				smallest)
+				overPeak(o.PeakReserved, s.PeakLive), english.Sprintf("%.1f", o.NsPerOp),
+				fmt.Sprintf("%.2f", o.DriverCallsPerOp), smallest)
 		case errors.Is(o.err, mr.ErrOutOfMemory):
 			row(o.Name, "-", "-", "-", "out of memory", "-", "-", smallest)
 		default:
@@ -175,5 +222,9 @@ func (r *replayer) table(t *trace.Trace, outcomes []outcome) string {
 		}
 	}
 	_ = columns.Flush() // a strings.Builder never fails
+	unpooled := slices.DeleteFunc(slices.Clone(outcomes), func(o outcome) bool { return o.Pooled || o.capacity == 0 })
+	if len(unpooled) > 0 && found.ranked[0].Pooled { // otherwise the advice says it
+		text.WriteString("  " + expectMore(unpooled) + "\n")
+	}
 	return text.String()
 }

@@ -64,29 +64,37 @@ func (r *replayer) report(ctx context.Context, path string, out *outputFile) (er
 		return err
 	}
 	t.Name = filepath.Base(t.Name) // a report is passed around, and the folder means nothing elsewhere
-	opts := trace.ReportOptions{ReplayedOn: r.target.String()}
-	for _, resource := range r.resources {
-		c := r.compare(ctx, t, resource)
-		if ctx.Err() != nil {
-			return ctx.Err()
-		}
-		if c.Err != nil {
-			r.note("warning: " + c.Name + ": " + c.Err.Error())
-		}
-		opts.Comparisons = append(opts.Comparisons, c)
+	opts, err := r.compare(ctx, t)
+	if err != nil {
+		return err
 	}
 	return out.write(ctx, func(w io.Writer) error { return t.WriteReport(ctx, w, opts) })
 }
 
-// compare measures a resource. Only for a pool does it map the blocks and search for the smallest device, since the
-// simulator cannot tell where a real driver would put them.
-func (r *replayer) compare(ctx context.Context, t *trace.Trace, resource lineup.Resource) trace.Comparison {
-	c := trace.Comparison{Name: resource.Name, About: resource.About}
-	if !resource.Pooled && r.target.Simulated() {
-		c.About += "; a real driver takes more"
+// compare measures each resource, and finds its smallest device. It maps the blocks only of pools, since the simulator
+// cannot tell where a real driver would put them.
+func (r *replayer) compare(ctx context.Context, t *trace.Trace) (trace.ReportOptions, error) {
+	outcomes := make([]outcome, len(r.resources))
+	for i, resource := range r.resources {
+		opts := trace.ReplayOptions{WarmTime: 50 * time.Millisecond, Timeline: resource.Pooled}
+		if outcomes[i] = r.measure(ctx, t, resource, opts); ctx.Err() != nil {
+			return trace.ReportOptions{}, ctx.Err()
+		}
 	}
-	opts := trace.ReplayOptions{WarmTime: 50 * time.Millisecond, Timeline: resource.Pooled}
-	o := r.measure(ctx, t, resource, opts, resource.Pooled)
-	c.Result, c.MinCapacity, c.Err = o.Result, o.minCapacity, o.err
-	return c
+	found, err := r.findSmallestDevices(ctx, t, outcomes)
+	if err != nil {
+		return trace.ReportOptions{}, err
+	}
+	opts := trace.ReportOptions{ReplayedOn: r.target.String(), Advice: found.advice()}
+	for _, o := range outcomes {
+		c := trace.Comparison{Name: o.Name, About: o.About, Result: o.Result, MinCapacity: o.capacity, Err: o.err}
+		if !o.Pooled && r.target.Simulated() {
+			c.About += "; a real driver takes more"
+		}
+		if o.err != nil {
+			r.note("warning: " + o.Name + ": " + o.err.Error())
+		}
+		opts.Comparisons = append(opts.Comparisons, c)
+	}
+	return opts, nil
 }

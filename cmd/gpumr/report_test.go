@@ -30,6 +30,7 @@ func runReport(ctx context.Context, stdin string, args ...string) (status int, s
 // reportData is the part of a page's data that the command decides.
 type reportData struct {
 	Name, ReplayedOn string
+	Advice           []string
 	Peak             int64
 	Allocators       []struct {
 		Name, About, Error string
@@ -78,7 +79,7 @@ func TestReportSaysWhatWouldHaveFitted(t *testing.T) {
 	require.Len(t, allocators, 3)
 	direct, pool := allocators[1], allocators[2]
 	assert.Contains(t, direct.About, "a real driver takes more")
-	assert.Zero(t, direct.MinCapacity)
+	assert.Equal(t, 160<<20, direct.MinCapacity)
 	assert.Contains(t, pool.Error, "out of memory")
 	assert.GreaterOrEqual(t, pool.MinCapacity, 160<<20)
 }

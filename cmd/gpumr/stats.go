@@ -17,8 +17,21 @@ type statsLine struct {
 	Device  int          `json:"device"`
 	Devices []int        `json:"devices,omitempty"`
 	trace.Summary
-	Source   trace.Source `json:"source"`
-	Warnings []string     `json:"warnings,omitempty"`
+	WorstFailure *trace.Failure `json:"worst_failure,omitempty"`
+	LastFailure  *trace.Failure `json:"last_failure,omitempty"`
+	Source       trace.Source   `json:"source"`
+	Warnings     []string       `json:"warnings,omitempty"`
+}
+
+func statsLineOf(t *trace.Trace) statsLine {
+	line := statsLine{
+		Trace: t.Name, Format: t.Format, Device: t.Device, Devices: t.Devices, Summary: t.Summary(),
+		Source: t.Source, Warnings: t.Warnings,
+	}
+	if failures := t.Failures(); len(failures) > 0 {
+		line.WorstFailure, line.LastFailure = new(worstFailure(failures)), &failures[len(failures)-1]
+	}
+	return line
 }
 
 func (a *app) statsCommand() *cobra.Command {
@@ -42,7 +55,7 @@ Blocks that were live before a history began count as allocations.`,
 		gap := ""
 		return in.each(cmd.Context(), paths, func(t *trace.Trace) error {
 			if *asJSON {
-				return printJSON(a, statsLine{t.Name, t.Format, t.Device, t.Devices, t.Summary(), t.Source, t.Warnings})
+				return printJSON(a, statsLineOf(t))
 			}
 			text := gap + describeTrace(t)
 			gap = "\n"
@@ -62,6 +75,12 @@ var formatNames = map[trace.Format]string{
 func describeTrace(t *trace.Trace) string {
 	s := t.Summary()
 	inBlocks := func(bytes int64, blocks int) string { return size(bytes) + " in " + count(blocks, "block") }
+	const nameWidth = 21
+	peak, reserved := size(s.PeakLive), "peak reserved"
+	if s.PeakUnknown {
+		peak, reserved = "unknown", "reserved at the end"
+		s.PeakReserved = s.FinalReserved
+	}
 	var text strings.Builder
 	fmt.Fprintf(&text, "%s (%s)\n", plain(t.Name), formatNames[t.Format])
 	for _, row := range []struct {
@@ -71,17 +90,17 @@ func describeTrace(t *trace.Trace) string {
 		{len(t.Devices) > 0, "device", fmt.Sprint(t.Device)},
 		{true, "allocations", english.Sprintf("%d, of %s", s.Allocations, count(s.DistinctSizes, "size"))},
 		{true, "frees", english.Sprint(s.Frees)},
-		{s.Failures > 0, "refused", english.Sprint(s.Failures)},
+		{s.Failures > 0, "refused", strings.Join(describeFailures(t.Failures()), fmt.Sprintf("\n  %*s", nameWidth, ""))},
 		{true, "streams", english.Sprint(s.Streams)},
 		{s.Duration > 0 && t.Format != trace.Minimalloc, "duration", s.Duration.Round(time.Microsecond).String()},
-		{s.PreexistingBlocks > 0, "live at the start", inBlocks(s.PreexistingLive, s.PreexistingBlocks)},
-		{true, "peak live", size(s.PeakLive)},
+		{s.PreexistingBlocks > 0 && !s.PeakUnknown, "live at the start", inBlocks(s.PreexistingLive, s.PreexistingBlocks)},
+		{true, "peak live", peak},
 		{true, "live at the end", inBlocks(s.FinalLive, s.FinalBlocks)},
 		{t.Source.UnlistedLive > 0, "also live, unlisted", size(t.Source.UnlistedLive)},
-		{s.PeakReserved > 0, "peak reserved", size(s.PeakReserved) + ", by the recorded allocator"},
+		{s.PeakReserved > 0, reserved, size(s.PeakReserved) + ", by the recorded allocator"},
 	} {
 		if row.known {
-			fmt.Fprintf(&text, "  %-21s%s\n", row.name, row.value)
+			fmt.Fprintf(&text, "  %-*s%s\n", nameWidth, row.name, row.value)
 		}
 	}
 	return text.String()

@@ -9,7 +9,6 @@ import (
 	"slices"
 	"time"
 
-	"github.com/gpumr/gpumr/internal/bytesize"
 	"github.com/gpumr/gpumr/internal/stopwatch"
 	"github.com/gpumr/gpumr/internal/units"
 	"github.com/gpumr/gpumr/mr"
@@ -190,35 +189,4 @@ func driverSoFar(opts trace.ReplayOptions) (calls map[string]int, spent time.Dur
 		spent = opts.DriverTime()
 	}
 	return calls, spent
-}
-
-// MinCapacity returns the smallest device on which r completes the passes that opts asks for. The search always runs
-// on a [Target.Model]: it needs devices of many sizes, and would starve whoever shares a real one.
-func (on Target) MinCapacity(ctx context.Context, t *trace.Trace, r Resource, opts trace.ReplayOptions) (int, error) {
-	return t.MinCapacity(func(capacity int) error {
-		_, err := on.Model(capacity).Replay(ctx, t, r, opts)
-		return err
-	})
-}
-
-// LastingCapacity returns a capacity from least upwards at which r completes the passes that opts asks for, and the
-// result of those passes. Warm passes start from what the one before left, so they can need more than a cold one.
-// [units.Format] shows the capacity exactly, since fitting is not monotonic, and the user must read what was tried.
-func (on Target) LastingCapacity(
-	ctx context.Context, t *trace.Trace, r Resource, least int, opts trace.ReplayOptions,
-) (int, trace.Result, error) {
-	for capacity, rise := least, 0; ; capacity += rise {
-		shown, err := bytesize.Parse(units.Format(capacity))
-		if err != nil {
-			return 0, trace.Result{}, err
-		}
-		if shown < least {
-			rise = capacity/1000 + 1
-			continue
-		}
-		if result, err := on.Model(shown).Replay(ctx, t, r, opts); !errors.Is(err, mr.ErrOutOfMemory) {
-			return shown, result, err
-		}
-		least, rise = shown+1, rise+rise/2+capacity/200
-	}
 }

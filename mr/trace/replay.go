@@ -62,7 +62,7 @@ type Result struct {
 //
 // Each stream of the trace gets a new stream on r's device; with no device, all is in host order. A free on another
 // stream than its allocation is first ordered after that one, off the clock too. Allocations that failed in the trace
-// are left out. An error names the event's place in the source.
+// are left out; [Trace.Demand] has them. An error names the event's place in the source.
 func Replay[P mr.Pointer](ctx context.Context, t *Trace, r mr.MemoryResource[P], opts ReplayOptions) (Result, error) {
 	if err := t.validate(); err != nil {
 		return Result{}, err
@@ -252,41 +252,4 @@ func (p *player[P]) free(ctx context.Context, frees []op) (first error) {
 		first, frees = cmp.Or(first, err), frees[min(n+1, len(frees)):]
 	}
 	return first
-}
-
-// MinCapacity finds the smallest device that the trace fits. It doubles from the peak of live bytes until try
-// succeeds, and then bisects, so it reads up to 0.5% high. Try replays the trace on a new resource with so many bytes
-// under it; an error that does not match [mr.ErrOutOfMemory] ends the search.
-//
-// Try has succeeded at the result. An allocator may yet fail at some larger capacity, where it places blocks otherwise.
-func (t *Trace) MinCapacity(try func(capacity int) error) (int, error) {
-	if err := t.validate(); err != nil {
-		return 0, err
-	}
-	if try == nil {
-		return 0, errors.New("MinCapacity needs a function to try each capacity with")
-	}
-	low := int(t.Summary().PeakLive)
-	if low == 0 {
-		return 0, nil
-	}
-	high := low
-	for err := try(high); err != nil; err = try(high) {
-		if !errors.Is(err, mr.ErrOutOfMemory) || high > maxLive {
-			return 0, err
-		}
-		low, high = high, 2*high
-	}
-	for high-low > max(high/200, 1) {
-		middle := low + (high-low)/2
-		switch err := try(middle); {
-		case err == nil:
-			high = middle
-		case errors.Is(err, mr.ErrOutOfMemory):
-			low = middle
-		default:
-			return 0, err
-		}
-	}
-	return high, nil
 }

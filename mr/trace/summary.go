@@ -16,8 +16,8 @@ type Summary struct {
 	PeakEvent   int   `json:"peak_event"` // index of the event that first reaches PeakLive
 	FinalLive   int64 `json:"final_live"`
 	FinalBlocks int   `json:"final_blocks"`
-	// PeakUnknown says that the source is a snapshot with blocks but no history. PeakLive and PeakReserved are then
-	// only the figures of the moment at which it was taken.
+	// PeakUnknown says that the source is a snapshot with blocks but no history, or with only the one entry that
+	// PyTorch keeps when it records no history. PeakLive and PeakReserved are then the figures of one moment.
 	PeakUnknown bool `json:"peak_unknown,omitempty"`
 
 	PreexistingLive   int64 `json:"preexisting_live"`
@@ -78,8 +78,12 @@ func (t *Trace) Summary() Summary {
 		}
 	}
 	s.Streams, s.DistinctSizes, s.FinalBlocks = len(streams), len(inHistory), s.Allocations-s.Frees
-	hasHistory := len(t.Events) > s.PreexistingBlocks || len(t.segmentChanges) > 0
-	s.PeakUnknown = !hasHistory && len(t.Events)+len(t.segments) > 0
+	switch entries := len(t.Events) - s.PreexistingBlocks + len(t.segmentChanges); entries {
+	case 0:
+		s.PeakUnknown = len(t.Events)+len(t.segments) > 0
+	case 1: // a failure is worth knowing alone, since the program was at its peak then
+		s.PeakUnknown = t.Format == PyTorchSnapshot && s.PreexistingBlocks > 0 && s.Failures == 0
+	}
 	for _, seen := range inHistory {
 		if seen {
 			s.HistoryDistinctSizes++
