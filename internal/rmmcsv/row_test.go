@@ -45,3 +45,14 @@ func FuzzRowRoundTrip(f *testing.F) {
 		require.Equal(t, want, got)
 	})
 }
+
+func TestParseTime(t *testing.T) {
+	const want = 4*time.Hour + 3*time.Minute + 7*time.Second + 120455*time.Microsecond
+	for _, field := range []string{"04:03:07.120455", "04:03:07:120455", "04:03:07,120455", "4:3:7.120455000"} {
+		got, ok := ParseTime(field)
+		assert.True(t, ok, field)
+		assert.Equal(t, want, got, field)
+	}
+	_, ok := ParseTime("25:61:00")
+	assert.False(t, ok)
+}
