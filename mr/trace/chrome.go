@@ -1,18 +1,38 @@
 package trace
 
 import (
-	"bufio"
 	"bytes"
+	"cmp"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
+	"regexp"
+	"strings"
+
+	"github.com/gpumr/gpumr/mr/trace/internal/unpack"
 )
 
-const (
-	maxJSONDepth = 1000
-	maxJSONEvent = 16 << 20
+// This file takes the events out of a Chrome trace, which is an object with a traceEvents array, or a bare array.
+//
+// A json.Decoder reads the array. PyTorch writes backslashes, quotes and control characters into names unescaped, and
+// a Decoder cannot go on after those. So an event that is not valid JSON is skipped as text, and a new Decoder starts
+// at the next one. What is around the array is skipped as text too, since it may hold such a name.
 
-	noJSONSnapshots = "a memory snapshot is read only as a pickle"
+const (
+	maxJSONEvent      = 16 << 20
+	shortestRealEvent = 48 // it has at least a phase, a name, a process, a thread and a time
+)
+
+var errSecondTrace = errors.New("more JSON follows the end of the trace; give each trace a file")
+
+var (
+	startOfEvents   = regexp.MustCompile(`"traceEvents"\s{0,100}:\s{0,100}\[`)
+	memoryEventText = regexp.MustCompile(regexp.QuoteMeta(`"` + memoryEventName + `"`))
+
+	// These match what follows an event's closing brace. The keys tell an event from an object inside one.
+	nextEvent   = regexp.MustCompile(`^\s*,\s*(\{)\s*"(?:ph|name|cat|ts|pid|tid|args)"`)
+	endOfEvents = regexp.MustCompile(`^\s*,?\s*\]`)
 )
 
 // startsJSON tells a JSON trace from a CSV file whose title is in brackets.
@@ -27,109 +47,110 @@ func startsJSON(head []byte) bool {
 	return false
 }
 
-// A chromeScanner finds the events in a Chrome trace: the objects in its traceEvents array, or in a bare array.
-//
-// It only follows quotes and brackets, because PyTorch writes backslashes, quotes and control characters into the
-// names of other events unescaped. A json.Decoder cannot go on after such an event, so it would lose the whole trace.
-type chromeScanner struct {
-	use func(event []byte) error
-
-	depth       int
-	eventsDepth int // the depth inside the array of events, or 0 outside it
-	found       bool
-	bare        bool // the array is the whole file
-	inString    bool
-	escaped     bool
-	line        int
-	held        []byte // the event or top-level string being read, or the last such string
-	holding     bool
+// A chromeTrace reads the array of events.
+type chromeTrace struct {
+	in          *unpack.Input
+	bare        bool   // the array is the whole file
+	count       int    // of the events so far
+	lastInvalid []byte // the start of the latest event that was not valid JSON
 }
 
-// scan calls s.use with each event. It reports whether the JSON was complete.
-func (s *chromeScanner) scan(r *bufio.Reader) (complete bool, err error) {
-	for {
-		chunk, err := r.Peek(r.Size())
-		if fault := s.feed(chunk); fault != nil {
-			return false, fmt.Errorf("line %d: %w", s.line+1, fault)
-		}
-		_, _ = r.Discard(len(chunk)) // they are buffered
-		switch {
+// An eventFunc gets an event, its position from 1, and the first of its fields that had an unexpected type, if any.
+type eventFunc func(e *profileEventJSON, position int, mismatch *json.UnmarshalTypeError) error
+
+// openChromeTrace reads through the array's opening bracket. It returns io.EOF if there is no array.
+func openChromeTrace(in *unpack.Input, head []byte) (*chromeTrace, error) {
+	c := &chromeTrace{in: in, bare: bytes.TrimSpace(head)[0] == '['}
+	if !c.bare {
+		return c, skipTo(in.Reader, startOfEvents)
+	}
+	_, err := in.ReadSlice('[')
+	return c, err
+}
+
+// Read stops after each closing brace, so that a Decoder which fails has not taken the events that follow.
+func (c *chromeTrace) Read(p []byte) (int, error) { return readThrough(c.in.Reader, p, '}') }
+
+// eachEvent calls use with each event that is valid JSON. It reports whether the array was complete.
+func (c *chromeTrace) eachEvent(use eventFunc) (complete bool, err error) {
+	for err == nil {
+		limited := &io.LimitedReader{R: c}
+		decoder := json.NewDecoder(io.MultiReader(strings.NewReader("["), limited))
+		err = c.decodeEvents(decoder, limited, use)
+		switch syntax, invalid := errors.AsType[*json.SyntaxError](err); {
+		case limited.N == 0:
+			err = fmt.Errorf("%w: a JSON event is longer than %d bytes", ErrTooLarge, maxJSONEvent)
+		case invalid:
+			start, _ := io.ReadAll(decoder.Buffered()) // it is in memory
+			complete, err = c.skipInvalidEvent(start, syntax)
 		case err == nil:
-		case !errors.Is(err, io.EOF):
-			return false, err
-		case !s.found:
-			return false, errors.New("the JSON has no traceEvents array, so it is no profiler trace; " +
-				noJSONSnapshots)
-		default:
-			return s.depth == 0, nil
+			rest, _ := io.ReadAll(decoder.Buffered())
+			complete, err = true, cmp.Or(skipTo(c.in.Reader, memoryEventText), errSecondTrace)
+			if memoryEventText.Match(rest) {
+				err = errSecondTrace
+			}
 		}
 	}
+	if errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) {
+		// The input keeps its error, so this tells its end from a failure that looks like one.
+		if _, err = c.in.Peek(1); errors.Is(err, io.EOF) {
+			return complete, nil
+		}
+	}
+	return false, err
 }
 
-var jsonSyntax = [256]bool{'"': true, '\\': true, '\n': true, '{': true, '}': true, '[': true, ']': true}
-
-func (s *chromeScanner) feed(chunk []byte) error {
-	from, i := 0, 0 // chunk[from:] is not yet in held
-	if s.escaped && len(chunk) > 0 {
-		s.escaped, i = false, 1
+// decodeEvents reads an array to its end. The decoder reads from limited, which gets a new limit for each event.
+func (c *chromeTrace) decodeEvents(decoder *json.Decoder, limited *io.LimitedReader, use eventFunc) error {
+	if _, err := decoder.Token(); err != nil {
+		return err
 	}
-	for ; i < len(chunk); i++ {
-		c := chunk[i]
-		if !jsonSyntax[c] {
-			continue
+	var e profileEventJSON
+	for limited.N = maxJSONEvent; decoder.More(); limited.N = maxJSONEvent {
+		c.count++
+		e.reset()
+		err := decoder.Decode(&e)
+		if mismatch, ok := errors.AsType[*json.UnmarshalTypeError](err); ok || err == nil {
+			err = use(&e, c.count, mismatch)
+		}
+		if err != nil {
+			return err
+		}
+	}
+	_, err := decoder.Token()
+	return err
+}
+
+// skipInvalidEvent reads up to the next event, given the text that the decoder had read of an invalid one. If there is
+// no next event, it returns io.EOF and reports whether the array was closed. It never skips a memory event.
+func (c *chromeTrace) skipInvalidEvent(text []byte, cause error) (complete bool, err error) {
+	// Many real events in a row can be invalid, and they are no filler.
+	if len(text) >= shortestRealEvent && !bytes.Equal(text, c.lastInvalid) {
+		c.in.CountEvents(1)
+	} else {
+		c.in.CountNonEvent()
+	}
+	c.lastInvalid, complete = text, endOfEvents.Match(text) // a comma may come before the closing bracket
+	for ; ; text = nil {
+		c.in.CountNonEvent()
+		if !bytes.HasSuffix(text, []byte("}")) {
+			var rest []byte
+			rest, err = c.in.ReadBytes('}')
+			text = append(text, rest...)
 		}
 		switch {
-		case c == '\n':
-			if s.inString {
-				return errors.New("the JSON is damaged: a string is not closed")
-			}
-			s.line++
-		case c == '\\':
-			i++
-			s.escaped = i == len(chunk)
-		case c == '"':
-			if s.inString = !s.inString; s.depth == 1 && s.inString {
-				s.held, s.holding, from = s.held[:0], true, i+1
-			} else if s.depth == 1 {
-				s.held, s.holding = append(s.held, chunk[from:i]...), false
-			}
-		case s.inString:
-		case c == '{' || c == '[':
-			if err := s.open(c); err != nil {
-				return err
-			}
-			if s.eventsDepth > 0 && s.depth == s.eventsDepth+1 {
-				s.held, s.holding, from = s.held[:0], true, i
-			}
-		case s.depth == 0:
-			return errors.New("the JSON is damaged: a bracket closes nothing")
-		default:
-			if s.depth--; s.depth < s.eventsDepth {
-				s.eventsDepth = 0
-			} else if s.depth == s.eventsDepth && s.holding {
-				s.held, s.holding = append(s.held, chunk[from:i+1]...), false
-				if err := s.use(s.held); err != nil {
-					return err
-				}
-			}
+		case bytes.Contains(text, []byte(`"traceEvents"`)):
+			return false, errSecondTrace
+		case memoryEventText.Match(text) || bytes.Contains(text, []byte(`"`+failureEventName+`"`)):
+			return false, fmt.Errorf("a memory event is damaged: %w", cause)
+		case err != nil:
+			return complete, err
 		}
-	}
-	if s.holding {
-		if s.held = append(s.held, chunk[from:]...); len(s.held) > maxJSONEvent {
-			return fmt.Errorf("%w: a JSON value is longer than %d bytes", ErrTooLarge, maxJSONEvent)
+		ahead, _ := c.in.Peek(longestMatch) // an error comes again
+		if match := nextEvent.FindSubmatchIndex(ahead); match != nil {
+			_, err = c.in.Discard(match[2])
+			return false, err
 		}
+		complete = complete || endOfEvents.Match(ahead)
 	}
-	return nil
-}
-
-func (s *chromeScanner) open(bracket byte) error {
-	switch s.depth++; {
-	case s.depth > maxJSONDepth:
-		return fmt.Errorf("%w: the JSON nests deeper than %d", ErrTooLarge, maxJSONDepth)
-	case s.depth == 1 && s.found:
-		return errors.New("more JSON follows the end of the trace")
-	case bracket == '[' && !s.found && (s.depth == 1 || s.depth == 2 && string(s.held) == "traceEvents"):
-		s.eventsDepth, s.found, s.bare = s.depth, true, s.depth == 1
-	}
-	return nil
 }

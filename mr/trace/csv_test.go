@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"compress/gzip"
 	"fmt"
-	"regexp"
 	"slices"
 	"strings"
 	"testing"
@@ -54,12 +53,57 @@ func gzipped(data string) string {
 	return out.String()
 }
 
-func editRows(text, separator string, edit func([]string) []string) string {
-	var out strings.Builder
-	for line := range strings.Lines(text) {
-		out.WriteString(strings.Join(edit(strings.Split(strings.TrimSpace(line), ",")), separator) + "\n")
+func editingRows(edit func(fields []string) []string) func(string) string {
+	return func(text string) string {
+		var out strings.Builder
+		for line := range strings.Lines(text) {
+			out.WriteString(strings.Join(edit(strings.Split(strings.TrimSpace(line), ",")), ",") + "\n")
+		}
+		return out.String()
 	}
-	return out.String()
+}
+
+func replacing(pairs ...string) func(string) string { return strings.NewReplacer(pairs...).Replace }
+
+func asUTF16(text string, order unicode.Endianness) string {
+	// A buffer cannot fail, and UTF-16 has every character.
+	encoded, _ := unicode.UTF16(order, unicode.UseBOM).NewEncoder().String(strings.ReplaceAll(text, "\n", "\r\n"))
+	return encoded
+}
+
+// savedForms has the documented ways to save a log, each as a function of the log as RMM writes it.
+var savedForms = map[string]func(log string) string{
+	"gzip":                gzipped,
+	"byte-order mark":     func(log string) string { return "\uFEFF" + log },
+	"UTF-16LE":            func(log string) string { return asUTF16(log, unicode.LittleEndian) },
+	"UTF-16BE in gzip":    func(log string) string { return gzipped(asUTF16(log, unicode.BigEndian)) },
+	"CRLF":                replacing("\n", "\r\n"),
+	"CR":                  replacing("\n", "\r"),
+	"semicolons":          replacing(",", ";", ".", ","),
+	"tabs":                replacing(",", "\t"),
+	"bars":                replacing(",", "|"),
+	"spaces":              replacing(",", " , "),
+	"upper case":          strings.ToUpper,
+	"blank rows":          replacing("\n", "\n\n,,,,,\n  \n"),
+	"title":               func(log string) string { return "[run 5] Size, by \"pointer\n\n" + log },
+	"no final newline":    strings.TrimSpace,
+	"trailing separators": replacing("\n", ",,\n"),
+	"quotes":              editingRows(func(f []string) []string { return []string{`"` + strings.Join(f, `","`) + `"`} }),
+	"reversed columns":    editingRows(func(f []string) []string { slices.Reverse(f); return f }),
+	"extra column":        editingRows(func(f []string) []string { return slices.Insert(f, 0, `"a,b"`) }),
+	"spreadsheet numbers": replacing("4096,0\n", "4096.0,0\n", ",4096,", ",4.096E+03,", ",1048576,", `,"1,048,576",`),
+	"data frame numbers": editingRows(func(f []string) []string {
+		if f[4] != "Size" {
+			f[4] += ".0"
+		}
+		return f
+	}),
+	"RMM 22.04": replacing("(nil)", "0x0", ",0\n", ",0x0\n"),
+	"RMM 0.15":  replacing(".", ":", "0x55e2f0", "5628656"),
+	"RMM 0.13": editingRows(func(f []string) []string {
+		f[1] = strings.Replace(f[1], ".", ":", 1)
+		return f[1:]
+	}),
 }
 
 func TestLogsAsPeopleSaveThem(t *testing.T) {
@@ -69,37 +113,9 @@ func TestLogsAsPeopleSaveThem(t *testing.T) {
 	}, story(want))
 	require.Equal(t, 156*time.Microsecond, want.Summary().Duration)
 
-	replace := func(pairs ...string) string { return strings.NewReplacer(pairs...).Replace(cleanLog) }
-	utf16 := func(order unicode.Endianness) string {
-		text, err := unicode.UTF16(order, unicode.UseBOM).NewEncoder().String(replace("\n", "\r\n"))
-		require.NoError(t, err)
-		return text
-	}
-	for name, text := range map[string]string{
-		"gzip":                gzipped(cleanLog),
-		"byte-order mark":     "\uFEFF" + cleanLog,
-		"UTF-16LE":            utf16(unicode.LittleEndian),
-		"UTF-16BE in gzip":    gzipped(utf16(unicode.BigEndian)),
-		"CRLF":                replace("\n", "\r\n"),
-		"CR":                  replace("\n", "\r"),
-		"semicolons":          replace(",", ";", ".", ","),
-		"tabs":                replace(",", "\t"),
-		"spaces":              replace(",", " , "),
-		"quotes":              regexp.MustCompile(`[^,\n]+`).ReplaceAllString(cleanLog, `"$0"`),
-		"upper case":          strings.ToUpper(cleanLog),
-		"blank rows":          replace("\n", "\n\n,,,,,\n  \n"),
-		"title":               "[run 5] Size, by \"pointer\n\n" + cleanLog,
-		"no final newline":    strings.TrimSpace(cleanLog),
-		"trailing separators": replace("\n", ",,\n"),
-		"reversed columns":    editRows(cleanLog, ",", func(f []string) []string { slices.Reverse(f); return f }),
-		"extra column": editRows(cleanLog, ",", func(f []string) []string {
-			return slices.Insert(f, 0, `"a,b"`)
-		}),
-		"spreadsheet numbers": replace("4096,0\n", "4096.0,0\n", "4096,", "4.096E+03,", "1048576", `"1,048,576"`),
-		"RMM 22.04":           replace("(nil)", "0x0", ",0\n", ",0x0\n"),
-		"RMM 0.15":            replace(".", ":", "0x55e2f0", "5628656"),
-		"RMM 0.13":            editRows(replace(".", ":"), ",", func(f []string) []string { return f[1:] }),
-	} {
+	for name, save := range savedForms {
+		text := save(cleanLog)
+		require.NotEqual(t, cleanLog, text, name)
 		got := mustRead(t, text)
 		assert.Equal(t, story(want), story(got), name)
 		assert.Equal(t, want.Summary(), got.Summary(), name)

@@ -91,10 +91,36 @@ func TestProfileThatBeginsWithAFailureKeepsItsUnlistedMemory(t *testing.T) {
 	assert.EqualValues(t, 1000, tr.Source.UnlistedLive)
 }
 
-func TestProfileMayHaveUnescapedNamesInOtherEvents(t *testing.T) {
-	for _, name := range []string{`torch\cuda\__init__.py(219): _lazy_init`, `{"device": "cpu"}(12): run`, "a\x01b"} {
-		tr := mustRead(t, profileOf(`{"name": "`+name+`"}`, memoryEvent("1", `"Addr": 8, "Bytes": 8`)))
-		assert.Equal(t, []string{"allocate 8@0x8 s0"}, story(tr), name)
+func TestProfileMayHaveInvalidJSONOutsideItsMemoryEvents(t *testing.T) {
+	first, second := memoryEvent("1", `"Addr": 8, "Bytes": 8`), memoryEvent("2", `"Addr": 8, "Bytes": -8`)
+	want := mustRead(t, profileOf(`{}`, first, `{}`, `{}`, second, `{}`))
+	require.Equal(t, []string{"allocate 8@0x8 s0", "free 8@0x8 s0"}, story(want))
+	for _, name := range []string{
+		`torch\cuda\__init__.py(219): _lazy_init`, `{"device": "cpu"}(12): run`, "a\x01b", `a"b`, `folder\`, `}]"{`,
+	} {
+		for _, args := range []string{`{}`, `{"loss": nan, "inputs": [{"a": [1]}, {"b": 2}], "more": {}}`} {
+			other := `{"ph": "X", "name": "` + name + `", "pid": 1, "args": ` + args + `}`
+			profile := profileOf(other, first, other, other, second, other)
+			assert.Equal(t, want, mustRead(t, profile), other)
+			assert.Equal(t, want, mustRead(t, strings.ReplaceAll(profile, "\n", "")), other)
+		}
+		events := strings.Join([]string{`{}`, first, `{}`, `{}`, second, `{}`}, ",")
+		around := `{"host": "` + name + `", "traceEvents": [` + events + `], "traceName": "` + name + `"}`
+		assert.Equal(t, want, mustRead(t, around), name)
+	}
+	commaAtEnd := mustRead(t, "["+first+","+second+",\n]")
+	assert.Equal(t, story(want), story(commaAtEnd))
+	assert.Empty(t, commaAtEnd.Warnings)
+}
+
+func TestProfileCutOffAtAnyByteNeverPassesForWhole(t *testing.T) {
+	event := memoryEvent("1", `"Addr": 8, "Bytes": 8`)
+	start := `{"traceEvents": [` + event
+	rest := `, {"name": "a\q", "args": {"dims": [[1]]}}, ` + strings.Replace(event, "8", "16", 1) + "\n"
+	for n := range len(rest) {
+		tr := mustRead(t, start+rest[:n])
+		require.Len(t, tr.Warnings, 1, rest[:n])
+		assert.Contains(t, tr.Warnings[0], "cut off")
 	}
 }
 
@@ -106,22 +132,27 @@ func TestCutOffProfileWarns(t *testing.T) {
 }
 
 func TestBadProfileNamesTheCause(t *testing.T) {
-	for text, want := range map[string]string{
-		`{"segments": []}`:                                      "only as a pickle",
-		`[{"address": 1, "blocks": []}]`:                        "only as a pickle",
-		`{"a": 1}`:                                              "no traceEvents",
-		profileOf(`{"name": "op"}`):                             "profile_memory=True",
-		`{"traceEvents": [{"na`:                                 "cut off before",
-		profileOf(`{"name": "a"b"}`):                            "line 2: the JSON is damaged",
-		sampleProfile + "}":                                     "closes nothing",
-		sampleProfile + sampleProfile:                           "more JSON follows",
-		profileOf(memoryEvent("1", `"Bytes": 1.5`)):             "line 2: a memory event's Bytes is a JSON number 1.5",
-		profileOf(memoryEvent("1", `"Bytes": ?`)):               "line 2: a memory event is damaged",
-		profileOf(memoryEvent("1", `"Addr": 1`)):                "no usable Bytes",
-		profileOf(memoryEvent("null", `"Bytes": 1`)):            `ts is ""`,
-		profileOf(memoryEvent("1e999", `"Bytes": 1`)):           `ts is "1e999"`,
-		profileOf(memoryEvent("1", `"Bytes": 1, "Addr": 1e14`)): `Addr is "1e14"`,
+	const nameLast = `{"ts": 1, "args": {"Addr": "x", "Device Type": 1, "Bytes": 1}, "name": "[memory]"}`
+	for _, c := range [][2]string{
+		{`{"segments": []}`, "only as a pickle"},
+		{`[{"address": 1, "blocks": []}]`, "only as a pickle"},
+		{`{"a": 1}`, "no traceEvents"},
+		{profileOf(), "no memory events among its 0"},
+		{profileOf(`{"name": "op"}`), "profile_memory=True"},
+		{`[{"name": "op", "ts": 1}]`, "profile_memory=True"},
+		{`{"traceEvents": [{"na`, "cut off before"},
+		{sampleProfile + sampleProfile, "more JSON follows"},
+		{"[{}][" + memoryEvent("1", `"Bytes": 1`) + "]", "more JSON follows"},
+		{profileOf(`{"name": "\q"}`) + sampleProfile, "more JSON follows"},
+		{profileOf(memoryEvent("1", `"Bytes": 1.5`)), "entry 1: a memory event's Bytes is a JSON number 1.5"},
+		{profileOf("{}", memoryEvent("1", `"Bytes": ?`)), "entry 2: a memory event is damaged"},
+		{profileOf(failureEvent("1", `"Bytes": ?`)), "entry 1: a memory event is damaged"},
+		{profileOf(memoryEvent("1", `"Addr": 1`)), "no usable Bytes"},
+		{profileOf(memoryEvent("null", `"Bytes": 1`)), `ts is ""`},
+		{profileOf(memoryEvent("1e999", `"Bytes": 1`)), `ts is "1e999"`},
+		{profileOf(memoryEvent("1", `"Bytes": 1, "Addr": 1e14`)), `Addr is "1e14"`},
+		{profileOf(nameLast), `Addr is "x"`},
 	} {
-		assert.ErrorContains(t, readError(t, text), want)
+		assert.ErrorContains(t, readError(t, c[0]), c[1])
 	}
 }

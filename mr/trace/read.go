@@ -1,7 +1,6 @@
 package trace
 
 import (
-	"bytes"
 	"cmp"
 	"context"
 	"errors"
@@ -21,11 +20,11 @@ const (
 	defaultMaxBytes  = 32 << 30
 	maxDevice        = 1<<16 - 1
 
-	// Up to these sizes, gzip may expand an input by any ratio, so that even the most repetitive log of ten million
-	// rows is read. A pickle gets less because all of it stays in memory.
-	eventsAnyRatio = 10_500_000
-	textAnyRatio   = 768 << 20
-	pickleAnyRatio = 32 << 20
+	// maxFiller is how much of a file may go by without events. It leaves room for the million blank rows that a
+	// spreadsheet can save.
+	maxFiller = 64 << 20
+	// Up to this size, gzip may expand an input by any ratio. The rows of CSV raise it: see reading.countEventRow.
+	anyRatioBytes = 32 << 20
 )
 
 // ReadOptions configure [Read]. The zero value gives the defaults.
@@ -43,13 +42,14 @@ type ReadOptions struct {
 	Progress func(bytesRead int64)
 }
 
-// Read reads a trace in any [Format], plain or gzipped. It tells them apart by content.
+// Read reads a trace in any [Format], plain or gzipped. It tells them apart by content. A snapshot may also be inside
+// the HTML page that PyTorch makes of it.
 //
 // Input that is odd but has one meaning, such as a log cut off in its last row, gives a trace with warnings.
 // Anything else gives an error that names the place and the cause. Read stops soon after ctx is done, but cannot
 // interrupt a call to r that blocks.
 func Read(ctx context.Context, r io.Reader, opts ReadOptions) (*Trace, error) {
-	t, err := read(ctx, r, opts)
+	t, err := read(ctx, r, opts, maxFiller)
 	if err != nil && opts.Name != "" {
 		err = fmt.Errorf("%s: %w", opts.Name, err)
 	}
@@ -64,7 +64,7 @@ type reading struct {
 	in   *unpack.Input
 }
 
-func read(ctx context.Context, source io.Reader, opts ReadOptions) (*Trace, error) {
+func read(ctx context.Context, source io.Reader, opts ReadOptions, fillerLimit int64) (*Trace, error) {
 	if source == nil {
 		return nil, errors.New("the reader is nil")
 	}
@@ -72,7 +72,7 @@ func read(ctx context.Context, source io.Reader, opts ReadOptions) (*Trace, erro
 		return nil, errors.New("MaxEvents and MaxBytes must not be negative")
 	}
 	opts.MaxEvents = min(cmp.Or(opts.MaxEvents, defaultMaxEvents), math.MaxInt32/2)
-	limits := unpack.Limits{Bytes: cmp.Or(opts.MaxBytes, defaultMaxBytes), AnyRatio: textAnyRatio}
+	limits := unpack.Limits{Bytes: cmp.Or(opts.MaxBytes, defaultMaxBytes), AnyRatio: anyRatioBytes, Filler: fillerLimit}
 	in, err := unpack.Open(ctx, source, limits, opts.Progress)
 	if err != nil {
 		return nil, err
@@ -80,14 +80,6 @@ func read(ctx context.Context, source io.Reader, opts ReadOptions) (*Trace, erro
 	r := &reading{builder: newBuilder(opts.Name, ""), ctx: ctx, opts: opts, in: in}
 	if err := r.readByContent(); err != nil {
 		return nil, err
-	}
-	// A pickle ends by itself, short of gzip's checksum and of whatever was appended.
-	rest, err := io.Copy(io.Discard, in)
-	if err != nil {
-		return nil, err
-	}
-	if rest > 0 {
-		r.warn(0, fmt.Sprintf("the %d bytes after the first pickle were left out; give each snapshot a file", rest))
 	}
 	if in.CutOff {
 		r.warn(0, "the gzip data is cut off; the trace has what came before")
@@ -120,16 +112,18 @@ func (t *Trace) warnOfMissingHistory() {
 
 func (r *reading) readByContent() error {
 	if head, _ := r.in.Peek(1); len(head) == 1 && head[0] == pickle.Magic { // an error comes again below
-		r.in.Limits.AnyRatio = pickleAnyRatio
-		return r.readSnapshot()
+		return r.readSnapshot(r.in.Reader)
 	}
 	r.in.AsText()
 	head, err := r.in.Peek(unpack.PeekSize)
 	if err != nil && !errors.Is(err, io.EOF) {
 		return err
 	}
-	if startsJSON(head) {
-		return r.readProfile()
+	switch {
+	case startsJSON(head):
+		return r.readProfile(head)
+	case startsHTML.Match(head):
+		return r.readMemoryViz()
 	}
 	h, err := findHeader(head)
 	if err != nil {
@@ -144,29 +138,6 @@ func (r *reading) readByContent() error {
 	return r.readRMMLog(h)
 }
 
-// unknownFormat explains why a file that starts with head is no trace.
-func unknownFormat(head []byte) error {
-	if len(bytes.TrimSpace(head)) == 0 {
-		return errors.New("the file is empty")
-	}
-	for _, other := range [...]struct{ magic, advice string }{
-		{"PK\x03\x04", "a zip archive, such as a workbook or a file from torch.save; extract or export the trace"},
-		{"\x28\xb5\x2f\xfd", "compressed with zstd; unpack it first"},
-		{"\xfd7zXZ", "compressed with xz; unpack it first"},
-		{"BZh", "compressed with bzip2; unpack it first"},
-		{"\x1f\x8b", "gzipped twice; unpack it first"},
-		{"version https://git-lfs", "a Git LFS pointer; fetch the real file with git lfs pull"},
-		{"Event Type,Device ID,", "the event log of RMM before 0.15; record one with the logging resource adaptor"},
-	} {
-		if bytes.HasPrefix(head, []byte(other.magic)) {
-			return errors.New("the file is " + other.advice)
-		}
-	}
-	first, _, _ := bytes.Cut(bytes.TrimSpace(head), []byte("\n"))
-	return fmt.Errorf("unknown format, starting %.40q: expected a PyTorch snapshot or profiler trace, or CSV with the "+
-		"header Thread,Time,Action,Pointer,Size,Stream or id,lower,upper,size", first)
-}
-
 // admit is called with a running count of rows or entries. It enforces the limit and notices cancellation.
 func (r *reading) admit(count int) error {
 	if count > r.opts.MaxEvents {
@@ -174,9 +145,6 @@ func (r *reading) admit(count int) error {
 	}
 	if count%4096 != 0 {
 		return nil
-	}
-	if max(count, r.len()) > eventsAnyRatio {
-		return cmp.Or(r.ctx.Err(), r.in.CheckRatio())
 	}
 	return r.ctx.Err()
 }

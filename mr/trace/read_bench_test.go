@@ -3,9 +3,11 @@ package trace_test
 import (
 	"fmt"
 	"io"
+	"maps"
 	"math/rand/v2"
 	"os"
 	"path"
+	"slices"
 	"strconv"
 	"strings"
 	"testing"
@@ -69,21 +71,36 @@ func generators(tb testing.TB) map[trace.Format]func(n int) string {
 	}
 }
 
-// BenchmarkRead reads each format at two sizes. Equal rates mean linear time.
+// BenchmarkRead reads each format at two sizes, where equal rates mean linear time, and then each other form of file.
 func BenchmarkRead(b *testing.B) {
-	for _, format := range []trace.Format{trace.RMMLog, trace.PyTorchSnapshot, trace.PyTorchProfile, trace.Minimalloc} {
+	run := func(name string, events int, file func() string) {
+		b.Run(name, func(b *testing.B) {
+			data := file()
+			b.SetBytes(int64(len(data)))
+			b.ReportAllocs()
+			for b.Loop() {
+				mustRead(b, data)
+			}
+			b.ReportMetric(float64(events*b.N)/b.Elapsed().Seconds(), "events/s")
+		})
+	}
+	generate := generators(b)
+	for _, format := range slices.Sorted(maps.Keys(generate)) {
 		for _, n := range []int{100_000, 1_000_000} {
-			b.Run(fmt.Sprintf("format=%s/events=%d", format, n), func(b *testing.B) {
-				data := generators(b)[format](n)
-				b.SetBytes(int64(len(data)))
-				b.ReportAllocs()
-				for b.Loop() {
-					mustRead(b, data)
-				}
-				b.ReportMetric(float64(n*b.N)/b.Elapsed().Seconds(), "events/s")
-			})
+			run(fmt.Sprintf("format=%s/events=%d", format, n), n, func() string { return generate[format](n) })
 		}
 	}
+	const n = 100_000
+	runForm := func(format trace.Format, form string, save func(string) string) {
+		run(fmt.Sprintf("format=%s/form=%s", format, form), n, func() string { return save(generate[format](n)) })
+	}
+	for _, form := range slices.Sorted(maps.Keys(savedForms)) {
+		runForm(trace.RMMLog, form, savedForms[form])
+	}
+	for _, format := range []trace.Format{trace.Minimalloc, trace.PyTorchProfile, trace.PyTorchSnapshot} {
+		runForm(format, "gzip", gzipped)
+	}
+	runForm(trace.PyTorchSnapshot, "HTML", func(snapshot string) string { return memoryVizPage(snapshot) })
 }
 
 // BenchmarkSnapshotBesidePython times Read, and then pickle.loads alone on the same bytes as many times.

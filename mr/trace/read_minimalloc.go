@@ -62,6 +62,7 @@ func (r *reading) readMinimalloc(h *csvtable.Header) error {
 			return
 		}
 		buffers.Append(l)
+		r.countEventRow()
 	})
 	if err != nil {
 		return err

@@ -6,6 +6,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"io"
 	"math"
 	"slices"
 	"strconv"
@@ -15,18 +16,31 @@ import (
 	"github.com/gpumr/gpumr/mr/trace/internal/chunked"
 )
 
-// profileEventJSON is a [memory] or [OutOfMemory] event as written. Missing totals stay at -1.
+const (
+	memoryEventName  = "[memory]"
+	failureEventName = "[OutOfMemory]"
+)
+
+// profileEventJSON has the fields of a [memory] or [OutOfMemory] event as written. Missing totals stay at -1.
 type profileEventJSON struct {
-	Name string      `json:"name"`
-	Time json.Number `json:"ts"`
+	Name string          `json:"name"`
+	Time json.RawMessage `json:"ts"`
 	Args struct {
-		DeviceType int         `json:"Device Type"`
-		Device     int         `json:"Device Id"`
-		Addr       json.Number `json:"Addr"`
-		Bytes      *int64      `json:"Bytes"`
-		Allocated  int64       `json:"Total Allocated"`
-		Reserved   int64       `json:"Total Reserved"`
+		DeviceType int             `json:"Device Type"`
+		Device     int             `json:"Device Id"`
+		Addr       json.RawMessage `json:"Addr"`
+		Bytes      *int64          `json:"Bytes"`
+		Allocated  int64           `json:"Total Allocated"`
+		Reserved   int64           `json:"Total Reserved"`
 	} `json:"args"`
+}
+
+// reset prepares for the next event, and keeps the buffers.
+func (raw *profileEventJSON) reset() {
+	raw.Name, raw.Time = "", raw.Time[:0]
+	args := &raw.Args
+	args.DeviceType, args.Device, args.Addr, args.Bytes = 0, 0, args.Addr[:0], nil
+	args.Allocated, args.Reserved = -1, -1
 }
 
 // A profileEvent is one on a GPU, kept until all can be sorted.
@@ -44,26 +58,38 @@ type profileReader struct {
 	*reading
 	events   chunked.List[profileEvent]
 	activity map[int]deviceActivity
+	previous profileEvent
+	lastTime json.RawMessage // of the latest event that has one
 }
 
-func (r *reading) readProfile() error {
+// readProfile reads the JSON that starts with head.
+func (r *reading) readProfile(head []byte) error {
 	r.t.Format = PyTorchProfile
 	p := profileReader{reading: r, activity: map[int]deviceActivity{}}
-	scanner := chromeScanner{use: p.collect}
-	complete, err := scanner.scan(r.in.Reader)
+	notAProfile := unknownJSON(head) // reading overwrites head
+	chrome, err := openChromeTrace(r.in, head)
+	if errors.Is(err, io.EOF) {
+		return notAProfile
+	} else if err != nil {
+		return fmt.Errorf("looking for a profiler trace's traceEvents array: %w", err)
+	}
+	complete, err := chrome.eachEvent(p.collect)
+	r.t.Source.TraceEvents = chrome.count
 	switch {
 	case err != nil:
-		return err
-	case p.events.Len() == 0 && !complete:
-		return errors.New("the JSON is cut off before any GPU memory event")
-	case p.events.Len() == 0 && r.t.Source.MemoryEvents > 0:
-		return errors.New("the profile's memory events are all on the CPU; profile code that allocates on a GPU")
-	case p.events.Len() == 0 && scanner.bare:
-		return errors.New("the JSON list has no GPU memory event of a profiler trace; " + noJSONSnapshots)
-	case p.events.Len() == 0:
-		return fmt.Errorf("none of the %d events is about GPU memory; record on a GPU with profile_memory=True",
-			r.t.Source.TraceEvents)
+		return fmt.Errorf("entry %d: %w", chrome.count, err)
+	case p.events.Len() > 0:
 	case !complete:
+		return errors.New("the JSON is cut off before any GPU memory event")
+	case r.t.Source.MemoryEvents > 0:
+		return errors.New("the profile's memory events are all on the CPU; profile code that allocates on a GPU")
+	case chrome.bare && p.lastTime == nil:
+		return notAProfile
+	default:
+		return fmt.Errorf("the profile has no memory events among its %d; record on a GPU with profile_memory=True",
+			chrome.count)
+	}
+	if !complete {
 		r.warn(0, "the JSON is cut off; a profile is not in time order, so events may be missing throughout")
 	}
 	if err := r.chooseDevice(p.activity, r.opts.Device); err != nil {
@@ -76,24 +102,22 @@ func (r *reading) readProfile() error {
 	return p.play(events)
 }
 
-func (p *profileReader) collect(text []byte) error {
-	source := &p.t.Source
-	source.TraceEvents++
-	if !bytes.Contains(text, []byte(`emory]"`)) {
-		return nil
+// collect keeps an event if it is about GPU memory.
+func (p *profileReader) collect(raw *profileEventJSON, position int, mismatch *json.UnmarshalTypeError) error {
+	// Time moves on in a real trace, so events that have no time, or that repeat one, count as filler.
+	if len(raw.Time) > 0 && !bytes.Equal(raw.Time, p.lastTime) {
+		p.lastTime = append(p.lastTime[:0], raw.Time...)
+		p.in.CountEvents(1)
+	} else {
+		p.in.CountNonEvent()
 	}
-	var raw profileEventJSON
-	raw.Args.Allocated, raw.Args.Reserved = -1, -1
-	err := json.Unmarshal(text, &raw)
-	failed := raw.Name == "[OutOfMemory]"
-	if raw.Name != "[memory]" && !failed && (err == nil || raw.Name != "") {
-		return nil // another event that mentions the name; its args may have any shape
+	source, failed := &p.t.Source, raw.Name == failureEventName
+	if raw.Name != memoryEventName && !failed {
+		return nil // its args may have any shape
 	}
-	if wrong, ok := errors.AsType[*json.UnmarshalTypeError](err); ok && wrong.Field != "" {
+	if mismatch != nil {
 		return fmt.Errorf("a memory event's %s is a JSON %.40s, unlike in PyTorch's own files",
-			strings.TrimPrefix(wrong.Field, "args."), wrong.Value)
-	} else if err != nil {
-		return fmt.Errorf("a memory event is damaged: %w", err)
+			strings.TrimPrefix(mismatch.Field, "args."), mismatch.Value)
 	}
 	const cpu = 0
 	if !failed {
@@ -106,7 +130,7 @@ func (p *profileReader) collect(text []byte) error {
 	if err != nil {
 		return err
 	}
-	e.row, e.failed = int32(min(source.TraceEvents, math.MaxInt32)), failed
+	e.row, e.failed = int32(min(position, math.MaxInt32)), failed
 	activity := p.activity[int(e.device)]
 	if failed {
 		activity.ranOut = true
@@ -114,6 +138,10 @@ func (p *profileReader) collect(text []byte) error {
 		activity.allocations++
 	}
 	p.activity[int(e.device)] = activity
+	if p.previous.row = e.row; e != p.previous { // memory events may share a time, as long as they differ
+		p.in.CountEvents(1)
+	}
+	p.previous = e
 	return p.admit(p.events.Append(e) + 1)
 }
 
@@ -124,17 +152,27 @@ func (raw *profileEventJSON) decode() (e profileEvent, err error) {
 	}
 	e = profileEvent{bytes: *args.Bytes, allocated: args.Allocated, reserved: args.Reserved}
 	e.device = uint16(max(args.Device, 0)) // -1 where a machine has only one
-	if e.time, err = parseMicros(string(raw.Time)); err != nil {
-		return e, fmt.Errorf("a memory event's ts is %.40q; want microseconds", raw.Time)
+	micros, addr := numberText(raw.Time), numberText(args.Addr)
+	if e.time, err = parseMicros(micros); err != nil {
+		return e, fmt.Errorf("a memory event's ts is %.40q; want microseconds", micros)
 	}
-	if e.hasAddr = args.Addr != ""; e.hasAddr {
-		if signed, err := args.Addr.Int64(); err == nil {
+	if e.hasAddr = addr != ""; e.hasAddr {
+		if signed, err := strconv.ParseInt(addr, 10, 64); err == nil {
 			e.addr = uint64(signed)
-		} else if e.addr, err = strconv.ParseUint(string(args.Addr), 10, 64); err != nil {
-			return e, fmt.Errorf("a memory event's Addr is %.40q; want a whole number", args.Addr)
+		} else if e.addr, err = strconv.ParseUint(addr, 10, 64); err != nil {
+			return e, fmt.Errorf("a memory event's Addr is %.40q; want a whole number", addr)
 		}
 	}
 	return e, nil
+}
+
+// numberText returns a number without any quotes, or "" for null. A [json.Number] would do that too, but a value that
+// is no number would then end the decoding of its event, perhaps before the name that says whether the event matters.
+func numberText(value json.RawMessage) string {
+	if string(value) == "null" {
+		return ""
+	}
+	return string(bytes.Trim(value, `"`))
 }
 
 // parseMicros is exact for plain decimals. A float64 would merge close events once times count from 1970.

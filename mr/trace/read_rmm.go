@@ -19,6 +19,7 @@ type rmmReader struct {
 	thread, time, action, pointer, size, handle int // columns, or -1
 
 	threads      interner[string] // those that used their per-thread stream
+	previous     Event
 	sawNilStream bool
 	started      bool
 	timeOfDay    time.Duration
@@ -66,6 +67,10 @@ func (r *rmmReader) use(row *row) {
 	e.Stream, e.Time = r.stream(handle), r.clock(row)
 	r.sawNilStream = r.sawNilStream || e.Stream == NilStream
 	r.record(e)
+	if e.Row = 0; e != r.previous { // a row that only repeats the one before it is filler
+		r.countEventRow()
+	}
+	r.previous = e
 }
 
 // endsInWholeStream reports whether a row's last field names a known stream, and is the start of no other's name.

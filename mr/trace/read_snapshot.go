@@ -1,9 +1,12 @@
 package trace
 
 import (
+	"bufio"
+	"bytes"
 	"cmp"
 	"errors"
 	"fmt"
+	"io"
 	"math"
 	"slices"
 
@@ -28,10 +31,14 @@ type deviceTally struct {
 	active, pending int
 }
 
-func (r *reading) readSnapshot() error {
+// readSnapshot reads the pickle that source holds, which is the input or a part of it.
+func (r *reading) readSnapshot(source *bufio.Reader) error {
 	r.t.Format, r.t.HasAddresses = PyTorchSnapshot, true
-	doc, err := pickle.Decode(r.in.Reader)
+	doc, err := pickle.Decode(source, r.in.CountEvents)
 	if err != nil {
+		return err
+	}
+	if err := r.readPastPickle(source); err != nil {
 		return err
 	}
 	s := snapshotReader{reading: r, f: newSnapshotFields(doc, r.builder), tallies: map[int]*deviceTally{}}
@@ -52,6 +59,27 @@ func (r *reading) readSnapshot() error {
 		r.t.Reserved, r.t.segments, r.t.segmentChanges = nil, nil, nil
 	}
 	return nil
+}
+
+// readPastPickle reads to the end of source, since a pickle ends short of gzip's checksum and of whatever was appended.
+// It warns of anything but the NULs with which PyTorch pads the pickle in its page.
+func (r *reading) readPastPickle(source *bufio.Reader) error {
+	appended := false
+	for {
+		chunk, err := source.Peek(source.Size())
+		appended = appended || bytes.Count(chunk, []byte{0}) < len(chunk)
+		_, _ = source.Discard(len(chunk)) // they are buffered
+		switch {
+		case err == nil:
+		case appended && (errors.Is(err, io.EOF) || errors.Is(err, ErrTooLarge)): // a second snapshot can be large
+			r.warn(0, "what follows the first pickle was left out; give each snapshot a file")
+			return nil
+		case errors.Is(err, io.EOF):
+			return nil
+		default:
+			return err
+		}
+	}
 }
 
 func (s *snapshotReader) tally(device int) *deviceTally {

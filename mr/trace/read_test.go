@@ -141,3 +141,24 @@ func TestProfileOfTheCPUAloneSaysSo(t *testing.T) {
 		assert.NotContains(t, err.Error(), "profile_memory")
 	}
 }
+
+func TestOtherToolsFilesAreRefusedWithWhatIsRead(t *testing.T) {
+	const umpire = `{"category":"operation","name":"allocate","string_args":{"allocator_ref":"0x10"},"timestamp":7}` + "\n"
+	for _, c := range [][2]string{
+		{umpire + umpire, "Umpire's replay log"},
+		{`{ "kind":"replay", "uid":7, "event": "allocate", "payload": { "allocator_ref": "0x10" } }`, "Umpire"},
+		{"[ 4711][09:30:00:000042][error ] [A][Stream 0x1][FAILURE]\n", "RMM's logging adaptor writes the trace"},
+		{"[2025-01-02 09:30:00] [info] ----- RMM LOG BEGIN -----\n", "RMM's logging adaptor writes the trace"},
+		{`{"level": "info"}` + "\n" + `{"level": "warn"}`, "no profiler trace"},
+		{`[{"level": "info"}]`, "no profiler trace"},
+		{"<html><body>404</body></html>", "holds no memory snapshot"},
+		{"Traceback (most recent call last):", "unknown format"},
+	} {
+		for _, file := range []string{c[0], gzipped(c[0])} {
+			message := readError(t, file).Error()
+			assert.Contains(t, message, c[1])
+			assert.Contains(t, message, "gpumr reads PyTorch's memory snapshots and profiler traces, and CSV")
+			assert.NotContains(t, message, "pickle")
+		}
+	}
+}

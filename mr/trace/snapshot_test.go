@@ -2,7 +2,6 @@ package trace_test
 
 import (
 	"bytes"
-	"fmt"
 	"maps"
 	"slices"
 	"strings"
@@ -161,11 +160,18 @@ func TestSnapshotWithActionsFilteredOutWarns(t *testing.T) {
 }
 
 func TestWhatFollowsASnapshotIsNotDroppedInSilence(t *testing.T) {
-	for _, more := range []string{pySnapshot(nil), "x", strings.Repeat("x", 100_000)} {
+	for _, more := range []string{pySnapshot(nil), "x", strings.Repeat("\x00", 100_000) + "x"} {
 		tr := mustRead(t, sampleSnapshot+more)
 		assert.Equal(t, story(mustRead(t, sampleSnapshot)), story(tr))
 		require.Len(t, tr.Warnings, 2)
-		assert.Contains(t, tr.Warnings[1], fmt.Sprintf("the %d bytes after", len(more)))
+		assert.Contains(t, tr.Warnings[0], "what follows the first pickle was left out")
+	}
+}
+
+func TestNULsAfterASnapshotAreOnlyPadding(t *testing.T) {
+	want := mustRead(t, sampleSnapshot)
+	for _, n := range []int{1, 3, 100_000} {
+		assert.Equal(t, want, mustRead(t, sampleSnapshot+strings.Repeat("\x00", n)), n)
 	}
 }
 

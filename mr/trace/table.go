@@ -131,6 +131,7 @@ func (r *reading) useRow(current *row, fields []string, use func(*row)) error {
 	want := len(current.header.Names)
 	switch blank, err := current.header.Trim(fields); {
 	case blank:
+		r.in.CountNonEvent()
 		return nil
 	case current.unterminated && (len(fields) < want || r.in.CutOff):
 		r.warn(current.line, cutOffRow)
@@ -143,6 +144,7 @@ func (r *reading) useRow(current *row, fields []string, use func(*row)) error {
 	case current.err == nil:
 		r.t.Source.Rows++
 	case current.header.IsRepeatedBy(current.fields):
+		r.in.CountNonEvent()
 		r.warn(current.line, "repeats the header and was left out; if files were joined, they are read as one")
 	case current.unterminated && current.errColumn == len(fields)-1:
 		r.warn(current.line, cutOffRow)
@@ -150,6 +152,23 @@ func (r *reading) useRow(current *row, fields []string, use func(*row)) error {
 		return current.err
 	}
 	return nil
+}
+
+// Each of the first anyRatioRows rows with an event lets gzip expand anyRatioRowBytes more by any ratio, so that even
+// the most repetitive log of ten million rows is read.
+const (
+	anyRatioRows     = 10_500_000
+	anyRatioRowBytes = 128
+)
+
+// countEventRow tells the input's limits of a row that gave an event.
+func (r *reading) countEventRow() {
+	r.in.CountEvents(1)
+	if r.t.Source.Rows < anyRatioRows {
+		r.in.Limits.AnyRatio += anyRatioRowBytes
+	} else {
+		r.in.Limits.AnyRatio = 0
+	}
 }
 
 // warnIfUnterminated is for a row that was used, though a cut could have shortened its last field.

@@ -62,7 +62,7 @@ func TestAWrittenSnapshotHasSegmentEntriesPoolsAnnotationsAndSettings(t *testing
 	require.NoError(t, trace.WriteSnapshot(t.Context(), &file, snapshotWithSegments()))
 	converted := written(t, mustRead(t, file.String()), trace.PyTorchSnapshot)
 	decode := func(text string) (*pickle.Doc, func(pickle.Value, string) pickle.Value) {
-		doc, err := pickle.Decode(bufio.NewReader(strings.NewReader(text)))
+		doc, err := pickle.Decode(bufio.NewReader(strings.NewReader(text)), nil)
 		require.NoError(t, err)
 		return doc, func(dict pickle.Value, key string) pickle.Value { return doc.Get(dict, doc.Key(key)) }
 	}

@@ -22,6 +22,10 @@ const (
 	maxExpansion = 8
 	maxMemory    = 6 << 30
 
+	// The stack and the memo may hold this many values. A snapshot's dicts have at most a few dozen items each.
+	freeLooseValues         = 1 << 20
+	looseValuesPerContainer = 64
+
 	// What each thing is charged, in bytes. They keep every table's length within indexBits.
 	valueCost     = 4
 	wideIntCost   = 16
@@ -50,6 +54,9 @@ type decoder struct {
 	offset int64 // of the window in the input
 	atEOF  bool
 
+	progress func(newContainers int)
+	reported int // the containers that progress has been told of
+
 	stack  []Value
 	marks  []int
 	memo   []Value
@@ -60,9 +67,11 @@ type decoder struct {
 
 // Decode reads one pickle of protocol 2 to 5. Its memory is bounded by a multiple of the bytes read.
 // A [bufio.Reader] of the default size or more is left just after the pickle.
-func Decode(r io.Reader) (*Doc, error) {
+//
+// Before each read from r, progress is told how many more dicts, lists and tuples there are. It may be nil.
+func Decode(r io.Reader, progress func(newContainers int)) (*Doc, error) {
 	d := decoder{
-		doc: &Doc{stringIDs: make(map[string]Value, usualStrings)}, r: bufio.NewReader(r),
+		doc: &Doc{stringIDs: make(map[string]Value, usualStrings)}, r: bufio.NewReader(r), progress: progress,
 		stack: make([]Value, 0, slabLen), memo: make([]Value, 0, slabLen),
 	}
 	if err := d.run(); err != nil {
@@ -75,7 +84,11 @@ func Decode(r io.Reader) (*Doc, error) {
 func (d *decoder) slide() (err error) {
 	_, _ = d.r.Discard(d.pos) // they are buffered
 	d.offset, d.pos = d.offset+int64(d.pos), 0
-	if d.window, err = d.r.Peek(d.r.Size()); errors.Is(err, io.EOF) {
+	if d.progress != nil {
+		d.progress(d.doc.Containers() - d.reported)
+		d.reported = d.doc.Containers()
+	}
+	if d.window, err = d.r.Peek(d.r.Size()); errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) {
 		d.atEOF = true
 	} else if err != nil {
 		return err
@@ -85,6 +98,8 @@ func (d *decoder) slide() (err error) {
 		return fmt.Errorf("%w: the pickle needs more than %d GiB of memory", unpack.ErrTooLarge, maxMemory>>30)
 	case memory > freeMemory+maxExpansion*d.offset:
 		return fmt.Errorf("%w: the pickle expands more than %d times in memory", unpack.ErrTooLarge, maxExpansion)
+	case len(d.stack)+len(d.memo) > freeLooseValues+looseValuesPerContainer*d.doc.Containers():
+		return fmt.Errorf("%w: the pickle piles up values outside any dict or list", unpack.ErrTooLarge)
 	}
 	return nil
 }

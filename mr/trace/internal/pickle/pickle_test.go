@@ -14,7 +14,7 @@ import (
 
 func decode(t *testing.T, data string) *Doc {
 	t.Helper()
-	doc, err := Decode(strings.NewReader(data))
+	doc, err := Decode(strings.NewReader(data), nil)
 	require.NoError(t, err, "%q", data)
 	return doc
 }
@@ -106,14 +106,14 @@ func TestRefusals(t *testing.T) {
 		unpack.ErrTooLarge: {"X\xff\xff\xff\x7f", strings.Repeat("(", maxMarks+1), strings.Repeat("]", 1<<20)},
 	} {
 		for _, data := range inputs {
-			_, err := Decode(strings.NewReader(data))
+			_, err := Decode(strings.NewReader(data), nil)
 			require.ErrorIs(t, err, want, "%.20q", data)
 		}
 	}
-	_, err := Decode(strings.NewReader("\x80\x06"))
+	_, err := Decode(strings.NewReader("\x80\x06"), nil)
 	require.ErrorContains(t, err, "protocol 6")
 	for _, callsCode := range []byte("cRbio\x93\x81\x92\x82PQ") {
-		_, err := Decode(bytes.NewReader([]byte{'N', callsCode, '.'}))
+		_, err := Decode(bytes.NewReader([]byte{'N', callsCode, '.'}), nil)
 		require.ErrorContains(t, err, "byte 1: pickle opcode")
 	}
 }
@@ -123,7 +123,7 @@ func FuzzDecode(f *testing.F) {
 		f.Add(data)
 	}
 	f.Fuzz(func(t *testing.T, data string) {
-		doc, err := Decode(strings.NewReader(data))
+		doc, err := Decode(strings.NewReader(data), nil)
 		if err != nil {
 			return
 		}

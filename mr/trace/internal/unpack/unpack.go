@@ -1,4 +1,8 @@
 // Package unpack opens untrusted input, plain or gzipped, under limits on its size and expansion.
+//
+// A real trace may be very large, so size alone cannot refuse bad input quickly. But a real trace also keeps giving
+// events. An Input therefore counts every byte as filler until its caller reports events that account for the bytes,
+// and it fails once too much filler has built up. That one rule covers blank lines, padding and the like in any format.
 package unpack
 
 import (
@@ -23,6 +27,11 @@ const (
 	// MaxRatio is how far gzip may expand an input. Real traces stay under 50, and bombs reach 1000.
 	MaxRatio = 200
 
+	// An event accounts for up to bytesPerEvent of the bytes before it.
+	bytesPerEvent = 16 << 10
+	// Parsing a row or an object takes time however short it is, so one that gives no event adds this much filler.
+	nonEventCost = 32
+
 	bufferSize = 16 << 10
 )
 
@@ -30,6 +39,7 @@ const (
 type Limits struct {
 	Bytes    int64 // in all
 	AnyRatio int64 // before MaxRatio applies
+	Filler   int64 // that no event accounts for
 }
 
 // An Input reads the unpacked bytes.
@@ -38,7 +48,7 @@ type Input struct {
 	Limits Limits // may be changed between reads
 	CutOff bool   // the gzip stream stopped short; the reader gave what there was, and then io.EOF
 
-	stored, unpacked int64
+	stored, unpacked, filler int64
 }
 
 type readerFunc func(p []byte) (int, error)
@@ -74,6 +84,9 @@ func Open(ctx context.Context, r io.Reader, limits Limits, progress func(int64))
 		if failure != nil {
 			return 0, failure
 		}
+		if failure = ctx.Err(); failure != nil { // one buffer of stored bytes can unpack to megabytes
+			return 0, failure
+		}
 		n, failure = source.Read(p)
 		if gzipped && errors.Is(failure, io.ErrUnexpectedEOF) {
 			in.CutOff, failure = true, io.EOF
@@ -87,23 +100,25 @@ func Open(ctx context.Context, r io.Reader, limits Limits, progress func(int64))
 }
 
 func (in *Input) count(n int) error {
-	switch in.unpacked += int64(n); {
+	in.unpacked, in.filler = in.unpacked+int64(n), in.filler+int64(n)
+	switch {
 	case in.unpacked > in.Limits.Bytes:
 		return fmt.Errorf("%w: more than %d bytes", ErrTooLarge, in.Limits.Bytes)
-	case in.unpacked > in.Limits.AnyRatio:
-		return in.CheckRatio()
-	}
-	return nil
-}
-
-// CheckRatio applies MaxRatio now, for a caller that has seen other signs of a bomb.
-func (in *Input) CheckRatio() error {
-	if in.unpacked > MaxRatio*in.stored {
+	case in.filler > in.Limits.Filler:
+		return fmt.Errorf("%w: a long stretch of the file holds next to no events", ErrTooLarge)
+	case in.unpacked > in.Limits.AnyRatio && in.unpacked > MaxRatio*in.stored:
 		return fmt.Errorf("%w: gzip expands it more than %d times; if you trust it, unpack it first",
 			ErrTooLarge, MaxRatio)
 	}
 	return nil
 }
+
+// CountEvents reports that the bytes read lately gave n events. Events never account for bytes that come after them,
+// so filler behind a long trace is refused as soon as filler alone is.
+func (in *Input) CountEvents(n int) { in.filler = max(in.filler-int64(n)*bytesPerEvent, 0) }
+
+// CountNonEvent reports a row or an object that was parsed and gave no event.
+func (in *Input) CountNonEvent() { in.filler += nonEventCost }
 
 // AsText makes the input drop a byte-order mark, and decode UTF-16 if the mark says so.
 func (in *Input) AsText() {

@@ -25,10 +25,11 @@ func TestLimitsAndCuts(t *testing.T) {
 		cut    int
 		want   error
 	}{
-		{Limits{Bytes: size, AnyRatio: size}, 0, nil},
-		{Limits{Bytes: size, AnyRatio: size}, 4, nil},
-		{Limits{Bytes: size - 1, AnyRatio: size}, 0, ErrTooLarge},
-		{Limits{Bytes: size, AnyRatio: size / 2}, 0, ErrTooLarge},
+		{Limits{Bytes: size, AnyRatio: size, Filler: size}, 0, nil},
+		{Limits{Bytes: size, AnyRatio: size, Filler: size}, 4, nil},
+		{Limits{Bytes: size - 1, AnyRatio: size, Filler: size}, 0, ErrTooLarge},
+		{Limits{Bytes: size, AnyRatio: size / 2, Filler: size}, 0, ErrTooLarge},
+		{Limits{Bytes: size, AnyRatio: size, Filler: size - 1}, 0, ErrTooLarge},
 	} {
 		var progress int64
 		stored := packed.Bytes()[:packed.Len()-c.cut]
@@ -44,7 +45,7 @@ func TestLimitsAndCuts(t *testing.T) {
 }
 
 func TestPlainTextIsDecodedAtAnySize(t *testing.T) {
-	in, err := Open(t.Context(), strings.NewReader("\xff\xfeh\x00i\x00"), Limits{Bytes: 6}, nil)
+	in, err := Open(t.Context(), strings.NewReader("\xff\xfeh\x00i\x00"), Limits{Bytes: 6, Filler: 6}, nil)
 	require.NoError(t, err)
 	in.AsText()
 	text, err := io.ReadAll(in)

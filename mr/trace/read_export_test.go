@@ -1,0 +1,4 @@
+package trace
+
+// ReadWithFillerLimit lets tests reach that limit with little input.
+var ReadWithFillerLimit = read
