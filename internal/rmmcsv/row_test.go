@@ -17,7 +17,7 @@ func TestAppend(t *testing.T) {
 
 func TestParsersRefuseWhatIsNotTheirs(t *testing.T) {
 	for _, field := range []string{"", "0x", "-1", "1:2", "1:2:", "1:2:3.", "100:2:3", "1.2.3", "1:2:3:4:5", "frees"} {
-		_, isTime := ParseTime(field)
+		_, isTime := new(TimeParser).Parse(field)
 		_, isHandle := ParseHandle(field)
 		_, isAction := ParseAction(field)
 		assert.False(t, isTime || isHandle || isAction, field)
@@ -35,7 +35,7 @@ func FuzzRowRoundTrip(f *testing.F) {
 		fields := strings.Split(strings.TrimSpace(string(Append(nil, want))), ",")
 		var got Row
 		var ok [4]bool
-		got.Time, ok[0] = ParseTime(fields[1])
+		got.Time, ok[0] = new(TimeParser).Parse(fields[1])
 		got.Action, ok[1] = ParseAction(fields[2])
 		got.Pointer, ok[2] = ParseHandle(fields[3])
 		got.Stream, ok[3] = ParseHandle(fields[5])
@@ -46,13 +46,30 @@ func FuzzRowRoundTrip(f *testing.F) {
 	})
 }
 
-func TestParseTime(t *testing.T) {
-	const want = 4*time.Hour + 3*time.Minute + 7*time.Second + 120455*time.Microsecond
-	for _, field := range []string{"04:03:07.120455", "04:03:07:120455", "04:03:07,120455", "4:3:7.120455000"} {
-		got, ok := ParseTime(field)
-		assert.True(t, ok, field)
-		assert.Equal(t, want, got, field)
+func TestTimeParserGivesTheSameWhateverCameBefore(t *testing.T) {
+	const second = 4*time.Hour + 3*time.Minute + 7*time.Second
+	times := map[string]time.Duration{ // or zero if the field is no time
+		"04:03:07.120455": second + 120455*time.Microsecond,
+		"04:03:07:120455": second + 120455*time.Microsecond,
+		"04:03:07,120455": second + 120455*time.Microsecond,
+		"04:03:07.000009": second + 9*time.Microsecond,
+		"04:03:08.000009": second + time.Second + 9*time.Microsecond,
+		"4:3:7.120000001": second + 120000001,
+		"4:3:7.120000002": second + 120000002,
+		"04:03:07.5":      second + time.Second/2,
+		"04:03:07":        second,
+		"04:03:07.-00001": 0,
+		"25:61:00.000000": 0,
 	}
-	_, ok := ParseTime("25:61:00")
-	assert.False(t, ok)
+	for before := range times {
+		for field, want := range times {
+			var parser TimeParser
+			parser.Parse(before)
+			got, ok := parser.Parse(field)
+			require.Equal(t, want != 0, ok, "%s after %s", field, before)
+			if ok {
+				require.Equal(t, want, got, "%s after %s", field, before)
+			}
+		}
+	}
 }

@@ -21,6 +21,7 @@ type rmmReader struct {
 	threads      interner[string] // those that used their per-thread stream
 	previous     Event
 	sawNilStream bool
+	times        rmmcsv.TimeParser
 	started      bool
 	timeOfDay    time.Duration
 	elapsed      time.Duration
@@ -114,7 +115,7 @@ func (r *rmmReader) clock(row *row) time.Duration {
 	if r.time < 0 {
 		return 0
 	}
-	now, ok := rmmcsv.ParseTime(row.fields[r.time])
+	now, ok := r.times.Parse(row.fields[r.time])
 	if !ok {
 		r.warn(row.line, "has a time that is not HH:MM:SS.ffffff; the previous row's is used")
 		return r.elapsed

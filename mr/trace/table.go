@@ -8,6 +8,7 @@ import (
 	"io"
 	"math"
 	"strconv"
+	"strings"
 
 	"github.com/gpumr/gpumr/internal/csvtable"
 	"github.com/gpumr/gpumr/internal/units"
@@ -54,7 +55,8 @@ func (r *row) reject(column int, want string) {
 
 // integer reads a decimal field that must be at least least.
 func (r *row) integer(column int, least int64) int64 {
-	n, err := strconv.ParseInt(r.fields[column], 10, 64)
+	// A data frame ends every number of a column in ".0", and a failed parse is too slow for every row.
+	n, err := strconv.ParseInt(strings.TrimSuffix(r.fields[column], ".0"), 10, 64)
 	if err != nil {
 		n, err = strconv.ParseInt(units.PlainDigits(r.fields[column]), 10, 64)
 	}
