@@ -1,6 +1,7 @@
 package trace
 
 import (
+	"bufio"
 	"bytes"
 	"cmp"
 	"encoding/json"
@@ -28,7 +29,7 @@ var errSecondTrace = errors.New("more JSON follows the end of the trace; give ea
 
 var (
 	startOfEvents   = regexp.MustCompile(`"traceEvents"\s{0,100}:\s{0,100}\[`)
-	memoryEventText = regexp.MustCompile(regexp.QuoteMeta(`"` + memoryEventName + `"`))
+	memoryEventText = regexp.MustCompile(`"\[(?:memory|OutOfMemory)\]"`)
 
 	// These match what follows an event's closing brace. The keys tell an event from an object inside one.
 	nextEvent   = regexp.MustCompile(`^\s*,\s*(\{)\s*"(?:ph|name|cat|ts|pid|tid|args)"`)
@@ -84,11 +85,8 @@ func (c *chromeTrace) eachEvent(use eventFunc) (complete bool, err error) {
 			start, _ := io.ReadAll(decoder.Buffered()) // it is in memory
 			complete, err = c.skipInvalidEvent(start, syntax)
 		case err == nil:
-			rest, _ := io.ReadAll(decoder.Buffered())
-			complete, err = true, cmp.Or(skipTo(c.in.Reader, memoryEventText), errSecondTrace)
-			if memoryEventText.Match(rest) {
-				err = errSecondTrace
-			}
+			rest := bufio.NewReader(io.MultiReader(decoder.Buffered(), c.in))
+			complete, err = true, cmp.Or(skipTo(rest, memoryEventText), errSecondTrace)
 		}
 	}
 	if errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) {
@@ -141,7 +139,7 @@ func (c *chromeTrace) skipInvalidEvent(text []byte, cause error) (complete bool,
 		switch {
 		case bytes.Contains(text, []byte(`"traceEvents"`)):
 			return false, errSecondTrace
-		case memoryEventText.Match(text) || bytes.Contains(text, []byte(`"`+failureEventName+`"`)):
+		case memoryEventText.Match(text):
 			return false, fmt.Errorf("a memory event is damaged: %w", cause)
 		case err != nil:
 			return complete, err

@@ -143,6 +143,7 @@ func TestBadProfileNamesTheCause(t *testing.T) {
 		{`{"traceEvents": [{"na`, "cut off before"},
 		{sampleProfile + sampleProfile, "more JSON follows"},
 		{"[{}][" + memoryEvent("1", `"Bytes": 1`) + "]", "more JSON follows"},
+		{sampleProfile + profileOf(failureEvent("1", `"Bytes": 1`)), "more JSON follows"},
 		{profileOf(`{"name": "\q"}`) + sampleProfile, "more JSON follows"},
 		{profileOf(memoryEvent("1", `"Bytes": 1.5`)), "entry 1: a memory event's Bytes is a JSON number 1.5"},
 		{profileOf("{}", memoryEvent("1", `"Bytes": ?`)), "entry 2: a memory event is damaged"},

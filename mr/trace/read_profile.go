@@ -16,11 +16,6 @@ import (
 	"github.com/gpumr/gpumr/mr/trace/internal/chunked"
 )
 
-const (
-	memoryEventName  = "[memory]"
-	failureEventName = "[OutOfMemory]"
-)
-
 // profileEventJSON has the fields of a [memory] or [OutOfMemory] event as written. Missing totals stay at -1.
 type profileEventJSON struct {
 	Name string          `json:"name"`
@@ -111,8 +106,8 @@ func (p *profileReader) collect(raw *profileEventJSON, position int, mismatch *j
 	} else {
 		p.in.CountNonEvent()
 	}
-	source, failed := &p.t.Source, raw.Name == failureEventName
-	if raw.Name != memoryEventName && !failed {
+	source, failed := &p.t.Source, raw.Name == "[OutOfMemory]"
+	if raw.Name != "[memory]" && !failed {
 		return nil // its args may have any shape
 	}
 	if mismatch != nil {
