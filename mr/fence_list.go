@@ -1,6 +1,9 @@
 package mr
 
-import "container/heap"
+import (
+	"container/heap"
+	"math"
+)
 
 // A fenceList holds the entries of a [FenceQueue] that wait for one source. They form a binary heap by mark, and then
 // by arrival, since an entry that moves here from another list may be older than those that were added directly.
@@ -37,6 +40,30 @@ func (l *fenceList[T]) takeOldest() fenced[T] {
 		heap.Fix(l, 0)
 	}
 	return oldest
+}
+
+// yieldFinished yields the items whose fences are complete, and reports whether yield wants more. It changes nothing.
+func (l *fenceList[T]) yieldFinished(yield func(T) bool) bool {
+	held := l.source.join != nil
+	if !held && len(l.entries) > 2 {
+		_, _ = l.newest.Done() // if the newest is done, that one query answers for all
+	}
+	unfinished := uint64(math.MaxUint64) // no mark from here on is worth a query
+	for _, e := range l.entries {
+		if !held {
+			if e.part.mark >= unfinished {
+				continue
+			}
+			if done, _ := e.part.poll(); !done {
+				unfinished = e.part.mark
+				continue
+			}
+		}
+		if done, _ := e.fence.Done(); done && !yield(e.item) {
+			return false
+		}
+	}
+	return true
 }
 
 // These implement [heap.Interface]. The methods above avoid heap.Push and heap.Pop, which would box each entry.

@@ -22,7 +22,7 @@ const listsPerSweep = 8
 // A FenceQueue holds items, such as freed blocks, until their fences complete. It treats every fence as one from
 // [Stream.ReuseFence]. A slow stream holds up no other's items. The zero FenceQueue is empty.
 //
-// Only SweepAll, Remove, All and Fence cost more as the queue holds more streams, graphs or items.
+// Only SweepAll, Remove, All, Finished and Fence cost more as the queue holds more streams, graphs or items.
 type FenceQueue[T any] struct {
 	inbox fenceInbox
 
@@ -290,6 +290,25 @@ func (q *FenceQueue[T]) All() iter.Seq2[T, Fence] {
 				if !yield(e.item, e.fence) {
 					return
 				}
+			}
+		}
+	}
+}
+
+// Finished yields the items that [FenceQueue.SweepAll] would remove, in no set order, and leaves them in the queue. It
+// is for statistics, which must not change what their resource does next. The loop must not use the queue.
+func (q *FenceQueue[T]) Finished() iter.Seq[T] {
+	return func(yield func(T) bool) {
+		q.mu.Lock()
+		defer q.mu.Unlock()
+		for _, item := range q.ready {
+			if !yield(item) {
+				return
+			}
+		}
+		for list := range q.lists {
+			if !list.yieldFinished(yield) {
+				return
 			}
 		}
 	}

@@ -49,8 +49,9 @@ func (p *Pool[P]) Active() (count, bytes mr.Gauge) {
 	p.endPeriod()
 	s := p.liveStats()
 	count, bytes = s.Blocks, s.Allocated
-	count.Restore(p.active.blocks.pending)
-	bytes.Restore(p.active.bytes.pending)
+	finished, finishedBytes := p.finishedFrees()
+	count.Restore(p.active.blocks.pending - len(finished))
+	bytes.Restore(p.active.bytes.pending - finishedBytes)
 	count.Peak, bytes.Peak = p.active.blocks.peak, p.active.bytes.peak
 	return count, bytes
 }

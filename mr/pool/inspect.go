@@ -1,6 +1,7 @@
 package pool
 
 // Statistics and segments. The fast path keeps only running sums; the rest is worked out here, on request.
+// Nothing here changes the blocks or the pending queue, so a pool that is watched behaves as one that is not.
 
 import (
 	"slices"
@@ -14,12 +15,22 @@ import (
 func (e *engine) Stats() mr.Stats {
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	// Frees that have finished are no longer pending. Those whose fences fail still are. With no pending block, a
-	// collection would change no figure, only where later blocks go.
-	if e.active.blocks.pending > 0 {
-		_ = e.collectPending(everyCache)
+	return e.snapshot(e.finishedFrees())
+}
+
+// finishedFrees returns the pending blocks whose work is done, and their bytes. They count as cached, though the pool
+// has yet to collect them. A block whose fence fails is still pending.
+func (e *engine) finishedFrees() (ids map[blocks.ID]bool, bytes int) {
+	if e.active.blocks.pending == 0 {
+		return nil, 0
 	}
-	return e.snapshot()
+	ids = map[blocks.ID]bool{}
+	for b := range e.pending.Finished() {
+		if b.id != 0 {
+			ids[b.id], bytes = true, bytes+e.table.At(b.id).Size
+		}
+	}
+	return ids, bytes
 }
 
 // Gauges is [Pool.Stats] in constant time and with no driver call. It leaves out Cached, Fragmented and LargestFree, and
@@ -51,14 +62,16 @@ func (e *engine) liveStats() mr.Stats {
 	return s
 }
 
-func (e *engine) snapshot() mr.Stats {
+// snapshot returns all the figures, with some pending blocks of so many bytes counted as free.
+func (e *engine) snapshot(finished map[blocks.ID]bool, finishedBytes int) mr.Stats {
 	s := e.liveStats()
-	if e.unbacked() {
+	if s.Pending -= finishedBytes; e.unbacked() {
+		s.Asleep = max(s.Asleep-finishedBytes, 0)
 		return s
 	}
-	s.Cached = e.cached()
+	s.Cached = e.cached() + finishedBytes
 	s.Fragmented = s.Cached
-	for run := range e.table.Runs() {
+	for run := range e.table.RunsWith(finished) {
 		s.Fragmented -= e.backing.releasable(run)
 		s.LargestFree = max(s.LargestFree, run.End-run.Addr)
 	}
@@ -111,6 +124,7 @@ func (e *engine) describeSegments() []mr.Segment {
 	if e.private != nil {
 		empty.Pool = e.private.number
 	}
+	finished, _ := e.finishedFrees()
 	freedOn := map[blocks.ID]mr.StreamID{}
 	for b := range e.pending.All() {
 		freedOn[b.id] = b.stream
@@ -130,7 +144,9 @@ func (e *engine) describeSegments() []mr.Segment {
 			case blocks.Live:
 				span.State, span.Requested = mr.SpanLive, b.Want
 			case blocks.Held:
-				span.State, span.Stream = mr.SpanPending, freedOn[id]
+				if !finished[id] {
+					span.State, span.Stream = mr.SpanPending, freedOn[id]
+				}
 			default:
 				span.Stream = e.cacheOwning(b.Owner).stream.ID()
 			}

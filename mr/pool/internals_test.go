@@ -28,6 +28,14 @@ func (e *engine) Check() error {
 	return e.table.Check()
 }
 
+// OffsetInSegment returns how far an address is from the start of its chunk, or of the paged pool's range.
+func (e *engine) OffsetInSegment(addr int) int {
+	if p := e.pagedBacking(); p != nil {
+		return addr - p.base
+	}
+	return addr - e.backing.(*chunks).chunkAt(addr).addr
+}
+
 // StreamCaches returns how many stream caches the pool has made.
 func (p *Pool[P]) StreamCaches() int { return len(p.caches) }
 

@@ -121,7 +121,7 @@ func (e *engine) refusal(r *request, cause error) error {
 		refusal.Err = cause
 	}
 
-	now := e.snapshot()
+	now := e.snapshot(nil, 0)
 	refusal.Requested, refusal.Live, refusal.Pending = r.want, now.Live.Current, now.Pending
 	refusal.Cached, refusal.LargestFree = now.Cached, now.LargestFree
 	if !r.growthFailed || r.size-room > now.Cached+now.Pending+e.calls.incoming {

@@ -49,7 +49,7 @@ func (e *engine) spareForSibling() int {
 	if e.ready() != nil {
 		return spare
 	}
-	now := e.snapshot()
+	now := e.snapshot(nil, 0)
 	spare += now.Cached - now.Fragmented
 	pending := 0
 	for b, f := range e.pending.All() {
@@ -144,7 +144,7 @@ func (e *engine) offerReclaim(refusal *mr.OutOfMemoryError, r *request, short in
 	if short == 0 || refusal.Wait != nil || !r.growthFailed {
 		return
 	}
-	now := e.snapshot()
+	now := e.snapshot(nil, 0)
 	short = max(short-(now.Cached-now.Fragmented), 1)
 	e.unlocked(func() { refusal.Wait = e.dev.ReclaimWaiter(short, e.reclaimer, *refusal) })
 }

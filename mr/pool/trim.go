@@ -117,7 +117,7 @@ func (e *engine) Close() error {
 	err := errors.Join(e.endSleep(), e.trim(context.Background(), 0))
 	switch {
 	case e.table.Count.Current > 0:
-		return errors.Join(err, e.snapshot().CheckClose("pool"))
+		return errors.Join(err, e.snapshot(nil, 0).CheckClose("pool"))
 	case err == nil && e.stats.Reserved.Current > 0 && !e.hasParent():
 		return fmt.Errorf("the pool was closed while a graph or another process holds %s of it",
 			units.Format(e.stats.Reserved.Current))

@@ -201,20 +201,32 @@ type Run struct {
 }
 
 // Runs yields every run, and changes nothing.
-func (t *Table) Runs() iter.Seq[Run] {
+func (t *Table) Runs() iter.Seq[Run] { return t.RunsWith(nil) }
+
+// RunsWith yields the runs that there would be if some held blocks were free.
+func (t *Table) RunsWith(held map[ID]bool) iter.Seq[Run] {
+	free := func(id ID) bool { return t.At(id).Owner.Free() || held[id] }
 	return func(yield func(Run) bool) {
+		yieldIfFirst := func(id ID) bool {
+			first, last := t.At(id), t.At(id)
+			if free(first.Left) {
+				return true
+			}
+			for free(last.Right) {
+				last = t.At(last.Right)
+			}
+			return yield(Run{first.Addr, last.End(), t.At(first.Left).Owner == edge && last.Right == 0})
+		}
 		for _, h := range t.heaps {
 			for id := range t.all(h) {
-				first, last := t.At(id), t.At(id)
-				if t.At(first.Left).Owner.Free() {
-					continue
-				}
-				for t.At(last.Right).Owner.Free() {
-					last = t.At(last.Right)
-				}
-				if !yield(Run{first.Addr, last.End(), t.At(first.Left).Owner == edge && last.Right == 0}) {
+				if !yieldIfFirst(id) {
 					return
 				}
+			}
+		}
+		for id := range held {
+			if !yieldIfFirst(id) {
+				return
 			}
 		}
 	}
