@@ -81,6 +81,18 @@ func TestAnImpossibleRequestHasNoCapacityAndIsLeftOutOfTheDemand(t *testing.T) {
 	}, tr.Failures())
 }
 
+func TestAFailureNamesTheProgramsOwnLine(t *testing.T) {
+	tr := &trace.Trace{
+		Events: []trace.Event{{Action: trace.Fail, Size: 1, Stream: trace.NilStream, Stack: 1}},
+		Stacks: [][]int32{nil, {0, 1}},
+		Frames: []trace.Frame{
+			{Function: "linear", File: "/env/site-packages/torch/nn/functional.py", Line: 9},
+			{Function: "step", File: "/src/train.py", Line: 42},
+		},
+	}
+	require.Equal(t, "step (/src/train.py:42)", tr.Failures()[0].Site)
+}
+
 func TestDemandCountsWhatAProfileDoesNotList(t *testing.T) {
 	profile := func(events ...string) *trace.Trace {
 		tr, err := trace.Read(t.Context(), strings.NewReader(`{"traceEvents": [`+strings.Join(events, ",")+`]}`),

@@ -1,6 +1,7 @@
 package trace
 
 import (
+	"fmt"
 	"slices"
 	"time"
 
@@ -27,12 +28,12 @@ type Failure struct {
 	Impossible bool `json:"impossible"`
 }
 
-// Failures returns the requests that the recorded allocator refused, in order.
+// Failures returns the requests that the recorded allocator refused, in order. An invalid trace has none.
 func (t *Trace) Failures() (failures []Failure) {
-	if t == nil || !slices.ContainsFunc(t.Events, func(e Event) bool { return e.Action == Fail }) {
+	if t == nil || !slices.ContainsFunc(t.Events, func(e Event) bool { return e.Action == Fail }) || t.validate() != nil {
 		return nil
 	}
-	live, answered := t.unlisted(t.Summary()), 0
+	live, answered, siteOf := t.unlisted(t.Summary()), 0, t.callSites()
 	for i := range t.Events {
 		switch e := &t.Events[i]; e.Action {
 		case Allocate:
@@ -45,12 +46,26 @@ func (t *Trace) Failures() (failures []Failure) {
 			live -= e.Size
 		default:
 			failures = append(failures, Failure{
-				Event: i, Size: e.Size, Time: e.Time, Live: live, Place: t.place(i),
+				Event: i, Size: e.Size, Time: e.Time, Live: live, Place: t.place(i), Site: siteOf(e.Stack),
 				Final: true, Impossible: e.Size > largestRequest,
 			})
 		}
 	}
 	return failures
+}
+
+// callSites returns a function that names the line of a stack that the report would show first.
+func (t *Trace) callSites() func(stack int32) string {
+	distances, sites := frameDistances(t.Frames), map[int32]string{}
+	return func(stack int32) string {
+		if _, known := sites[stack]; !known && stack != 0 && len(t.Stacks[stack]) > 0 {
+			f := t.Frames[callPathOf(t.Stacks[stack], distances).frames[0]]
+			if sites[stack] = shortName(f.Function); f.Line > 0 {
+				sites[stack] += fmt.Sprintf(" (%s:%d)", f.File, f.Line)
+			}
+		}
+		return sites[stack]
+	}
 }
 
 // sameRequest reports whether an allocation may be a refused request, made again. PyTorch's snapshots round the size of

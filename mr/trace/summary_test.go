@@ -9,6 +9,13 @@ import (
 	"github.com/gpumr/gpumr/mr/trace"
 )
 
+func TestOneEntryIsNoHistoryUnlessItIsAFailure(t *testing.T) {
+	for action, unknown := range map[trace.Action]bool{trace.Allocate: true, trace.Free: true, trace.Fail: false} {
+		tr := trace.Trace{Format: trace.PyTorchSnapshot, Events: []trace.Event{{Preexisting: true}, {Action: action}}}
+		require.Equal(t, unknown, tr.Summary().PeakUnknown, action)
+	}
+}
+
 func TestThePeakIsUnknownWithBlocksButNoHistory(t *testing.T) {
 	segmentOf := func(state mr.SpanState) []mr.Segment {
 		return []mr.Segment{{Addr: 0x1000, Size: 512, Spans: []mr.Span{{Addr: 0x1000, Size: 512, State: state}}}}
