@@ -69,7 +69,16 @@ func TestTheFindingIsTheLeakOrNothing(t *testing.T) {
 		assert.Contains(t, open(t, training{steps: 3, leak: 64}.snapshot(t)).text("#finding"), leakPath)
 	})
 	t.Run("a sound run has none", func(t *testing.T) {
-		assert.Empty(t, open(t, trace.GenerateTraining(12)).text("#finding"))
+		for _, steps := range []int{1, 12} { // in one step, the activations pile up all the way to the peak
+			p := open(t, trace.GenerateTraining(steps))
+			assert.Empty(t, p.text("#finding"), steps)
+			assert.Zero(t, p.count(".badge"), steps)
+		}
+	})
+	t.Run("a leak needs no failure", func(t *testing.T) {
+		tr := leakingRun(t)
+		tr.Events = tr.Events[:len(tr.Events)-1]
+		assert.Contains(t, open(t, tr).text("#finding"), leakPath)
 	})
 }
 

@@ -18,7 +18,8 @@ function showFailures(view) {
     disable(byId("later-failure"), failure === count - 1);
     const facts = factList({
       At: workload.moment(event),
-      Live: formatBytes(workload.liveAt(event) + recorded.unlisted),
+      Live: formatBytes(workload.liveAt(event)),
+      "Not listed": recorded.unlisted > 0 && `${formatBytes(recorded.unlisted)} more`,
       Reserved: formatKnownBytes(reservedAt(recorded, event)),
       On: data.streams[failures.stream[failure]],
       Label: data.labels?.[failures.label[failure]],

@@ -1,7 +1,24 @@
 // The line at the top that names the holder which grew, and leads to its blocks.
 
-function showFinding(view, { holder, rank, growth, moreBlocks, steady }) {
-  const { workload, moment, baseline } = view;
+// findGrower returns the row of the holder that best explains the growth, with its moment and baseline; or undefined.
+// A steady grower goes before a larger one, which may only have had a large batch, unless it is tiny beside that one.
+// Growth that is not steady is worth a line only if it led to a failure.
+function findGrower(workload) {
+  const failure = workload.failures.event.at(-1);
+  let largestAtFailure;
+  for (const moment of [failure, workload.peak, workload.end].filter((each) => each !== undefined)) {
+    const baseline = similarMoment(workload, moment);
+    const rows = holdings(workload, moment, baseline).filter((row) => row.growth > 0)
+      .map((row) => ({ ...row, moment, baseline })).sort((a, b) => b.growth - a.growth);
+    const steady = rows.find((row) => row.steady && row.growth >= rows[0].growth / 20);
+    if (steady) return steady;
+    if (moment === failure) largestAtFailure = rows[0];
+  }
+  return largestAtFailure;
+}
+
+function showFinding(view, { holder, rank, growth, moreBlocks, steady, moment, baseline }) {
+  const { workload } = view;
   const blocks = moreBlocks > 0 ? ` in ${plural(moreBlocks, "more block")}` : "";
   const made = element("button.card",
     element("span", element("span.link", "Show its blocks ›"),

@@ -36,23 +36,32 @@ function similarMoment(workload, moment) {
   return best;
 }
 
-// steadyGrowers says of each holder whether it grew steadily between two moments. It cuts that time into parts, and
-// takes the least that the holder had in each: that must never fall, and must rise several times.
+// steadyGrowers says of each holder whether it grew as a leak does between two moments. It cuts that time into parts,
+// and takes the least that the holder had in each: that must never fall, and must rise several times. Activations do
+// the same within one forward pass, so the holder must also keep half of its growth until late in the history.
 function steadyGrowers(workload, from, to) {
   const parts = 8, leastRises = 3, { change, blockAt, blocks: { holder } } = workload;
-  const { bytes } = tally(workload, from), length = Math.min(to, workload.events - 1) - from;
-  const rises = new Float64Array(bytes.length);
-  let floorsBefore = null;
-  for (let part = 1, event = from + 1; part <= parts; part++) {
+  const first = tally(workload, from).bytes, bytes = first.slice(), rises = new Float64Array(bytes.length);
+  let event = from + 1;
+  const floorsUntil = (moment) => {
     const floors = bytes.slice();
-    for (; event <= from + (length * part) / parts; event++) {
+    for (; event <= moment; event++) {
       const i = holder[blockAt[event]];
       floors[i] = Math.min(floors[i], (bytes[i] += change[event]));
     }
-    floorsBefore?.forEach((before, i) => (rises[i] += floors[i] < before ? -Infinity : floors[i] > before));
-    floorsBefore = floors;
+    return floors;
+  };
+
+  const length = Math.min(to, workload.events - 1) - from;
+  for (let part = 1, before = null; part <= parts; part++) {
+    const floors = floorsUntil(from + (length * part) / parts);
+    before?.forEach((floor, i) => (rises[i] += floors[i] < floor ? -Infinity : floors[i] > floor));
+    before = floors;
   }
-  return Array.from(rises, (count) => count >= leastRises);
+  // The last tenth is left out, since a program may free even a leak when it shuts down.
+  const last = bytes.slice(), kept = floorsUntil(workload.start + 0.9 * workload.history);
+  return Array.from(rises, (count, i) =>
+    count >= leastRises && last[i] > first[i] && kept[i] >= (first[i] + last[i]) / 2);
 }
 
 // holdings returns a row for each holder, in the order of their ranks.
@@ -64,14 +73,6 @@ function holdings(workload, moment, baseline, matches) {
     growth: now.bytes[rank] - before.bytes[rank], moreBlocks: now.blocks[rank] - before.blocks[rank],
     steady: steady[rank] && now.bytes[rank] > before.bytes[rank],
   }));
-}
-
-// mainGrower returns the row that best explains the growth up to a moment, if any grew. A steady grower goes before
-// a larger one, which may only have had a large batch, unless it is tiny beside that one.
-function mainGrower(workload, moment) {
-  const rows = holdings(workload, moment, similarMoment(workload, moment)).filter((row) => row.growth > 0);
-  rows.sort((a, b) => b.growth - a.growth);
-  return rows.find((row) => row.steady && row.growth >= rows[0].growth / 20) ?? rows[0];
 }
 
 // blocksOf lists a holder's blocks that are live at a moment, or all its blocks if none is. Those that are newer than

@@ -35,10 +35,9 @@ function showCharts(view, favouredRank) {
 }
 
 function showBlocks(view) {
-  const { workload } = view, failed = view.failure >= 0;
+  const { workload } = view, finding = findGrower(workload);
   nameHolders(workload.data);
-  view.setMoment(failed ? workload.failures.event[view.failure] : workload.history ? workload.peak : workload.end);
-  const grower = mainGrower(workload, view.moment), finding = failed || grower?.steady ? grower : undefined;
+  view.setMoment(finding?.moment ?? workload.failures.event.at(-1) ?? workload.peak);
   if (finding) showFinding(view, finding);
   view.set({ order: finding ? "growth" : "size" });
   showCharts(view, finding?.rank);
