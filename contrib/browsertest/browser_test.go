@@ -33,7 +33,8 @@ const plainHost = "report.test"
 
 var screenshots = flag.String("screenshots", "", "save pictures of the page in this `folder`")
 
-// browser is shared by the tests, which each open a tab. It is nil if there is no Chromium.
+// browser is shared by the tests, and so is its one tab, since a new one costs more than most tests.
+// It is nil if there is no Chromium.
 var browser context.Context
 
 func TestMain(m *testing.M) {
@@ -85,8 +86,7 @@ func visit(t *testing.T, address string) tab {
 		t.Skip("chromium is not on PATH")
 	}
 	require.NoError(t, chromedp.Do(browser))
-	ctx, closeTab := chromedp.NewContext(browser)
-	t.Cleanup(closeTab)
+	ctx, cancel := context.WithTimeout(browser, patience)
 	var mu sync.Mutex
 	var logged, requested []string
 	require.NoError(t, chromedp.Listen(ctx, func(event any) {
@@ -107,13 +107,12 @@ func visit(t *testing.T, address string) tab {
 			}
 		}
 	}))
-	ctx, cancel := context.WithTimeout(ctx, patience)
 	t.Cleanup(func() {
 		cancel()
 		mu.Lock()
 		defer mu.Unlock()
 		assert.Empty(t, logged)
-		assert.Len(t, requested, 1, "only the page itself")
+		assert.Equal(t, []string{address}, requested, "only the page itself")
 	})
 	p := tab{t, ctx}
 	p.prefer("light")

@@ -68,13 +68,11 @@ func TestTheFindingIsTheLeakOrNothing(t *testing.T) {
 	t.Run("three steps are enough", func(t *testing.T) {
 		assert.Contains(t, open(t, training{steps: 3, leak: 64}.snapshot(t)).text("#finding"), leakPath)
 	})
-	t.Run("a sound run has none", func(t *testing.T) {
-		for _, steps := range []int{1, 12} { // in one step, the activations pile up all the way to the peak
-			p := open(t, trace.GenerateTraining(steps))
-			assert.Empty(t, p.text("#finding"), steps)
-			assert.Zero(t, p.count(".badge"), steps)
-		}
-	})
+	for _, steps := range []int{1, 12} { // in one step, the activations pile up all the way to the peak
+		t.Run(fmt.Sprint("a sound run has none/steps=", steps), func(t *testing.T) {
+			assert.Zero(t, open(t, trace.GenerateTraining(steps)).count("#finding button, .badge"))
+		})
+	}
 	t.Run("a leak needs no failure", func(t *testing.T) {
 		tr := leakingRun(t)
 		tr.Events = tr.Events[:len(tr.Events)-1]
@@ -113,7 +111,7 @@ func TestAnyMomentAgainstAnyOther(t *testing.T) {
 	assert.Contains(t, p.text("#totals"), "±0 B since 20 s")
 }
 
-func TestSearchFindsAnyFrameOrLabel(t *testing.T) {
+func TestSearchFindsAnyFrame(t *testing.T) {
 	p := open(t, leakingRun(t))
 	weightsColour := p.colour(0.95, 0.15)
 	p.search("Remember")
@@ -143,8 +141,10 @@ func TestSearchFindsAnyFrameOrLabel(t *testing.T) {
 	assert.Equal(t, "No block matches.", p.text("#matches")+p.text("#holders"))
 	p.search("")
 	assert.Contains(t, p.text("#legend"), "new_buffer tensors.py:12 ← remember_hidden metrics.py:31")
+}
 
-	p = open(t, twoFloors())
+func TestSearchFindsALabel(t *testing.T) {
+	p := open(t, twoFloors())
 	p.search("weig")
 	assert.Equal(t, "weights 100 MiB 1 ±0 B", p.text("#holders"))
 }

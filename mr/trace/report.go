@@ -100,7 +100,8 @@ func (t *Trace) notes() []string {
 	notes := slices.Clone(t.Warnings)
 	if unlisted := t.Source.UnlistedLive; unlisted > 0 {
 		notes = append(notes, fmt.Sprintf("A further %s was live throughout, such as weights. The file lists no "+
-			"blocks for it, so the live figures and the replays leave it out.", units.Format(int(unlisted))))
+			"blocks for it, so it is left out of the live figures and of what the replays reserve.",
+			units.Format(int(unlisted))))
 	}
 	return notes
 }
@@ -158,6 +159,9 @@ func (t *Trace) recordedAllocator(liveRanges []liveRange, summary Summary) (repo
 	}
 	placed := t.blockMap(liveRanges, addrs, ranges)
 	placed.MadeUp = !own
+	if summary.PeakReserved < summary.PeakLive+t.Source.UnlistedLive {
+		summary.PeakReserved = 0 // it does not cover all of the program's memory
+	}
 	return report.Allocator{
 		Name: "recorded", About: "the traced program's own, with all that it did before",
 		PeakReserved: summary.PeakReserved, Reserved: t.reportLevels(t.Reserved, t.Source.UnlistedLive),

@@ -115,7 +115,7 @@ func TestReportNeverHasReservedBelowLive(t *testing.T) {
 	assert.Equal(t, []report.Level{{Bytes: 15}, {Event: 1, Bytes: report.Unknown}, {Event: 3, Bytes: 35}},
 		reportOn(t, tr).Allocators[0].Reserved)
 
-	tr.Reserved = []trace.Level{{Bytes: 29}}
+	tr.Reserved = []trace.Level{{Bytes: 34}}
 	assert.Zero(t, reportOn(t, tr).Allocators[0].PeakReserved)
 }
 

@@ -5,6 +5,7 @@ function showComparison({ data }) {
   const rows = data.allocators.filter((a) => a !== recorded || a.peakReserved > 0);
   const widest = Math.max(1, data.peak, ...rows.map((a) => a.peakReserved));
   const counted = rows.some((a) => a.callsPerOp > 0);
+  if (data.peakUnknown) byId("reserved-heading").textContent = "Reserved";
   const headings = [...section.querySelectorAll("th")].map((th) => th.textContent);
   const cell = (column, text) => {
     const made = element(text ? "td.number" : "td.number muted unknown", text || "–");
@@ -27,7 +28,7 @@ function showComparison({ data }) {
         [Math.min(data.peak, a.peakReserved) / widest, "--series-1"],
         [a.unlisted / widest, "--unlisted"],
         [(a.peakReserved - live) / widest, "--series-0"])),
-      cell(2, a.peakReserved && formatBytes(a.peakReserved)),
+      cell(2, a.peakReserved > 0 ? formatBytes(a.peakReserved) : "unknown"),
       cell(3, a.peakReserved && formatPercent(aboveLive(data, a))),
       smallest,
       cell(5, a.nsPerOp && formatTime(Math.round(a.nsPerOp))),

@@ -24,6 +24,11 @@ function offer(id, choices) {
   };
 }
 
+// A browser leaves a control that gets the focus where it is, if any part of it shows.
+addEventListener("focusin", ({ target }) => {
+  if (target.matches(":focus-visible")) target.scrollIntoView({ block: "nearest" });
+});
+
 // copyButton copies the text that a function returns. It uses the copy command, because navigator.clipboard does not
 // exist on a page that is served over plain HTTP.
 function copyButton(name, text) {

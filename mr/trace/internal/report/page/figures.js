@@ -9,7 +9,7 @@ function showFigures(workload) {
   const kept = blocks.end.reduce((sum, end) => sum + (end === events), 0), lastReserved = reservedAt(recorded, events);
   const figures = history ? [
     figure("Peak live", formatBytes(data.peak), `at ${workload.moment(workload.peak)}`),
-    recorded.peakReserved >= Math.max(1, data.peak + recorded.unlisted) ?
+    recorded.peakReserved > 0 ?
       figure("Peak reserved", formatBytes(recorded.peakReserved),
         `${formatPercent(aboveLive(data, recorded))} above live, as recorded`) :
       figure("Peak reserved", "unknown", lastReserved > 0 && `${formatBytes(lastReserved)} at the end`),
@@ -24,5 +24,6 @@ function showFigures(workload) {
 
   const span = workload.duration ? ` in ${formatTime(workload.duration)}` : "";
   byId("about").append(dotted(...(data.about ?? []), history ? plural(history, "event") + span : "no history"));
-  for (const id of ["advice", "notes"]) byId(id).append(...(data[id] ?? []).map((text) => element("li", text)));
+  byId("advice").textContent = (data.advice ?? []).join(" ");
+  byId("notes").append(...(data.notes ?? []).map((note) => element("li", note)));
 }

@@ -23,8 +23,9 @@ function showInspector(view) {
   const { data, blocks } = view.workload, inspector = byId("inspector");
   let opener = null; // what had the focus when the block was picked
   const close = () => {
-    if (inspector.contains(document.activeElement)) (opener?.isConnected ? opener : byId("search")).focus();
+    const next = inspector.contains(document.activeElement) && (opener?.isConnected ? opener : byId("search"));
     view.set({ picked: -1 });
+    if (next) next.focus();
   };
   inspector.hidden = false;
   byId("unpick").onclick = close;
