@@ -119,6 +119,13 @@ func TestAdviceIsShownWordForWord(t *testing.T) {
 	assert.True(t, p.onScreen("#advice"))
 }
 
+func TestSizesAreRoundedAsTheCommandRoundsThem(t *testing.T) {
+	tr := twoFloors()
+	tr.Events[2].Size, tr.Source.UnlistedLive = 1152*mib, 10*mib // 1.125 GiB, which is a tie
+	assert.Regexp(t, "for 1.12 GiB failed .* Live 200 MiB, with 10 MiB that is not listed Reserved 256 MiB",
+		open(t, tr).text("#failure"))
+}
+
 func TestTheChartsFollowTheThemeAndANarrowWindow(t *testing.T) {
 	p := open(t, twoFloors(), trace.Comparison{Name: "pool", Result: trace.Result{PeakReserved: 200 * mib}})
 	assert.Equal(t, [3]int{255, 255, 255}, p.colour(0.72, 0.8))

@@ -126,16 +126,15 @@ func (t *Trace) liveRanges() (liveRanges []liveRange) {
 
 func (t *Trace) listEvents(data *report.Data, liveRanges []liveRange) {
 	for i := range t.Events {
-		e := &t.Events[i]
-		data.Times.Append(int64(e.Time))
-		if e.Action == Fail {
-			failures := &data.Failures
-			failures.Event.Append(int64(i))
-			failures.Stream.Append(int64(e.Stream - NilStream))
-			failures.Label.Append(int64(e.Label))
-			failures.Stack.Append(int64(e.Stack))
-			data.FailedSizes = append(data.FailedSizes, e.Size)
-		}
+		data.Times.Append(int64(t.Events[i].Time))
+	}
+	for _, failure := range t.Failures() {
+		e, failures := &t.Events[failure.Event], &data.Failures
+		failures.Event.Append(int64(failure.Event))
+		failures.Stream.Append(int64(e.Stream - NilStream))
+		failures.Label.Append(int64(e.Label))
+		failures.Stack.Append(int64(e.Stack))
+		data.FailedBytes = append(data.FailedBytes, report.FailedBytes{Size: failure.Size, Live: failure.Live})
 	}
 	for _, l := range liveRanges {
 		e, blocks := &t.Events[l.start], &data.Blocks

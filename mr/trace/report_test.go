@@ -84,7 +84,7 @@ func TestReportPairsFreesAndClosesWideGaps(t *testing.T) {
 	assert.Equal(t, column{256, 512, 128}, data.Blocks.Size)
 	assert.Equal(t, "stream 0x2", data.Streams[data.Blocks.Stream[1]])
 	assert.Equal(t, column{2}, data.Failures.Event)
-	assert.Equal(t, []int64{999}, data.FailedSizes)
+	assert.Equal(t, []report.FailedBytes{{Size: 999, Live: 768}}, data.FailedBytes)
 	assert.Equal(t, []string{"RMM log"}, data.About)
 
 	placed := data.Allocators[0].Map

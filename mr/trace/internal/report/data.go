@@ -13,8 +13,8 @@ type Data struct {
 	PeakUnknown bool   `json:"peakUnknown"` // Peak is only what was live at one moment
 	Blocks      Blocks `json:"blocks"`
 
-	Failures    Failures `json:"failures"`
-	FailedSizes []int64  `json:"failedSizes"` // of each failure; a request can be too large for a Column
+	Failures    Failures      `json:"failures"`
+	FailedBytes []FailedBytes `json:"failedBytes"` // of each failure
 
 	Streams []string  `json:"streams"`
 	Labels  []string  `json:"labels"`
@@ -44,6 +44,12 @@ type Failures struct {
 	Stream Column `json:"stream"`
 	Label  Column `json:"label"`
 	Stack  Column `json:"stack"`
+}
+
+// FailedBytes has the sizes that go with a failure. They can be too large for a Column.
+type FailedBytes struct {
+	Size int64 `json:"size"`
+	Live int64 `json:"live"` // with the memory that the source does not list
 }
 
 // Unknown is the Bytes of a Level that the source does not give.

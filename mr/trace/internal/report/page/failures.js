@@ -11,16 +11,16 @@ function showFailures(view) {
 
   view.watch(["failure"], () => {
     const { workload, failure } = view, event = failures.event[failure];
-    const frames = framesOf(data, failures.stack[failure]);
-    byId("failure-title").textContent = `A request for ${formatBytes(data.failedSizes[failure])} failed`;
+    const { size, live } = data.failedBytes[failure], reserved = reservedAt(recorded, event);
+    const unlisted = live - workload.liveAt(event), frames = framesOf(data, failures.stack[failure]);
+    byId("failure-title").textContent = `A request for ${formatBytes(size)} failed`;
     byId("failure-number").textContent = `failure ${formatCount(failure + 1)} of ${formatCount(count)}`;
     disable(byId("earlier-failure"), failure === 0);
     disable(byId("later-failure"), failure === count - 1);
     const facts = factList({
       At: workload.moment(event),
-      Live: formatBytes(workload.liveAt(event)),
-      "Not listed": recorded.unlisted > 0 && `${formatBytes(recorded.unlisted)} more`,
-      Reserved: formatKnownBytes(reservedAt(recorded, event)),
+      Live: formatBytes(live) + (unlisted > 0 ? `, with ${formatBytes(unlisted)} that is not listed` : ""),
+      Reserved: reserved >= live ? formatBytes(reserved) : "unknown",
       On: data.streams[failures.stream[failure]],
       Label: data.labels?.[failures.label[failure]],
     });

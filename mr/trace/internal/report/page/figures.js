@@ -7,7 +7,7 @@ function showFigures(workload) {
   const figure = (name, value, note) => element("div.card", element("dt", name), element("dd", value),
     note && element("dd.muted", note));
   const kept = blocks.end.reduce((sum, end) => sum + (end === events), 0), lastReserved = reservedAt(recorded, events);
-  const figures = history ? [
+  const figures = history && !data.peakUnknown ? [
     figure("Peak live", formatBytes(data.peak), `at ${workload.moment(workload.peak)}`),
     recorded.peakReserved > 0 ?
       figure("Peak reserved", formatBytes(recorded.peakReserved),
@@ -16,8 +16,8 @@ function showFigures(workload) {
     figure("Live at the end", formatBytes(workload.liveAt(events)), `in ${plural(kept, "block")}`),
     figure("Allocations", formatCount(count), `on ${plural(new Set(blocks.stream).size, "stream")}`),
   ] : [
-    data.peakUnknown && figure("Peak live", "unknown", "the trace has no history"),
-    count > 0 && figure("Live", formatBytes(data.peak), `in ${plural(count, "block")}`),
+    data.peakUnknown && figure("Peak live", "unknown", history ? "the history is too short" : "the trace has no history"),
+    count > 0 && figure("Live", formatBytes(workload.liveAt(events)), `in ${plural(kept, "block")}`),
     (count > 0 || lastReserved > 0) && figure("Reserved", formatKnownBytes(lastReserved)),
   ];
   byId("figures").append(...figures.filter(Boolean));

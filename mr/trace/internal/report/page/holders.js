@@ -103,6 +103,7 @@ class HolderList {
     const extend = (count) => {
       const added = list.slice(listed, (listed += count)).map(blockButton);
       more.before(...added);
+      this.markPicked();
       more.textContent = `${formatCount(list.length - listed)} more`;
       more.hidden = listed >= list.length;
       return added;

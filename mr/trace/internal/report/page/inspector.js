@@ -42,9 +42,8 @@ function showInspector(view) {
     ] : [element("p.muted", "The trace has no stack for it.")]));
   });
   view.watch(["picked"], () => {
-    opener = document.activeElement;
+    opener = document.activeElement.closest("main *");
     inspector.scrollTop = 0;
-    const covers = view.picked >= 0 && !inspectorIsBeside() && document.querySelector("main").contains(opener);
-    if (covers) opener.scrollIntoView({ block: "nearest" });
+    if (view.picked >= 0 && !inspectorIsBeside()) opener?.scrollIntoView({ block: "nearest" }); // it may be covered
   });
 }

@@ -10,8 +10,8 @@ function showLegend(view) {
   ].filter(Boolean));
   const who = view.allocator === workload.data.allocators[0] ? "the program" : `“${name}”`;
   const known = reserved?.some((level) => level.bytes >= 0 && level.event < workload.events);
-  byId("reading").textContent = known ? `the line is what ${who} reserved; the dot is the peak` :
-    "reserved memory over time is unknown; the dot is the peak";
+  byId("reading").textContent = dotted(known ? `the line is what ${who} reserved` : "reserved memory is unknown",
+    !workload.data.peakUnknown && "the dot is the peak");
   byId("map-about").textContent = map.madeUp ? "the trace has no usable addresses, so these are by first fit" :
     dotted(`as ${who} had them`, map.bands.length > 1 && "unused ranges left out");
 }

@@ -11,15 +11,16 @@ function offerMoments(view, id, choices, choose, current) {
 }
 
 function showMoments(view) {
-  const { failures, start, end, peak, history } = view.workload;
+  const { failures, start, end, peak, history, data } = view.workload;
+  const peakChoice = !data.peakUnknown && ["peak", () => peak];
   byId("moments").hidden = !history;
   offerMoments(view, "moment", [
-    ...(view.failure >= 0 ? [["failure", () => failures.event[view.failure]]] : []),
-    ["peak", () => peak], ["start", () => start], ["end", () => end],
-  ], (moment) => view.setMoment(moment), () => view.moment);
+    view.failure >= 0 && ["failure", () => failures.event[view.failure]],
+    peakChoice, ["start", () => start], ["end", () => end],
+  ].filter(Boolean), (moment) => view.setMoment(moment), () => view.moment);
   offerMoments(view, "baseline", [
-    ["auto", () => null], ["start", () => start], ["peak", () => peak], ["this moment", () => view.moment],
-  ], (baseline) => view.setBaseline(baseline), () => (view.autoBaseline ? null : view.baseline));
+    ["auto", () => null], ["start", () => start], peakChoice, ["this moment", () => view.moment],
+  ].filter(Boolean), (baseline) => view.setBaseline(baseline), () => (view.autoBaseline ? null : view.baseline));
   byId("baseline").querySelector("label").title = "An early moment like this one, such as the same point of a step";
 
   const checkOrder = offer("order", ["growth", "size"].map((order) => [order, () => view.set({ order })]));

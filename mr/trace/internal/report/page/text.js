@@ -40,11 +40,17 @@ function unitOf(n, { base, names }) {
   return [base ** power, names[power]];
 }
 
+// These round a tie to the even digit, as Go does, so that the page and the command show the same figures.
+const withDecimals = [0, 1, 2].map((decimals) => new Intl.NumberFormat("en-US", {
+  minimumFractionDigits: decimals, maximumFractionDigits: decimals, roundingMode: "halfEven", useGrouping: false,
+}));
+
 // formatIn writes about three figures or, given a step, as many as tell n from n + step.
 function formatIn(units, n, step) {
   const [unit, name] = unitOf(n, units), value = n / unit;
   if (step) return `${Number(value.toFixed(Math.max(2, 1 - Math.floor(Math.log10(step / unit)))))} ${name}`;
-  return `${value.toFixed(Number.isInteger(value) || value >= 100 ? 0 : value >= 10 ? 1 : 2)} ${name}`;
+  const decimals = Number.isInteger(value) || value >= 100 ? 0 : value >= 10 ? 1 : 2;
+  return `${withDecimals[decimals].format(value)} ${name}`;
 }
 
 const formatBytes = (bytes, step) => formatIn(byteUnits, bytes, step);

@@ -30,7 +30,7 @@ class Timeline extends Chart {
   }
 
   paint(pen) {
-    const { allocator, colouring } = this.view, { data: { peak, peakEvent }, failures } = this.workload;
+    const { allocator, colouring } = this.view, { data: { peak, peakEvent, peakUnknown }, failures } = this.workload;
     const outline = this.reservedOutline();
     pen.fillStyle = cssColour("--reserved");
     pen.fill(outline);
@@ -53,7 +53,7 @@ class Timeline extends Chart {
     pen.stroke(outline);
 
     for (const x of new Set(failures.event.map((event) => Math.round(this.xOf(event))))) this.markFailure(pen, x);
-    this.markPeak(pen, this.xOf(peakEvent), this.yOf(peak + allocator.unlisted));
+    if (!peakUnknown) this.markPeak(pen, this.xOf(peakEvent), this.yOf(peak + allocator.unlisted));
     return true;
   }
 
@@ -119,7 +119,7 @@ class Timeline extends Chart {
       factList({
         At: workload.moment(moment),
         Reserved: formatKnownBytes(reservedAt(view.allocator, Math.max(0, moment))),
-        Failed: failure >= 0 && `a request for ${formatBytes(workload.data.failedSizes[failure])}`,
+        Failed: failure >= 0 && `a request for ${formatBytes(workload.data.failedBytes[failure].size)}`,
       }),
       element("ul.parts", ...parts.reverse()));
   }
