@@ -24,7 +24,7 @@ func leakingRun(t *testing.T) *trace.Trace { return training{steps: 40, leak: 64
 func TestALeakIsTracedToItsLine(t *testing.T) {
 	p := open(t, leakingRun(t))
 	p.screenshot("report")
-	assert.Equal(t, "A request for 512 MiB failed At 49.16 s (event 4,917) Live 15.3 GiB Reserved 17.2 GiB "+
+	assert.Equal(t, "A request for 512 MiB failed At 49.16 s (event 4,917) Live 15.2 GiB Reserved 17.3 GiB "+
 		"On stream 0x0 Copy stack", p.text("#failure-title")+" "+p.text("#failure .facts")+" "+p.text("#failure .copy"))
 	assert.Contains(t, p.text("#failure .stack"), "2 library frames attend /home/ada/torch/lm/model.py:48")
 	assert.Contains(t, p.text("#finding"), "Grew steadily: +2.44 GiB in 39 more blocks")

@@ -101,7 +101,7 @@ func TestResourcesAreComparedAndMapped(t *testing.T) {
 		Reserved: []trace.Level{{Bytes: 209 * mib}},
 	}
 	p := open(t, twoFloors(),
-		trace.Comparison{Name: "flip", Result: flipped, MinCapacity: 200*mib + 1},
+		trace.Comparison{Name: "flip", Result: flipped, MinCapacity: 201 * mib},
 		trace.Comparison{Name: "tiny", Err: errors.New("out of memory")})
 	assert.Equal(t, "recorded the traced program's own, with all that it did before 256 MiB 35% – – "+
 		"flip 209 MiB 10% 201 MiB 25 ns tiny out of memory – –", p.text("tbody"))

@@ -18,7 +18,7 @@ function showComparison({ data }) {
   section.querySelector("tbody").append(...rows.map((a) => {
     const name = element("th", a.name, element("span.muted", a.about)), live = data.peak + a.unlisted;
     name.scope = "row";
-    const smallest = cell(4, a.minCapacity && formatCapacity(a.minCapacity));
+    const smallest = cell(4, a.minCapacity && formatBytes(a.minCapacity));
     if (a.error) {
       const failure = Object.assign(element("td.failed", a.error), { colSpan: 3 });
       return element("tr", name, failure, smallest, cell(5), cell(6));

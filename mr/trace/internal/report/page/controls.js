@@ -24,9 +24,10 @@ function offer(id, choices) {
   };
 }
 
-// A browser leaves a control that gets the focus where it is, if any part of it shows.
-addEventListener("focusin", ({ target }) => {
-  if (target.matches(":focus-visible")) target.scrollIntoView({ block: "nearest" });
+// A browser leaves a control that gets the focus where it is, if any part of it shows. With no relatedTarget, the
+// reader has only come back from another window, and the page must stay where it is.
+addEventListener("focusin", ({ target, relatedTarget }) => {
+  if (relatedTarget && target.matches(":focus-visible")) target.scrollIntoView({ block: "nearest" });
 });
 
 // copyButton copies the text that a function returns. It uses the copy command, because navigator.clipboard does not

@@ -24,6 +24,7 @@ function showFigures(workload) {
 
   const span = workload.duration ? ` in ${formatTime(workload.duration)}` : "";
   byId("about").append(dotted(...(data.about ?? []), history ? plural(history, "event") + span : "no history"));
-  byId("advice").textContent = (data.advice ?? []).join(" ");
+  const [verdict, ...reasons] = data.advice ?? [];
+  if (verdict) byId("advice").append(element("b", verdict), " ", reasons.join(" "));
   byId("notes").append(...(data.notes ?? []).map((note) => element("li", note)));
 }

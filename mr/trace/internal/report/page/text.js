@@ -58,12 +58,6 @@ const formatKnownBytes = (bytes) => (bytes === undefined ? "unknown" : formatByt
 const formatChange = (bytes) => (bytes < 0 ? "−" : bytes > 0 ? "+" : "±") + formatBytes(Math.abs(bytes));
 const formatTime = (ns, step) => formatIn(timeUnits, ns, step);
 
-// formatCapacity rounds up, since a little less would not do.
-function formatCapacity(bytes) {
-  const [unit] = unitOf(bytes, byteUnits), step = unit / (bytes < 10 * unit ? 100 : bytes < 100 * unit ? 10 : 1);
-  return formatBytes(Math.ceil(bytes / step - 1e-9) * step);
-}
-
 // formatPlace shortens a path to its last few parts.
 const formatPlace = (place = "", parts = 2) => place.split(/[\\/]/).slice(-parts).join("/");
 
