@@ -32,8 +32,12 @@ func (s *sizing) advice() []string {
 	}
 	comparison, noGain := s.comparison()
 	lines := slices.Concat(s.impossibleRequests(), s.devices(noGain), s.refusedRequests(), s.unlistedMemory(), comparison)
+	var costs []string
 	for _, o := range s.ranked {
-		lines = append(lines, costOfTightFit(o.Resource, o.capacity, o.tight)...)
+		costs = append(costs, costOfTightFit(o.Resource, o.capacity, o.tight)...)
+	}
+	if lines = append(lines, costs...); len(costs) > 0 {
+		lines = append(lines, "A pool that goes on calling the driver has not settled, so a long run may need more.")
 	}
 	if !s.ranked[0].Pooled {
 		lines = append(lines, expectMore(s.ranked))
@@ -43,7 +47,8 @@ func (s *sizing) advice() []string {
 
 // devices names each smallest device, and the resources that share it.
 func (s *sizing) devices(noGain bool) (lines []string) {
-	lead, best, other := "Use %s: this ", "fits a device of %s, also when it repeats.", "With %s it takes %s."
+	lead, best, other := "Use %s: this ", "fits a device of %s, ", "With %s it takes %s."
+	best += fmt.Sprintf("also when it repeats %d times.", s.ranked[0].tight.WarmPasses)
 	if noGain {
 		lead = "With %s, this "
 	}

@@ -74,9 +74,8 @@ func (r *replayer) findSmallestDevices(ctx context.Context, t *trace.Trace, outc
 }
 
 // smallestDevice searches with cold passes, and then raises the size until the work can repeat on it, as a program's
-// does. The number of passes follows from the trace and not from the clock, so every run gives the same figure.
+// does.
 func (r *replayer) smallestDevice(ctx context.Context, t *trace.Trace, resource lineup.Resource) (fit, error) {
-	const fewestPasses, mostPasses, eventBudget = 8, 64, 100_000
 	least, err := r.target.MinCapacity(ctx, t, resource, trace.ReplayOptions{
 		Progress: r.showing("trying devices for " + resource.Name),
 	})
@@ -85,13 +84,23 @@ func (r *replayer) smallestDevice(ctx context.Context, t *trace.Trace, resource 
 	}
 	least = max(least-least/200, int(t.Summary().PeakLive)) // the search reads up to that much high
 	capacity, tight, err := r.target.WithPrices(r.prices).LastingCapacity(ctx, t, resource, least, trace.ReplayOptions{
-		WarmPasses: min(max(eventBudget/len(t.Events), fewestPasses), mostPasses),
+		WarmPasses: repeatsFor(t, resource),
 		Progress:   r.showing("repeating on " + resource.Name),
 	})
 	if err != nil {
 		return fit{}, err
 	}
 	return fit{capacity, tight}, nil
+}
+
+// repeatsFor returns how many warm passes a size must last. The number follows from the trace and not from the clock, so
+// every run gives the same figure.
+func repeatsFor(t *trace.Trace, resource lineup.Resource) int {
+	const fewest, most, eventBudget = 8, 64, 1_000_000
+	if !resource.Pooled { // the simulator's driver never fragments, so later passes are like the first
+		return fewest
+	}
+	return min(max(eventBudget/len(t.Events), fewest), most)
 }
 
 // rank sorts the outcomes that have a fit by it. If there are pools it has only those, since the simulator cannot tell
