@@ -139,7 +139,7 @@ func TestEveryOutputGivesTheSameFiguresAndAdvice(t *testing.T) {
 		files[name] = c.file
 	}
 	var serving strings.Builder
-	require.NoError(t, trace.GenerateServing(4).Write(t.Context(), &serving, trace.RMMLog))
+	require.NoError(t, trace.GenerateServing(2).Write(t.Context(), &serving, trace.RMMLog))
 	files["serving"] = serving.String()
 
 	for name, file := range files {

@@ -93,8 +93,8 @@ func (r *replayer) smallestDevice(ctx context.Context, t *trace.Trace, resource 
 	return fit{capacity, tight}, nil
 }
 
-// repeatsFor returns how many warm passes a size must last. The number follows from the trace and not from the clock, so
-// every run gives the same figure.
+// repeatsFor returns how many warm passes a size must last. The number follows from the trace and not from the clock,
+// so every run gives the same figure.
 func repeatsFor(t *trace.Trace, resource lineup.Resource) int {
 	const fewest, most, eventBudget = 8, 64, 1_000_000
 	if !resource.Pooled { // the simulator's driver never fragments, so later passes are like the first

@@ -102,8 +102,8 @@ func (on Target) Model(capacity int) Target {
 	return Target{Capacity: capacity, prices: on.prices, model: on.model}
 }
 
-// WithPrices returns a target whose simulators charge the prices of a list, or the published ones if that is nil. A list
-// is consulted in every driver call, which slows the simulator, so measure times without one.
+// WithPrices returns a target whose simulators charge the prices of a list, or the published ones if that is nil.
+// A list is consulted in every driver call, which slows the simulator, so measure times without one.
 func (on Target) WithPrices(list *PriceList) Target {
 	on.prices = list
 	return on

@@ -33,8 +33,8 @@ func (e *engine) finishedFrees() (ids map[blocks.ID]bool, bytes int) {
 	return ids, bytes
 }
 
-// Gauges is [Pool.Stats] in constant time and with no driver call. It leaves out Cached, Fragmented and LargestFree, and
-// Pending may include frees that have finished.
+// Gauges is [Pool.Stats] in constant time and with no driver call. It leaves out Cached, Fragmented and LargestFree,
+// and Pending may include frees that have finished.
 func (p *Pool[P]) Gauges() mr.Stats {
 	p.mu.Lock()
 	defer p.mu.Unlock()

@@ -136,7 +136,7 @@ func (t *Trace) MinCapacity(try func(capacity int) error) (int, error) {
 	return capacity + int(demand.Peak-peak), nil
 }
 
-// searchCapacity returns a capacity from low upwards at which try has succeeded, within 0.5% of one at which it has not.
+// searchCapacity returns the least capacity from low upwards at which try succeeds, to within 0.5%.
 func searchCapacity(low int, try func(capacity int) error) (int, error) {
 	if low == 0 {
 		return 0, nil

@@ -37,7 +37,7 @@ func requireDemand(t *testing.T, tr *trace.Trace, peak int) trace.Demand {
 }
 
 func TestDemandMakesEachRefusedRequestAtItsMoment(t *testing.T) {
-	const first, freeFirst = "allocate,0x1000,1000,0", "free,0x1000,1000,0"
+	const first, freeFirst, retry = "allocate,0x1000,1000,0", "free,0x1000,1000,0", "allocate,0x2000,4000,0"
 	refused := func(size int) string { return fmt.Sprintf("allocate failure,0x0,%d,0", size) }
 	type fate struct{ final, retried bool }
 	for name, c := range map[string]struct {
@@ -49,8 +49,8 @@ func TestDemandMakesEachRefusedRequestAtItsMoment(t *testing.T) {
 		"alone":            {[]string{refused(4000)}, 4000, []fate{{final: true}}},
 		"after the peak":   {[]string{first, freeFirst, refused(600)}, 1000, []fate{{final: true}}},
 		"several":          {[]string{first, refused(4000), refused(3000)}, 5000, []fate{{final: true}, {final: true}}},
-		"retried":          {[]string{first, refused(4096), "allocate,0x2000,4000,0"}, 5096, []fate{{retried: true}}},
-		"after a free":     {[]string{first, refused(4000), freeFirst, "allocate,0x2000,4000,0"}, 5000, []fate{{retried: true}}},
+		"retried":          {[]string{first, refused(4096), retry}, 5096, []fate{{retried: true}}},
+		"after a free":     {[]string{first, refused(4000), freeFirst, retry}, 5000, []fate{{retried: true}}},
 		"done without":     {[]string{refused(4000), first}, 4000, []fate{{}}},
 		"before the start": {[]string{refused(4000), freeFirst}, 5000, []fate{{final: true}}},
 	} {
