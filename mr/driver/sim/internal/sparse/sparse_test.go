@@ -19,7 +19,7 @@ func TestBytesAgreeWithAnArray(t *testing.T) {
 	for step := range 400 {
 		n := random.IntN([]int{10, 1000, size / 2}[min(2, step/100)])
 		at, from := random.IntN(size-n), random.IntN(size-n)
-		switch random.IntN(4) {
+		switch random.IntN(5) {
 		case 0:
 			p := sparse.Pattern{byte(step), 1, 2, 3}
 			b.Fill(at, n, p)
@@ -32,10 +32,17 @@ func TestBytesAgreeWithAnArray(t *testing.T) {
 			b.Read(from, got[:n]) // which is often a pattern, or several
 			b.Write(at, got[:n])
 			copy(model[at:], got[:n])
+		case 3: // doubling, as a wide fill does
+			for unit, filled := 1+n%13, 0; unit+filled < n; filled = 2*filled + unit {
+				length := min(unit+filled, n-unit-filled)
+				b.Copy(at+unit+filled, &b, at, length)
+				copy(model[at+unit+filled:], model[at:at+length])
+			}
 		default:
 			b.Copy(at, &b, from, n)
 			copy(model[at:], model[from:from+n])
 		}
+		require.Equal(t, -1, b.Mismatch(at, model[at:at+n]), "step %d", step)
 		b.Read(from, got[from:])
 		require.True(t, bytes.Equal(model[from:], got[from:]), "step %d", step)
 	}
