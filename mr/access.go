@@ -179,8 +179,11 @@ func (x access) onOwnStream(lead region, work func(driver.Device, driver.Stream)
 	defer own.close(true)
 	err = x.onStream(lead, own, work)
 	// The caller cannot wait for this stream, and takes the work to be over, so a passing fault needs a second try.
-	if own.Synchronize(context.Background()) != nil {
-		err = errors.Join(err, own.Synchronize(context.Background()))
+	if own.Synchronize(context.Background()) == nil {
+		return err
+	}
+	if failure := own.Synchronize(context.Background()); failure != nil {
+		return errors.Join(err, &UnfinishedError{Stream: own, Err: failure})
 	}
 	return err
 }

@@ -33,3 +33,17 @@ var (
 	// ErrLiveBlocks is a Close that found blocks still live. They stay valid, and can be freed.
 	ErrLiveBlocks = errors.New("closed with live blocks")
 )
+
+// An UnfinishedError comes from a copy or a fill in host order that queued its work, and then could not wait for it.
+// A buffer's free follows that work by itself. A bare block must be freed on Stream, or its next owner may be
+// overwritten.
+type UnfinishedError struct {
+	Stream *Stream // where the work is queued; it may be closed
+	Err    error   // why the wait failed
+}
+
+// Error gives the cause.
+func (e *UnfinishedError) Error() string { return "the work may still be running: " + e.Err.Error() }
+
+// Unwrap returns Err.
+func (e *UnfinishedError) Unwrap() error { return e.Err }
