@@ -11,6 +11,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/gpumr/gpumr/internal/testkit/must"
+	"github.com/gpumr/gpumr/internal/testkit/testgpu"
 	"github.com/gpumr/gpumr/mr"
 	"github.com/gpumr/gpumr/mr/adapt"
 	"github.com/gpumr/gpumr/mr/caching"
@@ -410,8 +411,8 @@ func TestAFillThatFailsHalfWaySaysSoAndCanBeRepeated(t *testing.T) {
 }
 
 func TestMakingAndFreeingABufferTakesOneGoAllocationAndNoDriverCall(t *testing.T) {
-	dev, gpu := mrtest.Device(t)
-	s, cache := mrtest.Stream(t, dev), must.Get(caching.New(dev, caching.Options{}))
+	gpu := testgpu.Polled(t, sim.Config{})
+	s, cache := gpu.Stream(0), must.Get(caching.New(gpu.Device(0), caching.Options{}))
 	defer cache.Close()
 	for _, r := range []mr.MemoryResource[device.Ptr]{cache, adapt.Cast[device.Ptr](adapt.Limit(cache, mib))} {
 		round := func() { must.Do(must.Get(mr.Make[float32](r, 100, s)).Free()) }

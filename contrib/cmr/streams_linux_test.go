@@ -32,7 +32,7 @@ const chunk = 2 * mib
 func handsOut(t *testing.T, c *cAllocator, block uintptr, s driver.Stream) (found bool) {
 	for range 5 {
 		next := c.get(t, chunk, s)
-		defer c.put(t, next, noStream)
+		defer c.put(t, next, s)
 		found = found || next == block
 	}
 	return found

@@ -18,6 +18,31 @@ type Device interface {
 	AwaitedUses(addr driver.Addr)
 	// Housekeep runs f, whose driver calls are a resource's own and not the program's.
 	Housekeep(f func() error) error
+	// NewWatcher returns a watcher for one sub-allocator, or nil if races are not being detected. With scratch, the
+	// sub-allocator reuses host-visible memory in stream order.
+	NewWatcher(scratch bool) Watcher
+}
+
+// A Watcher learns of one sub-allocator's blocks. See mr.BlockWatcher.
+type Watcher interface {
+	// Resized says that the block at addr has a new size. An allocation is a change from 0, and a free one to 0.
+	Resized(addr driver.Addr, from, to int, o Order)
+	Adopt(addr driver.Addr, size int)
+	Forget(addr driver.Addr, size int)
+}
+
+// An Order says what an allocation or a free comes after. The zero value is host order.
+type Order struct {
+	Device driver.Device
+	Stream driver.Stream
+	// Closed, if set, reports whether the stream is destroyed or about to be, so that its handle means nothing.
+	// It must not call the simulator.
+	Closed func() bool
+	// After is further work that a free follows.
+	After []Stamp
+	// Held says that an open graph or an export may go on using the block after its free.
+	// Exported says that it is an export.
+	Held, Exported bool
 }
 
 // A Stamp stands for the work before a fence.

@@ -11,12 +11,14 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/gpumr/gpumr/internal/testkit/testgpu"
 	"github.com/gpumr/gpumr/mr"
 	"github.com/gpumr/gpumr/mr/adapt"
 	"github.com/gpumr/gpumr/mr/device"
 	"github.com/gpumr/gpumr/mr/driver/sim"
 	"github.com/gpumr/gpumr/mr/mrtest"
 	"github.com/gpumr/gpumr/mr/pinned"
+	"github.com/gpumr/gpumr/mr/pool"
 )
 
 func causeOf(t *testing.T, err error) *adapt.BudgetError {
@@ -72,18 +74,19 @@ func TestLimitRoundsSizesUp(t *testing.T) {
 }
 
 func TestLimitOverAWarmPoolCallsNoDriverAndAllocatesNothing(t *testing.T) {
-	k := newKit(t, sim.Config{})
+	gpu := testgpu.Polled(t, sim.Config{})
+	s, below := gpu.Stream(0), poolOver(t, device.New(gpu.Device(0)), pool.Options{})
 	tenant := budgetOf(t, oneMiB, adapt.BudgetOptions{Parent: budgetOf(t, oneMiB, adapt.BudgetOptions{}), Uncleared: true})
-	r := adapt.Limit(adapt.Charge(adapt.MultiStream(k.pool), tenant), oneMiB)
+	r := adapt.Limit(adapt.Charge(adapt.MultiStream(below), tenant), oneMiB)
 	round := func() {
-		p, _ := r.Allocate(bytesOf(oneKiB), k.a)
-		_ = r.Deallocate(p, bytesOf(oneKiB), k.a)
+		p, _ := r.Allocate(bytesOf(oneKiB), s)
+		_ = r.Deallocate(p, bytesOf(oneKiB), s)
 	}
 	round()
-	calls := k.gpu.Calls()
+	calls := gpu.Calls()
 	assert.Zero(t, testing.AllocsPerRun(100, round))
-	assert.Equal(t, calls, k.gpu.Calls())
-	assert.Equal(t, 102, k.pool.Stats().Blocks.Removed)
+	assert.Equal(t, calls, gpu.Calls())
+	assert.Equal(t, 102, below.Stats().Blocks.Removed)
 }
 
 func TestBudgetLosesNothingWhenTheUpstreamFails(t *testing.T) {

@@ -186,7 +186,7 @@ func TestEmptyBlocksPassEveryBaseResourceUnseen(t *testing.T) {
 func TestHostOrderWaitsThroughALoggerAndALimit(t *testing.T) {
 	k := newKit(t, sim.Config{})
 	require.NoError(t, k.pool.SetMaxSize(4*oneMiB))
-	r := adapt.Log(adapt.Limit(mrtest.Watch(k.pool), 4*oneMiB), slog.New(slog.DiscardHandler))
+	r := adapt.Log(adapt.Limit(k.pool, 4*oneMiB), slog.New(slog.DiscardHandler))
 	x := take(t, r, 4*oneMiB, k.a)
 	release := k.hold(k.a)
 	k.fill(x, 4*oneMiB, 0xAA, k.a)

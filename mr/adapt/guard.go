@@ -75,7 +75,8 @@ func (g *guarded[P]) Allocate(l mr.Layout, s *mr.Stream) (P, error) {
 		return 0, err
 	}
 	note := guardNote{dev: s.Device(), unset: s.Capturing(), drops: g.dropsAt(p)}
-	if err = errors.Join(g.writeGuards(p, l, s), g.fill(p, l.Size, newByte, s)); err == nil {
+	err = g.dev.Housekeep(func() error { return g.fillBetweenGuards(p, l, 0, s) })
+	if err == nil {
 		note.written, err = s.ReuseFence()
 	}
 	if err == nil {
@@ -90,10 +91,20 @@ func (g *guarded[P]) Allocate(l mr.Layout, s *mr.Stream) (P, error) {
 // dropsAt counts the times that a pool has slept with no backup, and so lost the guards of the block at p.
 func (g *guarded[P]) dropsAt(p P) int { return g.dev.ResidencyOf(driver.Addr(p)).Drops() }
 
+// writeGuards stops at the first failure, as does its caller, so that at most one fill is left unfinished.
 func (f filler[P]) writeGuards(p P, l mr.Layout, s *mr.Stream) error {
-	return errors.Join(
-		f.fill(p-guardSize, guardSize, guardByte, s),
-		f.fill(p+P(l.Size), guardSize, guardByte, s))
+	if err := f.fill(p-guardSize, guardSize, guardByte, s); err != nil {
+		return err
+	}
+	return f.fill(p+P(l.Size), guardSize, guardByte, s)
+}
+
+// fillBetweenGuards writes a block's guards, and poisons its bytes from an offset on.
+func (f filler[P]) fillBetweenGuards(p P, l mr.Layout, offset int, s *mr.Stream) error {
+	if err := f.writeGuards(p, l, s); err != nil {
+		return err
+	}
+	return f.fill(p+P(offset), l.Size-offset, newByte, s)
 }
 
 func (g *guarded[P]) Deallocate(p P, l mr.Layout, s *mr.Stream) error {
@@ -154,7 +165,7 @@ func (f filler[P]) moveGuard(c mr.Resizing[P], note guardNote, idle bool) (guard
 	s := c.Stream
 	switch {
 	case c.Change() > 0:
-		err = errors.Join(f.fill(c.Ptr+P(c.Layout.Size), c.Change(), newByte, s), f.writeGuards(c.Ptr, c.Resized(), s))
+		err = f.fillBetweenGuards(c.Ptr, c.Resized(), c.Layout.Size, s)
 	case idle:
 		s, err = nil, f.dev.Housekeep(func() error { return f.writeGuards(c.Ptr, c.Resized(), nil) })
 	default:

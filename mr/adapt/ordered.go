@@ -18,6 +18,7 @@ import (
 type Ordered[P mr.Pointer] struct {
 	upstream  mr.MemoryResource[P]
 	dev       *mr.Device
+	detector  *mr.BlockWatcher // nil unless the device is a simulator that detects races
 	below     mr.Properties
 	hidesWait mr.FreeWait // the wait in the upstream's free that it spares its callers
 	tracksAll bool        // live has every block, and not only those given to UseOn
@@ -62,8 +63,10 @@ func StreamOrdered[P mr.Pointer](r mr.MemoryResource[P]) *Ordered[P] {
 // MultiStream adds [Ordered.UseOn] to a resource whose free does not wait, such as a pool. Calls go straight through,
 // with no lock and no event, while no block is marked. UseOn needs a resource that answers [mr.Lookup].
 func MultiStream[P mr.Pointer](r mr.MemoryResource[P]) *Ordered[P] {
-	below := mr.PropertiesOf(r)
-	return &Ordered[P]{upstream: orMissing(r), dev: mr.DeviceOf(r), below: below, tracksAll: below.Owned()}
+	dev, below := mr.DeviceOf(r), mr.PropertiesOf(r)
+	return &Ordered[P]{
+		upstream: orMissing(r), dev: dev, detector: dev.NewBlockWatcher(below), below: below, tracksAll: below.Owned(),
+	}
 }
 
 // SkipLiveCheck leaves it to the upstream's Close to report live blocks, which spares each call an atomic operation.

@@ -11,6 +11,7 @@ import (
 	"github.com/gpumr/gpumr/internal/poll"
 	"github.com/gpumr/gpumr/internal/units"
 	"github.com/gpumr/gpumr/mr"
+	"github.com/gpumr/gpumr/mr/driver"
 )
 
 // Where giving a block back waits for the device, one wait is shared among this much.
@@ -26,6 +27,9 @@ func (o *Ordered[P]) putOffFree(block mr.Block[P], s *mr.Stream) error {
 	}
 	f, err := fenceBehind(s, below)
 	if err == nil {
+		// The race detector must judge the free now. When the upstream hears of it depends on timing.
+		o.detector.Adopt(driver.Addr(block.Ptr), block.Layout.Size)
+		o.detector.Freed(driver.Addr(block.Ptr), block.Layout.Size, s, f)
 		o.putOff.Add(block.Ptr, block.Layout, struct{}{})
 		o.rounded.Add(int64(units.RoundUp(block.Layout.Size, mr.DefaultAlign)))
 		o.waiting.Add(f, block)
@@ -133,6 +137,7 @@ func (o *Ordered[P]) giveBackOne() bool {
 
 func (o *Ordered[P]) giveBack(b mr.Block[P]) error {
 	err := o.putOff.Free(b.Ptr, b.Layout, func(struct{}, mr.Uses) error {
+		o.detector.Forget(driver.Addr(b.Ptr), b.Layout.Size)
 		return o.dev.Housekeep(func() error { return o.upstream.Deallocate(b.Ptr, b.Layout, nil) })
 	})
 	if err == nil {

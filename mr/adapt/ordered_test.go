@@ -68,7 +68,7 @@ func TestStreamOrderedAvoidsAFreeThatWaitsForTheDevice(t *testing.T) {
 func TestMarkedBlockIsReusedOnlyAfterAllItsStreams(t *testing.T) {
 	k := newKit(t, sim.Config{})
 	require.NoError(t, k.pool.SetMaxSize(2*oneMiB))
-	o := closedAtEnd(t, adapt.MultiStream(mrtest.Watch(k.pool, mrtest.TracksUses)))
+	o := closedAtEnd(t, adapt.MultiStream(k.pool))
 	p := take(t, o, 2*oneMiB, k.a)
 	require.NoError(t, k.b.WaitStream(k.a))
 	require.NoError(t, o.UseOn(p+oneKiB, k.b))

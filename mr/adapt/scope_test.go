@@ -33,7 +33,7 @@ func TestScopeFreesBehindQueuedWorkWithoutWaiting(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			k := newKit(t, sim.Config{})
-			scope := adapt.NewScope(mrtest.Watch(k.pool), k.a)
+			scope := adapt.NewScope(k.pool, k.a)
 			k.hold(k.a)
 			k.hold(k.b)
 			k.fill(take(t, scope, oneKiB, k.a), oneKiB, 1, k.a)
@@ -50,7 +50,7 @@ func TestScopeFreesBehindQueuedWorkWithoutWaiting(t *testing.T) {
 
 func TestScopeEndsAfterItsStreamsHaveClosed(t *testing.T) {
 	k := newKit(t, sim.Config{})
-	r := mrtest.Watch(k.pool)
+	r := k.pool
 	withStream, without := adapt.NewScope(r, k.a), adapt.NewScope(r, nil)
 	k.fill(take(t, withStream, oneKiB, k.b), oneKiB, 1, k.b)
 	k.fill(take(t, without, oneKiB, k.b), oneKiB, 1, k.b)

@@ -188,6 +188,7 @@ func TestGuardPoisonsNewAndFreedMemory(t *testing.T) {
 	assert.ErrorIs(t, r.Deallocate(p, bytesOf(100), k.a), errOnPurpose)
 	give(t, r, p, 100, k.a)
 	assert.Equal(t, bytes.Repeat([]byte{0xDD}, 100), k.read(p, 100, k.a))
+	assert.ErrorContains(t, k.gpu.TakeErr(), "use after free")
 }
 
 func TestGuardWorksOnPlainHostMemory(t *testing.T) {
@@ -277,5 +278,20 @@ func TestFallbackKeepsTheRefusalThatExplainsItself(t *testing.T) {
 	explained, bare := adapt.Limit(unbacked{}, 0), curt{}
 	for _, r := range []onDevice{adapt.Fallback(explained, bare), adapt.Fallback(bare, explained)} {
 		assert.Equal(t, "limit", refusalOf(t, r, 1, nil).Layer)
+	}
+}
+
+func TestAFillThatCannotBeWaitedForDoesNotLandOnTheNextOwner(t *testing.T) {
+	for _, over := range []func(onDevice) onDevice{adapt.Zero[device.Ptr], adapt.Guard[device.Ptr]} {
+		k := newKit(t, sim.Config{})
+		give(t, k.pool, take(t, k.pool, oneKiB, nil), oneKiB, nil)
+		clearFault := k.gpu.Inject(sim.Fault{Call: sim.CallRecord, Sticky: true, Err: errOnPurpose})
+		_, err := over(k.pool).Allocate(bytesOf(100), nil)
+		clearFault()
+		require.ErrorIs(t, err, errOnPurpose)
+		require.ErrorAs(t, err, new(*mr.UnfinishedError))
+		give(t, k.pool, take(t, k.pool, oneKiB, nil), oneKiB, nil) // the detector reports an early reuse
+		require.NoError(t, k.dev.Synchronize(t.Context()))
+		assert.Zero(t, k.pool.Stats().Blocks.Current)
 	}
 }

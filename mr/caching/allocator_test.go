@@ -14,6 +14,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/gpumr/gpumr/internal/testkit/must"
 	"github.com/gpumr/gpumr/internal/testkit/testgpu"
 	"github.com/gpumr/gpumr/mr"
 	"github.com/gpumr/gpumr/mr/adapt"
@@ -154,15 +155,14 @@ func TestFallsBackToChunksWhenNoAddressesCanBeReserved(t *testing.T) {
 }
 
 func TestAWarmAllocatorMakesNoDriverCallAndNoGoAllocation(t *testing.T) {
-	r, l := newRig(t, sim.Config{}, caching.Options{}), mr.Layout{Size: mib}
-	cycle := func() {
-		p, _ := r.Allocate(l, r.s)
-		_ = r.Deallocate(p, l, r.s)
-	}
+	gpu, l := testgpu.Polled(t, sim.Config{}), mr.Layout{Size: mib}
+	r, s := must.Get(caching.New(gpu.Device(0), caching.Options{})), gpu.Stream(0)
+	defer r.Close()
+	cycle := func() { must.Do(r.Deallocate(must.Get(r.Allocate(l, s)), l, s)) }
 	cycle()
-	calls := r.gpu.Calls()
+	calls := gpu.Calls()
 	assert.Zero(t, testing.AllocsPerRun(100, cycle))
-	assert.Equal(t, calls, r.gpu.Calls())
+	assert.Equal(t, calls, gpu.Calls())
 }
 
 func TestFreeNeedsNoSize(t *testing.T) {

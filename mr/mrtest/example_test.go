@@ -15,8 +15,8 @@ import (
 	"github.com/gpumr/gpumr/mr/pool"
 )
 
-// A use after a free never reaches the driver, as the pool still owns the memory. Watch makes it show.
-func ExampleWatch() {
+// A use after a free never reaches the driver, as the pool still owns the memory. The pool tells the simulator.
+func Example_useAfterFree() {
 	gpu := sim.New(sim.Config{Races: true})
 	dev, err := mr.OpenDriver(gpu, 0)
 	if err != nil {
@@ -27,7 +27,7 @@ func ExampleWatch() {
 	defer p.Close()
 	s, _ := dev.NewStream()
 
-	buf, _ := mr.Make[byte](mrtest.Watch(p), 100, s)
+	buf, _ := mr.Make[byte](p, 100, s)
 	stale := sim.RangeOf(buf.Ptr(), buf.Size())
 	_ = buf.Free()
 	_ = gpu.Launch(s.Handle(), sim.Kernel{Reads: []sim.Range{stale}})
@@ -46,7 +46,7 @@ func TestProducerFeedsConsumer(t *testing.T) {
 	require.NoError(t, err)
 	defer p.Close()
 
-	buf, err := mr.Make[byte](mrtest.Watch(p), 4, producer)
+	buf, err := mr.Make[byte](p, 4, producer)
 	require.NoError(t, err)
 	defer buf.Free()
 	require.NoError(t, gpu.Launch(producer.Handle(), sim.Kernel{

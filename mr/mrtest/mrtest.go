@@ -1,7 +1,8 @@
 // Package mrtest tests code that uses GPU memory, with no GPU.
 //
-// [Device] gives a test a simulated device that fails it on misuse, races and leaks. [Watch] extends those checks to
-// the blocks of a pool. [Check] tests a resource against the contract of [mr.MemoryResource].
+// [Device] gives a test a simulated device that fails it on misuse, races and leaks, in pools' and arenas' blocks too.
+// [Watch] extends those checks to a sub-allocator of your own. [Check] tests a resource against the contract of
+// [mr.MemoryResource].
 package mrtest
 
 import (

@@ -16,6 +16,7 @@ const (
 	// Arena does not know its blocks one by one: they end together, whether they were freed or not.
 	Arena
 	// TracksUses lets a block be marked as used on further streams, and orders its free after those by itself.
+	// [Watch] does not need it for uses that are kept in an [mr.BlockTable].
 	TracksUses
 	// Trusting may accept a bad free.
 	Trusting
@@ -23,9 +24,11 @@ const (
 	ServesGraphs
 )
 
-// Watch tells the simulator the bounds and lifetime of each block of r, which a pool hides from the driver.
+// Watch tells the simulator the bounds and lifetime of each block of r, which a sub-allocator hides from the driver.
 // It then reports a use out of bounds or after a free, a free under queued work, and a block handed out too early.
 // All of r's blocks must go through the result. If r is not on a simulator, Watch returns r.
+//
+// The built-in pools and arenas need no Watch, nor does any other resource that has an [mr.BlockWatcher].
 func Watch[P mr.Pointer](r mr.MemoryResource[P], traits ...Trait) mr.MemoryResource[P] {
 	gpu := simulator(mr.DeviceOf(r))
 	if gpu == nil {
@@ -62,10 +65,9 @@ func (w *watched[P]) Allocate(l mr.Layout, s *mr.Stream) (P, error) {
 }
 
 func (w *watched[P]) Deallocate(p P, l mr.Layout, s *mr.Stream) error {
-	if l.Size == 0 { // a growable block with no bytes, which the simulator does not know
+	return w.watcher.Resize(driver.Addr(p), l.Size, 0, order(s), func() error {
 		return w.upstream.Deallocate(p, l, s)
-	}
-	return w.watcher.Free(driver.Addr(p), order(s), func() error { return w.upstream.Deallocate(p, l, s) })
+	})
 }
 
 func (w *watched[P]) Resize(c mr.Resizing[P]) error {

@@ -109,11 +109,13 @@ func TestWatchReportsAFreeUnderQueuedWork(t *testing.T) {
 func TestWatchReportsEarlyReuseEvenOfUntouchedMemory(t *testing.T) {
 	s := newScene(t, device.New)
 	for _, next := range []*mr.Stream{s.b, nil} {
+		s.step(s.a.Synchronize(t.Context()))
 		s.allocate(s.a)
 		s.gpu.Hold(s.a.Handle())()
 		s.reports("early reuse", s.free(s.a), s.allocate(next))
-		s.free(nil)
+		s.free(next)
 	}
+	s.step(s.a.Synchronize(t.Context()))
 	s.allocate(s.a)
 	s.free(s.a)
 	s.step(s.b.WaitStream(s.a))

@@ -17,6 +17,7 @@ import (
 
 	"github.com/gpumr/gpumr/internal/units"
 	"github.com/gpumr/gpumr/mr"
+	"github.com/gpumr/gpumr/mr/driver"
 	"github.com/gpumr/gpumr/mr/pool/internal/blocks"
 )
 
@@ -115,7 +116,9 @@ func (e *engine) allocate(l mr.Layout, s *mr.Stream) (int, error) {
 		e.record(id, blockNote{stream: s, graph: graph})
 		e.noteCaptured(id, s)
 	}
-	return e.table.At(id).Addr, nil
+	addr := e.table.At(id).Addr
+	e.detector.Allocated(driver.Addr(addr), l.Size, s)
+	return addr, nil
 }
 
 // checkStream returns an error unless the pool may allocate on s. It needs no lock.

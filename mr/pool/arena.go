@@ -10,6 +10,7 @@ import (
 
 	"github.com/gpumr/gpumr/internal/units"
 	"github.com/gpumr/gpumr/mr"
+	"github.com/gpumr/gpumr/mr/driver"
 )
 
 // An Arena is scratch memory: it hands out one chunk from front to back, and takes all of it back at [Arena.Reset].
@@ -17,8 +18,9 @@ import (
 type Arena[P mr.Pointer] struct {
 	upstream mr.MemoryResource[P]
 	dev      *mr.Device
-	sleep    *sleepState // nil unless it is built on a paged pool
-	layout   mr.Layout   // of the chunk
+	sleep    *sleepState      // nil unless it is built on a paged pool
+	detector *mr.BlockWatcher // nil unless the device is a simulator that detects races
+	layout   mr.Layout        // of the chunk
 	base     P
 	blocks   mr.BlockTable[P, *mr.Stream] // each with the stream that it was allocated on
 
@@ -51,6 +53,7 @@ func NewArena[P mr.Pointer](upstream mr.MemoryResource[P], size int) (*Arena[P],
 	}
 	a.open, a.hasChunk, a.ordered = true, true, map[*mr.Stream]bool{}
 	a.sleep = sleepStateAt(a.dev, int(a.base))
+	a.detector = a.dev.NewBlockWatcher(a.Properties())
 	a.stats.Reserved.Add(size)
 	a.stats.Segments.Add(1)
 	if err := ticket.ClaimWith(a.base, a.endChunk); err != nil {
@@ -93,6 +96,7 @@ func (a *Arena[P]) Allocate(l mr.Layout, s *mr.Stream) (P, error) {
 		}
 	}
 	a.blocks.Add(p, l, s)
+	a.detector.Allocated(driver.Addr(p), l.Size, s)
 	a.stats.Allocated.Add(int(p-from) + l.Size)
 	a.used, a.skipped = end, skipped
 	return p, nil
@@ -144,7 +148,11 @@ func (a *Arena[P]) Deallocate(p P, l mr.Layout, s *mr.Stream) error {
 		if err := a.dev.Accepts(p.Kind(), s); err != nil {
 			return err
 		}
-		return a.noteFree(mr.Block[P]{Ptr: p, Layout: l}, &exports, s)
+		f, err := a.noteFree(mr.Block[P]{Ptr: p, Layout: l}, &exports, s)
+		if err == nil {
+			a.detector.Freed(driver.Addr(p), l.Size, s, f)
+		}
+		return err
 	})
 	closed := !a.open
 	a.mu.Unlock()
@@ -155,20 +163,21 @@ func (a *Arena[P]) Deallocate(p P, l mr.Layout, s *mr.Stream) error {
 }
 
 // noteFree adds the uses of a freed block to the arena's. If a graph or an export holds it, only that block is kept.
-func (a *Arena[P]) noteFree(b mr.Block[P], exports *mr.Uses, s *mr.Stream) error {
+// It returns a fence on the uses beside the work on s.
+func (a *Arena[P]) noteFree(b mr.Block[P], exports *mr.Uses, s *mr.Stream) (mr.Fence, error) {
 	f, err := exports.Beyond(nil)
 	if err == nil && (f != mr.Fence{} || s.Capturing() || s.Closed()) {
 		f, err = exports.Fence(s)
 	}
 	switch {
 	case err != nil:
-		return err
+		return f, err
 	case f.Held():
 		a.held.Add(f, b)
-		return nil
+		return f, nil
 	}
 	a.uses.AddFence(f)
-	return a.uses.Add(s)
+	return f, a.uses.Add(s)
 }
 
 // Reset frees every block at once, behind the work queued on s and on each stream that has allocated or freed since the
@@ -196,13 +205,7 @@ func (a *Arena[P]) reset(s *mr.Stream) error {
 		return errors.Join(err, failure)
 	}
 	a.blocks.EndUnclaimed(func(b mr.Block[P], allocatedOn *mr.Stream, exports mr.Uses) bool {
-		if exports.Empty() && !allocatedOn.Volatile() {
-			return true
-		}
-		if !allocatedOn.Volatile() || allocatedOn.Closed() { // its work is among the arena's uses, or out of reach
-			allocatedOn = nil
-		}
-		failure := a.noteFree(b, &exports, allocatedOn)
+		failure := a.endBareBlock(b, allocatedOn, &exports)
 		err = errors.Join(err, failure)
 		return failure == nil
 	})
@@ -218,6 +221,25 @@ func (a *Arena[P]) reset(s *mr.Stream) error {
 		a.stats.Allocated.Add(b.Layout.Size)
 	}
 	return err
+}
+
+// endBareBlock ends, in a reset, a block that no buffer has claimed.
+func (a *Arena[P]) endBareBlock(b mr.Block[P], allocatedOn *mr.Stream, exports *mr.Uses) (err error) {
+	if !allocatedOn.Volatile() || allocatedOn.Closed() { // its work is among the arena's uses, or out of reach
+		allocatedOn = nil
+	}
+	var f mr.Fence
+	if !exports.Empty() || allocatedOn != nil {
+		f, err = a.noteFree(b, exports, allocatedOn)
+	}
+	if err != nil || a.detector == nil {
+		return err
+	}
+	earlier, _ := a.before.Fence(nil)     // it has no streams, whose fences might fail
+	return a.dev.Housekeep(func() error { // the arena has let go of the fences that it saw complete
+		a.detector.Freed(driver.Addr(b.Ptr), b.Layout.Size, allocatedOn, f, earlier)
+		return nil
+	})
 }
 
 // fenceUses fences the uses since the last reset, and moves them to a.before, which later blocks must follow.
@@ -268,6 +290,7 @@ func (a *Arena[P]) giveBackChunk() error {
 		return err
 	}
 	a.hasChunk = false
+	a.detector.Forget(driver.Addr(a.base), a.layout.Size)
 	a.mu.Unlock()
 	defer func() {
 		if a.mu.Lock(); err == nil {

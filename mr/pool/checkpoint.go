@@ -11,6 +11,7 @@ import (
 
 	"github.com/gpumr/gpumr/internal/spans"
 	"github.com/gpumr/gpumr/mr"
+	"github.com/gpumr/gpumr/mr/driver"
 	"github.com/gpumr/gpumr/mr/pool/internal/blocks"
 )
 
@@ -226,7 +227,13 @@ func (e *engine) restore(c Checkpoint, plan *spans.Map[placement], s *mr.Stream)
 		}
 		plan.Put(b.Addr, b.End(), placement{b, heldBy})
 	}
-	e.records.EndUnclaimed(func(mr.Block[address], blockNote, mr.Uses) bool { return true })
+	e.records.EndUnclaimed(func(b mr.Block[address], note blockNote, _ mr.Uses) bool {
+		_ = e.dev.Housekeep(func() error { // it was the pool that made s follow the block's work
+			e.tellFreed(e.table.At(e.table.Find(int(b.Ptr))), s, note.heldBy)
+			return nil
+		})
+		return true
+	})
 	e.takePending(func(*blocks.Block) bool { return true })
 	for _, ch := range e.private.chunks.list {
 		e.rebuild(ch, plan, s)
@@ -249,6 +256,7 @@ func (e *engine) rebuild(ch *chunk, plan *spans.Map[placement], s *mr.Stream) {
 		} else {
 			e.table.Publish(id, b.Want, b.Tag)
 			e.record(id, blockNote{stream: s, heldBy: b.heldBy})
+			e.detector.Adopt(driver.Addr(span.Lo), b.Want)
 		}
 		id = e.table.At(id).Right
 	}

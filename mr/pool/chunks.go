@@ -10,6 +10,7 @@ import (
 
 	"github.com/gpumr/gpumr/internal/units"
 	"github.com/gpumr/gpumr/mr"
+	"github.com/gpumr/gpumr/mr/driver"
 	"github.com/gpumr/gpumr/mr/pool/internal/blocks"
 )
 
@@ -78,7 +79,10 @@ func (p *typedEngine[P]) initChunks(upstream mr.MemoryResource[P], opts Options)
 		}
 		return int(ptr), ticket.ClaimWith(ptr, end)
 	}
-	c.freeChunk = func(addr int, l mr.Layout, s *mr.Stream) error { return upstream.Deallocate(P(addr), l, s) }
+	c.freeChunk = func(addr int, l mr.Layout, s *mr.Stream) error {
+		p.detector.Forget(driver.Addr(addr), l.Size)
+		return upstream.Deallocate(P(addr), l, s)
+	}
 	p.upstream, p.backing = upstream, c
 	return c, nil
 }

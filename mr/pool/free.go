@@ -91,6 +91,7 @@ func (e *engine) freeBehind(id blocks.ID, s *mr.Stream, uses mr.Uses, scratch bo
 		}
 	}
 	e.noteFreed(id, s, f)
+	e.tellFreed(e.table.At(id), s, f)
 	e.table.Hold(id)
 	if !cached {
 		e.holdUntil(f, id, s)
@@ -103,6 +104,19 @@ func (e *engine) freeBehind(id blocks.ID, s *mr.Stream, uses mr.Uses, scratch bo
 		e.noteCreditSpent(cache)
 	}
 	return nil
+}
+
+// tellFreed tells the race detector of a block that is being freed behind the work on s and before f. The graphs of a
+// private pool go on using what is freed in their chunks.
+func (e *engine) tellFreed(b *blocks.Block, s *mr.Stream, f mr.Fence) {
+	if e.detector == nil {
+		return
+	}
+	after := []mr.Fence{f}
+	if e.launchMayOverwrite(b.Addr, nil) {
+		after = append(after, e.private.graphs.Graphs()...)
+	}
+	e.detector.Freed(driver.Addr(b.Addr), b.Want, s, after...)
 }
 
 // finishClose gives back a closed pool's memory if no block is live any more. The caller's own job is done, so a

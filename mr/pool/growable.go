@@ -96,6 +96,7 @@ func (p *pages) allocateGrowable(l mr.Layout, s *mr.Stream) (_ int, err error) {
 	p.setLayout(g, l)
 	p.table.Adjust(1, 0, 0)
 	p.records.Add(address(g.base), l, blockNote{})
+	p.detector.Allocated(driver.Addr(g.base), l.Size, s)
 	return g.base, nil
 }
 
@@ -161,6 +162,7 @@ func (p *pages) growGrowable(g *growable, size int, s *mr.Stream) error {
 	return p.records.Resize(resizing(g.base, g.layout, size), func(note blockNote, _ mr.Uses) (blockNote, error) {
 		err := p.back(g, size, s)
 		if err == nil {
+			p.detector.Resized(driver.Addr(g.base), g.layout.Size, size, s)
 			p.setLayout(g, mr.Layout{Size: size, Align: g.layout.Align, Room: g.layout.Room})
 		}
 		return note, err
@@ -261,6 +263,7 @@ func (p *pages) cutOff(g *growable, l mr.Layout, exports mr.Uses, s *mr.Stream) 
 	} else {
 		g.addWork(f)
 	}
+	p.detector.Resized(driver.Addr(g.base), g.layout.Size, l.Size, s, f)
 	p.setLayout(g, l)
 	p.listRoomy(g)
 	g.inherited = false

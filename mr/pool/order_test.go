@@ -300,26 +300,27 @@ func TestAStreamForEachRequestLeavesNothingBehind(t *testing.T) {
 func TestWarmPoolCallsNeitherTheDriverNorGosAllocator(t *testing.T) {
 	eachBacking(t, func(t *testing.T, build maker[device.Ptr]) {
 		for _, shape := range []struct{ streams, size int }{{1, 50 * mib}, {2, 8 * mib}, {100, 4 * mib}, {1100, 4096}} {
-			r := newRig(t, build, sim.Config{Capacity: 8 << 30}, pool.Options{})
+			gpu := testgpu.Polled(t, sim.Config{Capacity: 8 << 30})
+			p := closedAtEnd(build(gpu.Device(0), pool.Options{}))(t)
 			streams := make([]*mr.Stream, shape.streams)
 			for i := range streams {
-				streams[i] = r.stream(0)
+				streams[i] = gpu.Stream(0)
 			}
 			round := func() {
 				large, small := mr.Layout{Size: shape.size}, mr.Layout{Size: 1000, Align: 64}
 				for _, s := range streams {
-					x, errX := r.pool.Allocate(large, s)
-					y, errY := r.pool.Allocate(small, s)
-					err := errors.Join(errX, errY, r.pool.Deallocate(x, large, s), r.pool.Deallocate(y, small, s))
+					x, errX := p.Allocate(large, s)
+					y, errY := p.Allocate(small, s)
+					err := errors.Join(errX, errY, p.Deallocate(x, large, s), p.Deallocate(y, small, s))
 					require.NoError(t, err)
 				}
 			}
 			for range 8 {
 				round()
 			}
-			calls := r.gpu.Calls()
+			calls := gpu.Calls()
 			assert.Zero(t, testing.AllocsPerRun(20, round), "%+v", shape)
-			assert.Equal(t, calls, r.gpu.Calls(), "%+v", shape)
+			assert.Equal(t, calls, gpu.Calls(), "%+v", shape)
 		}
 	})
 }

@@ -51,6 +51,7 @@ import (
 	"github.com/gpumr/gpumr/internal/poll"
 	"github.com/gpumr/gpumr/internal/units"
 	"github.com/gpumr/gpumr/mr"
+	"github.com/gpumr/gpumr/mr/driver"
 	"github.com/gpumr/gpumr/mr/pool/internal/blocks"
 )
 
@@ -77,9 +78,10 @@ type engine struct {
 	private       *privateState // nil in an ordinary pool
 	stopIdleTimer func()        // nil without an idle timeout
 	properties    mr.Properties
-	sleep         *sleepState   // nil unless the pool is paged
-	reclaimer     *mr.Reclaimer // nil unless the device's other pools may ask for its idle memory
-	leaveSiblings func()        // nil if it has no reclaimer
+	sleep         *sleepState      // nil unless the pool is paged
+	reclaimer     *mr.Reclaimer    // nil unless the device's other pools may ask for its idle memory
+	leaveSiblings func()           // nil if it has no reclaimer
+	detector      *mr.BlockWatcher // nil unless the device is a simulator that detects races
 
 	mu    sync.Mutex // guards the fields below, and those of the backing
 	table blocks.Table
@@ -158,6 +160,7 @@ func (e *engine) init(dev *mr.Device, kind mr.Kind, opts Options) error {
 	e.dev, e.kind, e.opts = dev, kind, opts
 	e.reusesAtOnce = !kind.HostVisible() || opts.Scratch
 	e.properties.ReusesInStreamOrder = e.reusesAtOnce
+	e.detector = dev.NewBlockWatcher(e.properties)
 	e.maxSize = cmp.Or(opts.MaxSize, math.MaxInt)
 	e.endTightPacking()
 	e.table.Init()
@@ -234,6 +237,7 @@ func (p *typedEngine[P]) Allocate(l mr.Layout, s *mr.Stream) (P, error) {
 			if cache.allocated = true; h == cache.heap {
 				cache.credit += units.RoundUp(size, blocks.Unit)
 			}
+			p.detector.Allocated(driver.Addr(addr), l.Size, s)
 			p.mu.Unlock()
 			return P(addr), nil
 		}
@@ -269,6 +273,7 @@ func (p *typedEngine[P]) Deallocate(ptr P, l mr.Layout, s *mr.Stream) error {
 			if cache.credit -= live - p.table.Bytes.Current; cache.credit < 0 {
 				p.noteCreditSpent(cache)
 			}
+			p.detector.Freed(driver.Addr(ptr), l.Size, s)
 			p.mu.Unlock()
 			return nil
 		}

@@ -49,6 +49,8 @@ func newPrivate(r *deviceRig, opts pool.PrivateOptions) *privatePool {
 	p, err := pool.NewPrivate(r.pool, opts)
 	require.NoError(r.t, err)
 	r.t.Cleanup(func() {
+		r.gpu.ReleaseAll()
+		r.sync()
 		for _, block := range p.Live() {
 			assert.NoError(r.t, p.Deallocate(block.Ptr, block.Layout, nil))
 		}

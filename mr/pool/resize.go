@@ -8,6 +8,7 @@ import (
 	"fmt"
 
 	"github.com/gpumr/gpumr/mr"
+	"github.com/gpumr/gpumr/mr/driver"
 	"github.com/gpumr/gpumr/mr/pool/internal/blocks"
 )
 
@@ -68,14 +69,19 @@ func (e *engine) resize(addr int, l mr.Layout, size int, s *mr.Stream, mayMap bo
 	case size == l.Size:
 		return nil
 	}
-	resize := func(note blockNote, exports mr.Uses) (blockNote, error) {
+	resize := func(note blockNote, exports mr.Uses) (_ blockNote, err error) {
 		switch {
 		case !exports.Empty():
-			return note, errExportedSize
+			err = errExportedSize
 		case grows:
-			return note, e.growBlock(id, &r, mayMap)
+			err = e.growBlock(id, &r, mayMap)
+		default:
+			err = e.shrinkBlock(id, &r)
 		}
-		return note, e.shrinkBlock(id, &r)
+		if err == nil {
+			e.detector.Resized(driver.Addr(addr), l.Size, r.want, s)
+		}
+		return note, err
 	}
 	if e.table.At(id).Tag&tagRecorded == 0 {
 		_, err = resize(blockNote{}, mr.Uses{})

@@ -88,8 +88,8 @@ func TestArenaIsReusedInStreamOrderAfterAReset(t *testing.T) {
 }
 
 func TestArenaAllocatesWithNoDriverCallAndNoGoAllocation(t *testing.T) {
-	dev, gpu := mrtest.Device(t)
-	s, arena := mrtest.Stream(t, dev), closedAtEnd(pool.NewArena(device.New(dev), units.MiB))(t)
+	gpu := testgpu.Polled(t, sim.Config{})
+	s, arena := gpu.Stream(0), closedAtEnd(pool.NewArena(device.New(gpu.Device(0)), units.MiB))(t)
 	calls, l := gpu.Calls(), mr.Layout{Size: 8}
 	assert.Zero(t, testing.AllocsPerRun(100, func() {
 		must.Do(arena.Deallocate(must.Get(arena.Allocate(l, s)), l, s))

@@ -15,9 +15,12 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/gpumr/gpumr/internal/testkit/must"
+	"github.com/gpumr/gpumr/internal/testkit/testgpu"
 	"github.com/gpumr/gpumr/mr"
 	"github.com/gpumr/gpumr/mr/adapt"
 	"github.com/gpumr/gpumr/mr/device"
+	"github.com/gpumr/gpumr/mr/driver/sim"
 	"github.com/gpumr/gpumr/mr/mrtest"
 	"github.com/gpumr/gpumr/mr/pool"
 	"github.com/gpumr/gpumr/mr/profile"
@@ -133,7 +136,9 @@ func TestRefusalsNameTheLargestHolders(t *testing.T) {
 
 func TestUnsampledCallsAllocateNothing(t *testing.T) {
 	p := profile.New(profile.Options{Rate: 1 << 60})
-	o, l := adapt.Observe(newPool(t, pool.Options{}), p), mr.Layout{Size: 1}
+	below := must.Get(pool.New(device.New(testgpu.Polled(t, sim.Config{}).Device(0)), pool.Options{}))
+	defer below.Close()
+	o, l := adapt.Observe(below, p), mr.Layout{Size: 1}
 	assert.Zero(t, testing.AllocsPerRun(1000, func() {
 		block, _ := o.Allocate(l, nil)
 		_ = o.Deallocate(block, l, nil)

@@ -13,6 +13,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/gpumr/gpumr/internal/testkit/must"
+	"github.com/gpumr/gpumr/internal/testkit/testgpu"
 	"github.com/gpumr/gpumr/mr"
 	"github.com/gpumr/gpumr/mr/adapt"
 	"github.com/gpumr/gpumr/mr/caching"
@@ -102,9 +103,11 @@ func TestACacheForEachRequestCostsNoMappingOnceWarm(t *testing.T) {
 }
 
 func TestGrowingAndShrinkingMakeNoGoAllocationOnceWarm(t *testing.T) {
-	r := plainRig(t)
-	b, size := r.growable(adapt.Limit(r.pool, gib), 2*mib, gib, nil), mib
-	r.resize(b, size, nil)
+	paged := must.Get(pool.NewPaged(testgpu.Polled(t, sim.Config{}).Device(0), pool.Options{}))
+	defer paged.Close()
+	b, size := must.Get(mr.MakeGrowable[byte](t.Context(), adapt.Limit(paged, gib), 2*mib, gib, nil)), mib
+	defer b.Free()
+	must.Do(b.Resize(t.Context(), size, nil))
 	assert.Zero(t, testing.AllocsPerRun(100, func() {
 		size += 256
 		must.Do(b.Resize(context.Background(), size, nil))

@@ -127,6 +127,7 @@ func TestAFailedFillOfAGuardedBlockTakesTheGrowthBack(t *testing.T) {
 	r := plainRig(t)
 	top, l := adapt.Guard(r.pool), mr.Layout{Size: kib, Room: gib}
 	p, before := must.Get(top.Allocate(l, r.a)), r.pool.Stats().Allocated.Current
+	require.NoError(t, r.a.Synchronize(t.Context()))
 	r.gpu.Inject(sim.Fault{Call: sim.CallFill})
 	require.Error(t, mr.Resize(top, p, l, 5*mib, nil))
 	assert.Equal(t, before, r.pool.Stats().Allocated.Current)

@@ -108,9 +108,9 @@ func TestWorkThatAnAdaptorQueuesInAFreeBehindTwoStreamsIsNoRace(t *testing.T) {
 	})
 }
 
-func TestWatchReportsAnUndeclaredUseInAFreeThatFollowsTwoStreams(t *testing.T) {
+func TestTheDetectorReportsAnUndeclaredUseInAFreeThatFollowsTwoStreams(t *testing.T) {
 	r := newRig(t, sim.Config{})
-	b, undeclared := newBuffer(t, mrtest.Watch[device.Ptr](r.pool()), kib, nil), r.stream()
+	b, undeclared := newBuffer(t, r.pool(), kib, nil), r.stream()
 	r.gpu.Hold(r.other.Handle())
 	release := r.gpu.Hold(undeclared.Handle())
 	must.Do(errors.Join(must.Get(b.Slice(0, 8)).Fill(1, r.other), r.view(b.Ptr()+512, 8).Fill(2, undeclared)))

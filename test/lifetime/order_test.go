@@ -100,6 +100,8 @@ func TestAnAdaptorCanQueueWorkInAFreeThatFollowsTwoStreams(t *testing.T) {
 		synctest.Wait() // The scrub runs now, unless it has been ordered after the fill.
 		release()
 		must.Do(r.dev.Synchronize(t.Context()))
+		require.NoError(t, r.gpu.Err())
 		require.Zero(t, firstByte(t, r.view(address, kib), r.s))
+		require.ErrorContains(t, r.gpu.TakeErr(), "use after free")
 	})
 }

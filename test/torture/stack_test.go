@@ -45,7 +45,7 @@ func (st stack) String() string {
 	return name
 }
 
-// A built stack is a watched resource, with what the tests need to know of it.
+// A built stack is a resource, with what the tests need to know of it.
 type built struct {
 	resource
 	dev      *mr.Device
@@ -79,7 +79,7 @@ func (b *built) build(st stack) (err error) {
 			b.resource, err = pile(b, b.resource, names[1:])
 		}
 	}
-	if err == nil {
+	if err == nil && st.config.FreeWaits { // the detector must be silent both with a Watch on top and with none
 		b.resource = mrtest.Watch(b.resource, b.traits)
 	}
 	return err

@@ -193,7 +193,7 @@ func markAndScope(c *trial) {
 		return
 	}
 	ordered, _ := mr.As[*adapt.Ordered[device.Ptr]](c.resource)
-	c.resource = mrtest.Watch(ordered, mrtest.TracksUses)
+	c.resource = mrtest.Watch(ordered)
 	c.hold(b)
 	x := c.take(6*c.unit, 0, nil)
 	if x != nil && c.try("marking", func() error { return ordered.UseOn(x.Ptr, b) }) {

@@ -8,8 +8,8 @@ import (
 	"github.com/gpumr/gpumr/mr/driver/sim"
 )
 
-// Polled returns a private simulator with one device, for counting what many streams cost. As on CUDA and HIP, its
-// events must be polled. It does not detect races, which would itself cost more with each stream.
+// Polled returns a private simulator with one device, for counting what calls cost. As on CUDA and HIP, its events must
+// be polled. It does not detect races, which takes Go allocations for each block, and more time with each stream.
 func Polled(t testing.TB, config sim.Config) GPU {
 	t.Helper()
 	gpu := sim.New(config)

@@ -110,6 +110,7 @@ func (d *device) AllocAsync(h driver.Pool, size int, on driver.Stream) (addr dri
 		if err != nil {
 			return err
 		}
+		asked := size
 		size, err := g.rounded(size)
 		if err != nil {
 			return err
@@ -121,7 +122,7 @@ func (d *device) AllocAsync(h driver.Pool, size int, on driver.Stream) (addr dri
 		if err != nil {
 			return err
 		}
-		r.pool, addr = p, driver.Addr(r.base)
+		r.pool, r.padding, addr = p, size-asked, driver.Addr(r.base)
 		p.live += size
 		g.noteAllocation(r, s)
 		return nil

@@ -46,7 +46,7 @@ func (d *device) Attach(addr driver.Addr, to driver.Attachment, on driver.Stream
 		}
 		// Every use must be ordered before the change or after it, just as for a write.
 		whole := operand{Range: Range{addr, r.size}, writes: true, by: d.physical}
-		w, err := g.prepare([]operand{whole}, func([]view) {})
+		w, err := g.prepare([]operand{whole}, nil)
 		if err != nil {
 			return err
 		}

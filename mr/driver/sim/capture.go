@@ -172,7 +172,9 @@ func (d *device) Launch(h driver.Graph, on driver.Stream) error {
 					captured.site.orElse(" earlier"))
 			}
 		}
+		strays := g.checkGraphBlocks(gr.works)
 		for _, w := range works {
+			w.strays = strays
 			g.enqueue(s, w)
 		}
 		return nil

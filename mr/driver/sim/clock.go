@@ -61,6 +61,9 @@ func (c clock) of(s *stream) tick {
 	return tick{}
 }
 
+// covers reports whether the tick's work is part of the clock's.
+func (c clock) covers(t tick) bool { return t.n <= c.of(t.stream).n }
+
 func (c clock) join(other clock) clock {
 	if other.knownToHost() {
 		return c
@@ -95,8 +98,8 @@ func (c clock) before(s *stream) bool {
 	return !slices.ContainsFunc(c, func(t tick) bool { return !t.before(s) })
 }
 
-// observe notes that the host has seen the work complete. If explicit is set, the program asked.
-func (c clock) observe(explicit bool) {
+// observeWork notes that the host has seen some work complete. If explicit is set, the program asked.
+func (g *GPU) observeWork(c clock, explicit bool) {
 	for _, t := range c {
 		s := t.stream
 		s.hostProgress = hostProgress{max(s.seen, t.n), s.explicitlySeen(), *s.physical.epoch}
@@ -104,6 +107,7 @@ func (c clock) observe(explicit bool) {
 			s.awaited = max(s.awaited, t.explicit)
 		}
 	}
+	g.settleAwaited()
 }
 
 func (s *stream) tick() tick { return tick{s, s.ticks, s.ticks} }

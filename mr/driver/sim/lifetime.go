@@ -18,11 +18,10 @@ func (g *GPU) newLifetime(at site) *lifetime {
 
 // lifetimeAt returns the lifetime of the innermost block that holds an address of r.
 func (g *GPU) lifetimeAt(r *region, addr int) *lifetime {
-	span, _ := g.watched.At(addr)
-	if len(span.Value) == 0 {
+	switch b := g.innermostBlockAt(addr); {
+	case b == nil:
 		return r.lifetime
-	}
-	if b := span.Value[len(span.Value)-1]; b.freed == nil {
+	case b.freed == nil:
 		return b.lifetime
 	}
 	return nil
@@ -42,11 +41,13 @@ func (u use) precedes(s *stream, in *lifetime) bool {
 	return u.before(s)
 }
 
+// declares reports whether u is among the work that the block's free follows by itself.
+func (l *lifetime) declares(u use) bool { return l != nil && l.declaredUses.covers(u.tick) }
+
 // precedesFree reports whether u is ordered before a free on s that ends a lifetime. Incidental order is enough for a
 // declared use, and for a free in a resource's housekeeping.
 func (g *GPU) precedesFree(u use, s *stream, of *lifetime) bool {
-	return u.precedes(s, of) ||
-		u.before(s) && (u.n <= of.declaredUses.of(u.stream).n || g.calledFrom(housekeeping, callers()))
+	return u.precedes(s, of) || u.before(s) && (of.declares(u) || g.calledFrom(housekeeping, callers()))
 }
 
 // cannotRace reports whether u is ordered before all possible later work, so that it can be forgotten.

@@ -62,6 +62,7 @@ type region struct {
 	origin
 	source     source
 	base, size int
+	padding    int // the bytes at its end that were not asked for
 	memory     *memory
 	queued     int   // pieces of work that use it and have not run
 	uses       []use // the last of each stream, if races are being detected
@@ -78,10 +79,14 @@ type region struct {
 
 // A memory is physical bytes. Mappings of one page share one.
 type memory struct {
-	host    []byte        // the bytes, if the CPU can touch them
-	device  *sparse.Bytes // the bytes, if it cannot
-	tiles   *tiles        // set for a pinned allocation
+	host   []byte        // the bytes, if the CPU can touch them
+	device *sparse.Bytes // the bytes, if it cannot
+	tiles  *tiles        // set for a pinned allocation
+
+	// These are kept only while races are being detected.
 	history history
+	written spans.Set // the bytes of device memory that hold a value
+	shadow  *shadow   // of host memory, once work has been queued on it
 }
 
 func deviceMemory() *memory { return &memory{device: new(sparse.Bytes)} }
@@ -119,9 +124,10 @@ func (d *device) addRegion(from source, base, size int, m *memory) *region {
 }
 
 func (g *GPU) dropRegion(r *region) {
+	g.settleMemory(r.memory)
 	g.regions.Delete(r.base, r.base+r.size)
 	if r.source == fromMap {
-		g.forgetFreedBlocks(r.base, r.base+r.size)
+		g.forgetFreedBlocks(Range{driver.Addr(r.base), r.size})
 	} else {
 		g.watched.Delete(r.base, r.base+r.size)
 	}
@@ -178,19 +184,23 @@ func (d *device) place(space *addressSpace, from source, size int, m *memory) (*
 }
 
 func (d *device) Alloc(kind driver.Kind, size int, flags driver.AllocFlags) (driver.Addr, error) {
-	return serveValue(d, CallAlloc, size, func() (driver.Addr, error) {
+	return serveValue(d, CallAlloc, size, func() (addr driver.Addr, err error) {
 		g := d.gpu
-		size, err := g.rounded(size)
+		rounded, err := g.rounded(size)
 		switch {
 		case err != nil:
-			return 0, err
 		case kind == driver.DeviceMemory && flags == 0:
-			return d.allocDevice(size)
+			addr, err = d.allocDevice(rounded)
 		case kind == driver.ManagedMemory && flags&^driver.AttachHost == 0,
 			kind == driver.PinnedMemory && flags&^driver.WriteCombined == 0:
-			return d.allocHost(sourceOfKind[kind], size, flags)
+			addr, err = d.allocHost(sourceOfKind[kind], rounded, flags)
+		default:
+			err = g.misuse(driver.ErrUnsupported, "%v memory with flags %#x", kind, flags)
 		}
-		return 0, g.misuse(driver.ErrUnsupported, "%v memory with flags %#x", kind, flags)
+		if err == nil {
+			g.regionAt(addr).padding = rounded - size
+		}
+		return addr, err
 	})
 }
 

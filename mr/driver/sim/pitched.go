@@ -62,7 +62,7 @@ func (g *GPU) copyRows(
 // rowsOf cuts the whole extent of one side of a copy into its rows. As on real drivers, the extent must lie in one
 // allocation, or in mappings that have no gap.
 func (g *GPU) rowsOf(whole operand, width, pitch int) (rows []operand, err error) {
-	whole.copied, whole.row = true, true
+	whole.copied, whole.row, whole.pad = true, true, pitch-width
 	if _, err := g.resolve(whole); err != nil {
 		return nil, err
 	}

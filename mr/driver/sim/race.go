@@ -65,14 +65,25 @@ func (h *history) add(lo, hi int, u use) {
 	} else {
 		h.uses.Put(lo, hi, []use{u})
 	}
-	if h.untilSweep--; h.untilSweep < 0 {
-		h.sweep()
-	}
+	h.sweepIfDue()
 }
 
-// sweep forgets the uses that cannot race. Its cost is spread over as many additions as it leaves spans.
-func (h *history) sweep() {
+// addAllocation records the allocation of a block. Unlike a write it is no work of its own, so it stands only for the
+// earlier uses on its stream.
+func (h *history) addAllocation(lo, hi int, u use) {
+	h.uses.Update(lo, hi, func(uses []use) []use {
+		replaced := func(old use) bool { return old.stream == u.stream || old.cannotRace() }
+		return append(slices.DeleteFunc(slices.Clone(uses), replaced), u)
+	})
+	h.sweepIfDue()
+}
+
+// sweepIfDue forgets the uses that cannot race. Its cost is spread over as many additions as it leaves spans.
+func (h *history) sweepIfDue() {
 	const minInterval = 64
+	if h.untilSweep--; h.untilSweep >= 0 {
+		return
+	}
 	h.untilSweep = minInterval
 	for _, span := range slices.Collect(h.uses.All()) {
 		if slices.ContainsFunc(span.Value, func(u use) bool { return !u.cannotRace() }) {
@@ -93,10 +104,7 @@ func (g *GPU) checkRaces(s *stream, w work) {
 		if o.Size == 0 {
 			continue
 		}
-		u := use{tick{stream: s}, verbRead, w.site, g.lifetimeAt(w.views[i][0].region, int(o.Addr))}
-		if o.writes {
-			u.verb = verbWrite
-		}
+		u := use{tick{stream: s}, o.verb(), w.site, g.lifetimeAt(w.views[i][0].region, int(o.Addr))}
 		ordered := func(earlier use) bool { // incidental order is enough for a resource's housekeeping
 			return earlier.precedes(s, u.lifetime) || earlier.before(s) && g.calledFrom(housekeeping, w.site)
 		}

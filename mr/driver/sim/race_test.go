@@ -87,6 +87,7 @@ func TestDetectorAgreesWithAPlainModel(t *testing.T) {
 	for seed := range uint64(400) {
 		random, r := rand.New(rand.NewPCG(seed, 0)), racing(t)
 		x, streams := r.alloc(16), []driver.Stream{r.a, r.b, 0, must(r.NewStream(0))}
+		r.ok(r.Write(x, make([]byte, 16)))
 		var (
 			all         []access
 			host        uint64
@@ -148,7 +149,7 @@ func TestDetectorStaysFlatAsStreamsComeAndGo(t *testing.T) {
 			r.order(previous, s)
 			r.ok(r.DestroyStream(previous),
 				errOf(w.Allocate(256, order, func() (driver.Addr, error) { return at, nil })),
-				r.Copy(at, shared, 1, s), w.Free(at, order, func() error { return nil }))
+				r.Copy(at, shared, 1, s), w.Resize(at, 256, 0, order, func() error { return nil }))
 			if previous = s; i%16 == 15 {
 				r.sync(s)
 			}
@@ -179,7 +180,7 @@ func TestLiveBlocksStayWatchedWhileTheirPagesAreReplaced(t *testing.T) {
 	r.ok(r.Unmap(base, page), r.Map(base, page, pages[0]), r.Grant(base, page, 0), r.Fill(base, 0, 101, r.a))
 	r.reported("out of bounds")
 	r.sync(r.a)
-	r.ok(r.Unmap(base, page), w.Free(base, sim.Order{}, func() error { return nil }))
+	r.ok(r.Unmap(base, page), w.Resize(base, 100, 0, sim.Order{}, func() error { return nil }))
 	r.ok(r.Map(base, page, pages[0]), r.Grant(base, page, 0), r.Fill(base, 0, 100, r.a))
 	r.reported("use after free")
 }

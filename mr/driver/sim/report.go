@@ -68,8 +68,12 @@ func (g *GPU) misuse(sentinel error, format string, args ...any) error {
 }
 
 // report remembers a fault that a real driver would not notice, so the call goes on.
+// A repeat is left out, since each layer that is watched finds the same fault.
 func (g *GPU) report(format string, args ...any) {
-	g.findings.add(fmt.Errorf("sim: "+format, args...))
+	err := fmt.Errorf("sim: "+format, args...)
+	if !slices.ContainsFunc(g.findings.first, func(old error) bool { return old.Error() == err.Error() }) {
+		g.findings.add(err)
+	}
 }
 
 // A site is a call stack, deep enough to reach through a stack of adaptors. A nil site prints as nothing.

@@ -14,8 +14,11 @@
 // With [Config.Races], the simulator tracks what is ordered before what. Work is ordered by its stream, by waits on
 // events, and by the program having waited for it or found it complete. Each use of memory is judged when it is
 // queued, by that order alone, so a missing wait is reported however the streams happen to run. What the library sees
-// or waits for in its own housekeeping orders only the reuse of memory, so a pool's blocks need a [Watcher].
-// The race detector cannot see the CPU touch host-visible memory, and takes all goroutines for one host.
+// or waits for in its own housekeeping orders only the reuse of memory. All goroutines count as one host.
+//
+// Pools and arenas tell the detector of their blocks, so it also finds uses out of bounds, after a free, and of bytes
+// that nobody wrote. Queued work then uses a copy of host-visible memory: what it writes reaches the CPU only once the
+// program has waited, and a store by the CPU before that is reported.
 package sim
 
 import (
@@ -41,7 +44,7 @@ type Config struct {
 	Devices     int  // how many, at most 64; 0 means 1
 	Capacity    int  // bytes of each device; 0 means 80 GiB
 	Granularity int  // size of the smallest page, a power of two; 0 means 2 MiB
-	Races       bool // detect races, and name call sites in reports of leaks
+	Races       bool // detect races and misuse of blocks, and name call sites in reports of leaks
 
 	Platform Platform // the kind of machine; the zero value is a card of its own under Linux
 
@@ -101,7 +104,9 @@ type GPU struct {
 	plain, reserved, importing addressSpace
 	hostBytes                  int
 	freed                      freeLog
-	watched                    spans.Map[[]*watchedBlock]
+	watched                    spans.Map[[]*watchedBlock] // at each address, a chunk before the block within it
+	blocksMade                 int                        // counts the watched blocks
+	hostUses                   []*hostUse                 // those that have not settled, oldest first
 
 	streams table[driver.Stream, *stream]
 	events  table[driver.Event, *event]

@@ -163,7 +163,7 @@ func (g *GPU) notify(m *marker) {
 
 // observe notes that the host has seen m reached, explicitly if the program asked. Async pools trim themselves then.
 func (g *GPU) observe(m *marker, explicit bool) {
-	m.clock.observe(explicit)
+	g.observeWork(m.clock, explicit)
 	for p := range g.pools.all() {
 		p.trim(p.keep)
 	}
@@ -189,7 +189,7 @@ func (g *GPU) drain(pd *physicalDevice) {
 	}
 	g.mu.Lock()
 	g.call = call
-	destroyedWork.observe(false)
+	g.observeWork(destroyedWork, false)
 }
 
 // Hold queues work on a stream that runs until release is called, which may be done more than once.

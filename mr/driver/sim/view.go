@@ -2,6 +2,7 @@ package sim
 
 import (
 	"fmt"
+	"iter"
 
 	"github.com/gpumr/gpumr/mr/driver"
 	"github.com/gpumr/gpumr/mr/driver/sim/internal/sparse"
@@ -21,6 +22,10 @@ func (r Range) String() string { return fmt.Sprintf("%d bytes at %#x", r.Size, r
 
 func (r Range) bounds() (lo, hi int) { return int(r.Addr), int(r.Addr) + r.Size }
 
+func (r Range) end() driver.Addr { return r.Addr + driver.Addr(r.Size) }
+
+func (r Range) holds(inner Range) bool { return r.Addr <= inner.Addr && inner.end() <= r.end() }
+
 // An operand is a range that a piece of work uses.
 type operand struct {
 	Range
@@ -28,6 +33,14 @@ type operand struct {
 	by     *physicalDevice // the device that accesses the range
 	copied bool            // by a copy engine, which needs no peer access
 	row    bool            // of a pitched copy
+	pad    int             // the bytes between such a row and the next
+}
+
+func (o operand) verb() string {
+	if o.writes {
+		return verbWrite
+	}
+	return verbRead
 }
 
 func (o operand) conflicts(other operand) bool {
@@ -42,6 +55,28 @@ type view []piece
 type piece struct {
 	*region
 	offset, length int
+	shadowed       bool // it is host memory, but the work uses its shadow
+}
+
+// array returns what holds the piece's bytes, or nil if the host's own memory does.
+func (p piece) array() *sparse.Bytes {
+	if p.shadowed {
+		return &p.memory.shadow.bytes
+	}
+	return p.memory.device
+}
+
+func (p piece) bounds() (lo, hi int) { return p.offset, p.offset + p.length }
+
+// piecesIn yields the memory that there is behind a range, whoever may use it.
+func (g *GPU) piecesIn(r Range) iter.Seq[piece] {
+	return func(yield func(piece) bool) {
+		for span := range g.regions.Within(r.bounds()) {
+			if !yield(piece{region: span.Value, offset: span.Lo - span.Value.base, length: span.Hi - span.Lo}) {
+				return
+			}
+		}
+	}
 }
 
 // resolve finds the memory behind an operand, and checks that its device may use it.
@@ -64,7 +99,7 @@ func (g *GPU) resolve(o operand) (view, error) {
 			return nil, err
 		}
 		length := min(hi, r.base+r.size) - at
-		v = append(v, piece{r, at - r.base, length})
+		v = append(v, piece{region: r, offset: at - r.base, length: length})
 		at += length
 	}
 	return v, nil
@@ -100,10 +135,10 @@ func (v view) read(dst []byte) { v.readWith(dst, sparse.Pattern.Fill) }
 
 func (v view) readWith(dst []byte, fill func(sparse.Pattern, []byte)) {
 	for _, p := range v {
-		if p.memory.host != nil {
+		if p.array() == nil {
 			copy(dst, p.hostBytes())
 		} else {
-			p.memory.device.ReadWith(p.offset, dst[:p.length], fill)
+			p.array().ReadWith(p.offset, dst[:p.length], fill)
 		}
 		dst = dst[p.length:]
 	}
@@ -111,10 +146,10 @@ func (v view) readWith(dst []byte, fill func(sparse.Pattern, []byte)) {
 
 func (v view) write(src []byte) {
 	for _, p := range v {
-		if p.memory.host != nil {
+		if p.array() == nil {
 			copy(p.hostBytes(), src)
 		} else {
-			p.memory.device.Write(p.offset, src[:p.length])
+			p.array().Write(p.offset, src[:p.length])
 		}
 		src = src[p.length:]
 	}
@@ -123,10 +158,10 @@ func (v view) write(src []byte) {
 // fill needs no care for the pattern's phase: pieces meet at the edges of pages.
 func (v view) fill(pattern sparse.Pattern) {
 	for _, p := range v {
-		if p.memory.host != nil {
+		if p.array() == nil {
 			p.memory.fillHost(pattern, p.hostBytes())
 		} else {
-			p.memory.device.Fill(p.offset, p.length, pattern)
+			p.array().Fill(p.offset, p.length, pattern)
 		}
 	}
 }
@@ -134,20 +169,20 @@ func (v view) fill(pattern sparse.Pattern) {
 func (v view) copyFrom(src view) {
 	switch {
 	case len(v) == 0:
-	case v[0].memory.host != nil:
+	case v[0].array() == nil:
 		src.readWith(v[0].hostBytes(), v[0].memory.fillHost)
-	case src[0].memory.host != nil:
+	case src[0].array() == nil:
 		v.write(src[0].hostBytes())
 	default:
 		var staged sparse.Bytes // since the pieces of the two need not line up
 		at := 0
 		for _, p := range src {
-			staged.Copy(at, p.memory.device, p.offset, p.length)
+			staged.Copy(at, p.array(), p.offset, p.length)
 			at += p.length
 		}
 		at = 0
 		for _, p := range v {
-			p.memory.device.Copy(p.offset, &staged, at, p.length)
+			p.array().Copy(p.offset, &staged, at, p.length)
 			at += p.length
 		}
 	}

@@ -38,31 +38,40 @@ func (d *device) Synchronized() {
 	d.gpu.mu.Lock()
 	defer d.gpu.mu.Unlock()
 	d.gpu.epoch++
+	d.gpu.settleAwaited()
 }
 
 func (d *device) AwaitedUses(addr driver.Addr) {
 	d.gpu.eachLifetime(addr, func(l *lifetime) {
-		slices.DeleteFunc(slices.Clone(l.declaredUses), func(k tick) bool { return !k.before(nil) }).observe(true)
+		complete := slices.DeleteFunc(slices.Clone(l.declaredUses), func(k tick) bool { return !k.before(nil) })
+		d.gpu.observeWork(complete, true)
 	})
 }
 
 // Housekeep does nothing but leave its frame on the call stack, for [GPU.calledFrom] to find.
 func (d *device) Housekeep(f func() error) error { return f() }
 
+func (d *device) NewWatcher(scratch bool) witness.Watcher {
+	if !d.gpu.config.Races {
+		return nil
+	}
+	return &allocator{gpu: d.gpu, WatchOptions: WatchOptions{Scratch: scratch}}
+}
+
 func (st *stamp) Awaited() {
 	st.gpu.mu.Lock()
 	defer st.gpu.mu.Unlock()
-	st.clock.observe(true)
+	st.gpu.observeWork(st.clock, true)
 }
 
 func (st *stamp) Precedes(d driver.Device, h driver.Stream) {
 	g := st.gpu
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	if s, known := g.streamOf(Order{Device: d, Stream: h}); known {
+	if s, known := g.streamOf(witness.Order{Device: d, Stream: h}); known {
 		s.after = s.after.join(st.clock)
 	} else {
-		st.clock.observe(true) // the stream is another back end's, so the wait counts as the host's
+		g.observeWork(st.clock, true) // the stream is another back end's, so the wait counts as the host's
 	}
 }
 
@@ -89,7 +98,7 @@ type role uint8
 
 const (
 	housekeeping role = 1 << iota // it comes from within mr.Device.Housekeep
-	watching                      // it comes from within an allocation or a free that a Watcher runs
+	watching                      // it comes from within a call that a Watcher runs
 )
 
 // roleAt returns the role of one entry of a call stack. It is remembered, since resolving an entry is slow.
@@ -100,7 +109,7 @@ func (g *GPU) roleAt(pc uintptr) role {
 		switch frame.Function {
 		case nameOf((*device).Housekeep):
 			r = housekeeping
-		case nameOf((*Watcher).Allocate), nameOf((*Watcher).Free):
+		case nameOf((*Watcher).Allocate), nameOf((*Watcher).Resize):
 			r = watching
 		}
 		g.roles[pc] = r

@@ -12,9 +12,11 @@ import (
 // A work is what a stream runs or a graph keeps.
 type work struct {
 	operands []operand
-	run      func([]view) // called without the lock, with a view for each operand
+	run      func([]view) // called without the lock, with a view for each operand; nil if no byte is touched
 	views    []view
 	site     site
+	strays   bool // it has been reported for touching what is not its block
+	blocks   int  // GPU.blocksMade when the work was made
 }
 
 // submit queues new work on s, or adds it to the capture that s is in.
@@ -26,7 +28,7 @@ func (g *GPU) submit(s *stream, run func([]view), operands ...operand) error {
 	if err != nil {
 		return err
 	}
-	g.checkBlocks(w)
+	w.strays = g.checkBlocks(w)
 	if s.capture != nil {
 		return g.record(s, w)
 	}
@@ -35,7 +37,7 @@ func (g *GPU) submit(s *stream, run func([]view), operands ...operand) error {
 }
 
 func (g *GPU) prepare(operands []operand, run func([]view)) (w work, err error) {
-	w = work{operands: operands, run: run, views: make([]view, len(operands)), site: g.site()}
+	w = work{operands: operands, run: run, views: make([]view, len(operands)), site: g.site(), blocks: g.blocksMade}
 	for i, o := range operands {
 		if w.views[i], err = g.resolve(o); err != nil {
 			break
@@ -47,11 +49,28 @@ func (g *GPU) prepare(operands []operand, run func([]view)) (w work, err error) 
 func (g *GPU) enqueue(s *stream, w work) {
 	s.ticks++
 	g.checkRaces(s, w)
+	var onHost []*hostUse
+	if g.config.Races && w.run != nil {
+		g.checkWritten(w)
+		onHost = g.shadowHostMemory(s, w)
+	}
 	w.pin(+1)
-	g.push(s, step{run: func() {
-		defer g.unpin(w)
-		w.run(w.views)
-	}, drop: func() { w.pin(-1) }})
+	finish := func() {
+		w.pin(-1)
+		for _, u := range onHost {
+			u.finished = true
+		}
+	}
+	g.push(s, step{drop: finish, run: func() {
+		defer func() {
+			g.mu.Lock()
+			defer g.mu.Unlock()
+			finish()
+		}()
+		if w.run != nil {
+			w.run(w.views)
+		}
+	}})
 }
 
 // pin keeps the memory from being freed, so that misuse cannot crash the process.
@@ -63,17 +82,13 @@ func (w work) pin(delta int) {
 	}
 }
 
-func (g *GPU) unpin(w work) {
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	w.pin(-1)
-}
-
 // A Kernel stands in for code that runs on a GPU.
 type Kernel struct {
+	// Reads are the bytes that it needs the values of, and Writes those that it gives values to.
 	Reads, Writes []Range
 	// Run, if set, gets the bytes of each range when the stream reaches the kernel. Those of Writes hold what the
 	// memory did, and are stored when Run returns. It runs on another goroutine, and must not keep the slices.
+	// It reaches pinned and managed memory through them too, since any other access is the CPU's.
 	Run func(reads, writes [][]byte)
 }
 
@@ -207,6 +222,14 @@ func (g *GPU) useOnHost(operands ...operand) ([]view, error) {
 		return nil, err
 	}
 	g.checkBlocks(w)
-	g.checkRaces(nil, w)
+	if g.config.Races {
+		g.checkRaces(nil, w)
+		g.checkWritten(w)
+		for _, v := range w.views {
+			for _, p := range v {
+				g.settleMemory(p.memory)
+			}
+		}
+	}
 	return w.views, nil
 }
