@@ -65,6 +65,10 @@ func TestTheFindingIsTheLeakOrNothing(t *testing.T) {
 		assert.Regexp(t, `Grew most: \+6.25 GiB, from .* feed_forward`, p.text("#finding"))
 		assert.Zero(t, p.count(".badge"))
 	})
+	t.Run("a leak may begin late", func(t *testing.T) {
+		p := open(t, training{steps: 24, leak: 64, leakFrom: 17}.snapshot(t))
+		assert.Regexp(t, "Grew steadily: .448 MiB .* "+leakPath, p.text("#finding"))
+	})
 	t.Run("three steps are enough", func(t *testing.T) {
 		assert.Contains(t, open(t, training{steps: 3, leak: 64}.snapshot(t)).text("#finding"), leakPath)
 	})

@@ -16,6 +16,7 @@ import (
 type training struct {
 	steps     int // the run fails in the step after these
 	leak      int // MiB that each step keeps
+	leakFrom  int // the first step that keeps anything
 	lastBatch int // how many times as large as the others the batch of the failing step is
 
 	trace.Trace
@@ -95,7 +96,7 @@ func (r *training) run() {
 			saved = append(saved, r.allocate(batch*64, attention), r.allocate(batch*320, feedForward))
 			r.free(scratch)
 		}
-		if r.leak > 0 {
+		if r.leak > 0 && step >= r.leakFrom {
 			r.allocate(r.leak, leak)
 		}
 		for _, activation := range slices.Backward(saved) {

@@ -16,7 +16,7 @@ function showFigures(workload) {
     figure("Live at the end", formatBytes(workload.liveAt(events)), `in ${plural(kept, "block")}`),
     figure("Allocations", formatCount(count), `on ${plural(new Set(blocks.stream).size, "stream")}`),
   ] : [
-    data.peakUnknown && figure("Peak live", "unknown", history ? "the history is too short" : "the trace has no history"),
+    data.peakUnknown && figure("Peak live", "unknown", `the trace has ${history ? "too little" : "no"} history`),
     count > 0 && figure("Live", formatBytes(workload.liveAt(events)), `in ${plural(kept, "block")}`),
     (count > 0 || lastReserved > 0) && figure("Reserved", formatKnownBytes(lastReserved)),
   ];

@@ -53,8 +53,11 @@ function steadyGrowers(workload, from, to) {
   };
 
   const length = Math.min(to, workload.events - 1) - from;
-  for (let part = 1, before = null; part <= parts; part++) {
-    const floors = floorsUntil(from + (length * part) / parts);
+  // A failure is a part of its own, so that a short rise counts if it ended in one. Otherwise such a rise is more
+  // likely to be a first step's optimizer state.
+  const lastPart = workload.failures.event.includes(to) ? parts + 1 : parts;
+  for (let part = 1, before = null; part <= lastPart; part++) {
+    const floors = floorsUntil(from + (length * Math.min(part, parts)) / parts);
     before?.forEach((floor, i) => (rises[i] += floors[i] < floor ? -Infinity : floors[i] > floor));
     before = floors;
   }
