@@ -53,7 +53,7 @@ func NewArena[P mr.Pointer](upstream mr.MemoryResource[P], size int) (*Arena[P],
 	}
 	a.open, a.hasChunk, a.ordered = true, true, map[*mr.Stream]bool{}
 	a.sleep = sleepStateAt(a.dev, int(a.base))
-	a.detector = a.dev.NewBlockWatcher(a.Properties())
+	a.detector = a.dev.NewBlockWatcher(mr.Properties{ReusesInStreamOrder: !P(0).Kind().HostVisible()})
 	a.stats.Reserved.Add(size)
 	a.stats.Segments.Add(1)
 	if err := ticket.ClaimWith(a.base, a.endChunk); err != nil {

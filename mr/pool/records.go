@@ -137,5 +137,6 @@ func (e *engine) endBlock(p address, ownerStream *mr.Stream) error {
 	if err != nil {
 		return err
 	}
-	return e.deallocate(int(block.Ptr), block.Layout, on)
+	// It is the pool that may have found the work on the block's own stream complete, and not the program.
+	return e.dev.Housekeep(func() error { return e.deallocate(int(block.Ptr), block.Layout, on) })
 }

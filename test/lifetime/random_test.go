@@ -147,9 +147,7 @@ func (w *world) step(f func()) {
 		w.abort()
 	}
 	synctest.Wait()
-	if err := w.gpu.TakeErr(); err != nil {
-		w.recordf("the GPU was misused: %v", err)
-	}
+	w.checkReports(false)
 }
 
 func isClosed(c <-chan struct{}) bool {

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"slices"
+	"strings"
 
 	"github.com/gpumr/gpumr/internal/testkit/must"
 	"github.com/gpumr/gpumr/mr"
@@ -66,7 +67,9 @@ type hold struct {
 
 func newWorld(log *journal, outside outsider) *world {
 	w := &world{journal: log, random: rand.New(rand.NewPCG(log.seed, 0)), outside: outside}
-	config := sim.Config{Devices: 2, Granularity: chunkSize, FreeWaits: w.chance(3), NoPageAlias: w.chance(4)}
+	config := sim.Config{
+		Races: true, Devices: 2, Granularity: chunkSize, FreeWaits: w.chance(3), NoPageAlias: w.chance(4),
+	}
 	w.logf("simulate FreeWaits %v, NoPageAlias %v", config.FreeWaits, config.NoPageAlias)
 	w.gpu = sim.New(config)
 	w.dev, w.farDev = must.Get(mr.OpenDriver(w.gpu, 0)), must.Get(mr.OpenDriver(w.gpu, 1))
@@ -135,6 +138,20 @@ func (w *world) expect(line int, memory sim.Range, want content, s *stream) {
 		Reads: []sim.Range{memory},
 		Run:   func(reads, _ [][]byte) { w.compare(line, reads[0], want) },
 	}))
+	w.checkReports(!want.known)
+}
+
+// checkReports fails the seed if the detector has reported anything, bar a read of unset bytes where that was meant.
+func (w *world) checkReports(readUnknown bool) {
+	reports := w.gpu.TakeErr()
+	if reports == nil {
+		return
+	}
+	for report := range strings.SplitSeq(strings.TrimPrefix(reports.Error(), "sim: "), "\nsim: ") {
+		if !readUnknown || !strings.HasPrefix(report, "uninitialized read") {
+			w.recordf("the GPU was misused: %v", report)
+		}
+	}
 }
 
 func (w *world) holdStream() bool {
@@ -205,6 +222,7 @@ func (w *world) closeLayers() {
 
 func (w *world) closeDevices() {
 	w.logf("close the devices")
+	w.check(w.dev.Synchronize(context.Background()))
 	w.check(w.results.Free())
 	if err := w.farDev.Close(); !w.far.lost {
 		w.check(err)
