@@ -29,7 +29,7 @@ func (d *Device) NewBlockWatcher(of Properties) *BlockWatcher {
 // Allocated says that a block has been handed out for work on s.
 func (w *BlockWatcher) Allocated(addr driver.Addr, size int, s *Stream) {
 	if w != nil {
-		w.Resized(addr, 0, size, s)
+		w.watcher.Resized(addr, 0, size, orderOf(s, nil))
 	}
 }
 
@@ -46,14 +46,19 @@ func (w *BlockWatcher) Resized(addr driver.Addr, from, to int, s *Stream, after 
 	if w == nil {
 		return
 	}
-	var order witness.Order
-	switch {
-	case s == nil:
-	case s.standIn != nil:
+	if to < from && s.Closed() && !s.volatile && s.standIn == nil {
+		after, s = append(slices.Clip(after), s.line.latest()), nil
+	}
+	order := orderOf(s, after)
+	order.Held = order.Held || from == 0 // a graph may have used the block before it shrank to nothing
+	w.watcher.Resized(addr, from, to, order)
+}
+
+// orderOf describes the work on s and before some fences, with no driver call.
+func orderOf(s *Stream, after []Fence) (order witness.Order) {
+	if s != nil && s.standIn != nil {
 		after = append(slices.Clip(after), s.standsFor())
-	case s.Closed() && !s.volatile && to < from:
-		after = append(slices.Clip(after), s.line.latest())
-	default:
+	} else if s != nil {
 		order = witness.Order{Device: s.dev.driver, Stream: s.handle, Closed: s.Closed, Held: s.Capturing()}
 	}
 	for _, f := range appendQueued(nil, after) {
@@ -66,7 +71,7 @@ func (w *BlockWatcher) Resized(addr driver.Addr, from, to int, s *Stream, after 
 			order.Held, order.Exported = true, order.Exported || !errors.Is(why, errGraphOpen)
 		}
 	}
-	w.watcher.Resized(addr, from, to, order)
+	return order
 }
 
 // Adopt says that the resource takes over a block that is in use already, with its contents: one that a checkpoint

@@ -40,8 +40,7 @@ type Order struct {
 	Closed func() bool
 	// After is further work that a free follows.
 	After []Stamp
-	// Held says that an open graph or an export may go on using the block after its free.
-	// Exported says that it is an export.
+	// Held says that an open graph or an export may use the bytes, whoever has them. Exported says that an export does.
 	Held, Exported bool
 }
 

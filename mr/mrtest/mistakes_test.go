@@ -309,6 +309,16 @@ func TestAKernelMayDeclareAPitchedBufferAsOneRange(t *testing.T) {
 	require.NoError(t, p.finish())
 }
 
+func TestAGraphMayOutlastAShrinkToNothing(t *testing.T) {
+	for _, build := range []string{"pages", "watched"} {
+		p := newProgram(t)
+		b := must.Get(mr.MakeGrowable[byte](t.Context(), subAllocators[build](p), blockSize, 1<<30, p.s))
+		graph := p.capture(func() { p.write(p.s, b.Ptr(), blockSize) })
+		must.Do(errors.Join(b.Resize(t.Context(), 0, p.s), b.Resize(t.Context(), blockSize, p.s)))
+		require.NoError(t, errors.Join(graph.Launch(p.s), b.Free(), graph.Close(), p.finish()))
+	}
+}
+
 func TestAnArenaKeepsWhatItsUpstreamWrote(t *testing.T) {
 	p := newProgram(t)
 	p.r = closed(p, must.Get(pool.NewArena(adapt.Zero(p.paged()), 1<<20)))

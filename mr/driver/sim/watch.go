@@ -96,7 +96,9 @@ func (w *Watcher) Resize(addr driver.Addr, from, to int, o Order, resize func() 
 	if to > from {
 		err := resize()
 		if err == nil {
-			a.Resized(addr, from, to, o.internal())
+			order := o.internal()
+			order.Held = from == 0 // a graph may have used the block before it shrank to nothing
+			a.Resized(addr, from, to, order)
 		}
 		return err
 	}
