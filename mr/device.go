@@ -7,6 +7,7 @@ import (
 	"maps"
 	"slices"
 	"sync"
+	"sync/atomic"
 
 	"github.com/gpumr/gpumr/internal/undo"
 	"github.com/gpumr/gpumr/internal/witness"
@@ -29,6 +30,8 @@ type Device struct {
 
 	background []chan struct{} // of UndoInBackground; each is closed when its goroutine is done
 
+	awaited    join         // the work of other devices that its streams have waited for
+	lost       atomic.Bool  // one of its fences has found it lost
 	undos      undo.Retries // see Undo
 	fillSource fillSource
 }

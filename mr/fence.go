@@ -70,7 +70,8 @@ func (f Fence) poll() (bool, error) {
 	done, err := f.line.reached(f.mark)
 	switch {
 	case f.mode&tolerant != 0 && errors.Is(err, ErrDeviceLost):
-		return true, nil
+		f.line.dev.lost.Store(true)
+		return len(f.line.dev.survivingWork()) == 0, nil
 	case done && f.mode&unobserved == 0 && f.stamp != nil:
 		f.stamp.Awaited()
 	}
@@ -79,7 +80,9 @@ func (f Fence) poll() (bool, error) {
 
 // signal returns a channel that closes when a simple fence is worth polling again, or nil if the driver has none.
 func (f Fence) signal() poll.Signal {
-	f = f.askable()
+	if f = f.askable(); f.mode&tolerant != 0 && f.line.dev.lost.Load() {
+		return nil // the driver's own would be closed already
+	}
 	return f.line.notify(f.mark)
 }
 

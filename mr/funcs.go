@@ -111,8 +111,11 @@ func (r *funcResource[P]) Deallocate(p P, l Layout, s *Stream) error {
 		if err := r.funcs.Device.Accepts(p.Kind(), s); err != nil {
 			return err
 		}
-		// The stream may be that of another device, which runs no more work once it is lost.
-		if err := s.Synchronize(context.Background()); err != nil && !errors.Is(err, ErrDeviceLost) {
+		err := s.Synchronize(context.Background())
+		if errors.Is(err, ErrDeviceLost) { // the stream may be another device's
+			err = joinFences(s.dev.survivingWork()).Wait(context.Background())
+		}
+		if err != nil {
 			return err
 		}
 		if err := r.free(block); err != nil {

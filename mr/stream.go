@@ -202,13 +202,13 @@ func (s *Stream) Fence() (Fence, error) {
 }
 
 // ReuseFence is [Stream.Fence] for a resource that wants to know when memory that is freed on s is idle. It differs in
-// two ways. A lost device runs no more work, so its fences count as complete, and the memory of other devices stays of
-// use. And the simulator's race detector does not take a query or a wait for the program's own, which would let
-// timing hide a race.
+// two ways. A lost device runs no more work, so its fences complete with the work of other devices that it had waited
+// for, and their memory stays of use. And the simulator's race detector does not take a query or a wait for the
+// program's own, which would let timing hide a race.
 func (s *Stream) ReuseFence() (Fence, error) {
 	f, err := s.Fence()
 	if err != nil && errors.Is(err, ErrDeviceLost) {
-		return Fence{}, nil
+		f, err = joinFences(s.dev.survivingWork()), nil
 	}
 	return f.reuse(), err
 }

@@ -142,6 +142,7 @@ func (t *timeline) withEvent(mark uint64, use func(driver.Event) error) error {
 // holdBack makes s wait for one of the timeline's fences. The caller holds s's gate.
 func (t *timeline) holdBack(s *Stream, f Fence) error {
 	err := t.withEvent(f.mark, func(e driver.Event) error { return s.waitEvent(t.dev, e) })
+	s.dev.noteAwaited(f)
 	if err == nil && f.stamp != nil && f.mode&unobserved == 0 {
 		f.stamp.Precedes(s.dev.driver, s.handle)
 	}

@@ -49,6 +49,9 @@ func (s *Stream) WaitFor(f Fence) error {
 				if done, _ := part.poll(); done {
 					return nil
 				}
+				if part.line.dev.lost.Load() {
+					return s.waitForSurvivors(part.line.dev)
+				}
 			}
 			return part.line.holdBack(s, part)
 		})

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"testing"
 	"testing/synctest"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -73,4 +74,36 @@ func TestALostDeviceDoesNotHoldUpTheLaunchesOfAHealthyOne(t *testing.T) {
 		release() // The simulator drops the lost device's work only now, and the chunk cannot go before that.
 		synctest.Wait()
 	})
+}
+
+func TestAFreeOnALostDeviceStillFollowsTheHealthyWorkThatItWaitedFor(t *testing.T) {
+	for _, lostFirst := range []bool{false, true} {
+		for _, scratch := range []bool{false, true} {
+			synctest.Test(t, func(t *testing.T) {
+				devices, gpu := mrtest.Devices(t, sim.Config{Devices: 2})
+				writer, next := mrtest.Stream(t, devices[0]), mrtest.Stream(t, devices[0])
+				lost, l := mrtest.Stream(t, devices[1]), mr.Layout{Size: mr.DefaultAlign}
+				p := closing(t, must.Get(pool.New(pinned.New(devices[0]), pool.Options{MaxSize: l.Size, Scratch: scratch})))
+				block, release := must.Get(p.Allocate(l, writer)), gpu.Hold(writer.Handle())
+				view := must.Get(mr.ViewOf[byte](devices[0], block, l.Size))
+				must.Do(errors.Join(view.Fill(1, writer), lost.WaitStream(writer)))
+				if !lostFirst {
+					must.Do(p.Deallocate(block, l, lost))
+				}
+				gpu.Inject(sim.Fault{Call: sim.CallFreeMemory, Lost: true})
+				_, err := devices[1].FreeMemory()
+				require.ErrorIs(t, err, mr.ErrDeviceLost)
+				if lostFirst {
+					must.Do(p.Deallocate(block, l, lost))
+				}
+
+				go func() { time.Sleep(time.Second); release() }() // The bubble's clock moves once all else waits.
+				require.Equal(t, block, must.Get(mr.AllocateContext(t.Context(), p, l, next)))
+				must.Do(view.Fill(2, next))
+				time.Sleep(2 * time.Second)
+				assert.EqualValues(t, 2, firstByte(t, view, next))
+				must.Do(p.Deallocate(block, l, next))
+			})
+		}
+	}
 }
