@@ -106,19 +106,6 @@ func (e *engine) freeBehind(id blocks.ID, s *mr.Stream, uses mr.Uses, scratch bo
 	return nil
 }
 
-// tellFreed tells the race detector of a block that is being freed behind the work on s and before f. The graphs of a
-// private pool go on using what is freed in their chunks.
-func (e *engine) tellFreed(b *blocks.Block, s *mr.Stream, f mr.Fence) {
-	if e.detector == nil {
-		return
-	}
-	after := []mr.Fence{f}
-	if e.launchMayOverwrite(b.Addr, nil) {
-		after = append(after, e.private.graphs.Graphs()...)
-	}
-	e.detector.Freed(driver.Addr(b.Addr), b.Want, s, after...)
-}
-
 // finishClose gives back a closed pool's memory if no block is live any more. The caller's own job is done, so a
 // failure is left for the next Close to retry and report.
 func (e *engine) finishClose() {

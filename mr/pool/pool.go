@@ -21,6 +21,7 @@ package pool
 //	free.go           frees that need a fence
 //	resize.go         changing the size of a live block where it lies
 //	records.go        blocks with an export or a claim
+//	detector.go       telling the simulator's race detector of blocks
 //	trim.go           giving memory back; idle_timer.go does so unasked
 //	chunks.go         the backing that takes memory from an upstream; upstream_calls.go tracks the calls to it
 //	chunks_release.go giving chunks back; chunks_unasked.go does so when they are of no more use
@@ -51,7 +52,6 @@ import (
 	"github.com/gpumr/gpumr/internal/poll"
 	"github.com/gpumr/gpumr/internal/units"
 	"github.com/gpumr/gpumr/mr"
-	"github.com/gpumr/gpumr/mr/driver"
 	"github.com/gpumr/gpumr/mr/pool/internal/blocks"
 )
 
@@ -237,7 +237,9 @@ func (p *typedEngine[P]) Allocate(l mr.Layout, s *mr.Stream) (P, error) {
 			if cache.allocated = true; h == cache.heap {
 				cache.credit += units.RoundUp(size, blocks.Unit)
 			}
-			p.detector.Allocated(driver.Addr(addr), l.Size, s)
+			if p.detector != nil {
+				return P(p.tellAllocatedAndUnlock(addr, cache)), nil
+			}
 			p.mu.Unlock()
 			return P(addr), nil
 		}
@@ -273,7 +275,10 @@ func (p *typedEngine[P]) Deallocate(ptr P, l mr.Layout, s *mr.Stream) error {
 			if cache.credit -= live - p.table.Bytes.Current; cache.credit < 0 {
 				p.noteCreditSpent(cache)
 			}
-			p.detector.Freed(driver.Addr(ptr), l.Size, s)
+			if p.detector != nil {
+				p.tellFreedAndUnlock(int(ptr), l.Size, s)
+				return nil
+			}
 			p.mu.Unlock()
 			return nil
 		}
