@@ -62,12 +62,22 @@ func TestTheFindingIsTheLeakOrNothing(t *testing.T) {
 	})
 	t.Run("a large last batch is no steady growth", func(t *testing.T) {
 		p := open(t, training{steps: 20, lastBatch: 3}.snapshot(t))
-		assert.Regexp(t, `Grew most: \+6.25 GiB, from .* feed_forward`, p.text("#finding"))
+		assert.Regexp(t, `Grew most: \+6.25 GiB, from .* feed_forward .* may be a large batch`, p.text("#finding"))
 		assert.Zero(t, p.count(".badge"))
 	})
 	t.Run("a leak may begin late", func(t *testing.T) {
-		p := open(t, training{steps: 24, leak: 64, leakFrom: 17}.snapshot(t))
+		p := open(t, training{steps: 50, leak: 64, leakFrom: 43, lastBatch: 2}.snapshot(t))
 		assert.Regexp(t, "Grew steadily: .448 MiB .* "+leakPath, p.text("#finding"))
+	})
+	t.Run("loading weights is no steady growth", func(t *testing.T) {
+		tr := training{}.snapshot(t)
+		tr.Events, tr.Slots, tr.Reserved = append(tr.Events[:layers], tr.Events[len(tr.Events)-1]), layers, nil
+		p := open(t, tr)
+		assert.Regexp(t, "Grew most: .3 GiB .* load_weights", p.text("#finding"))
+		assert.Zero(t, p.count(".badge"))
+	})
+	t.Run("a first forward pass is not called a leak", func(t *testing.T) {
+		assert.Regexp(t, "feed_forward .* so do .* one forward pass", open(t, training{}.snapshot(t)).text("#finding"))
 	})
 	t.Run("three steps are enough", func(t *testing.T) {
 		assert.Contains(t, open(t, training{steps: 3, leak: 64}.snapshot(t)).text("#finding"), leakPath)

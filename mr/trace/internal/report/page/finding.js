@@ -24,7 +24,10 @@ function showFinding(view, { holder, rank, growth, moreBlocks, steady, moment, b
     element("span", element("span.link", "Show its blocks ›"),
       element("b", `${steady ? "Grew steadily" : "Grew most"}: ${formatChange(growth)}`),
       `${blocks}, from ${workload.briefMoment(baseline)} to ${workload.briefMoment(moment)}`),
-    describeHolder(holder));
+    describeHolder(holder),
+    element("span.muted caveat", steady ?
+      "A leak grows like this, but so do a cache that is filling and the activations of one forward pass." :
+      "The trace does not show it piling up from step to step. It may be a large batch or model, or a leak."));
   made.onclick = () => {
     byId("search").value = "";
     view.set({ found: null, order: "growth", autoBaseline: true });

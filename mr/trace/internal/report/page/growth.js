@@ -36,37 +36,6 @@ function similarMoment(workload, moment) {
   return best;
 }
 
-// steadyGrowers says of each holder whether it grew as a leak does between two moments. It cuts that time into parts,
-// and takes the least that the holder had in each: that must never fall, and must rise several times. Activations do
-// the same within one forward pass, so the holder must also keep half of its growth until late in the history.
-function steadyGrowers(workload, from, to) {
-  const parts = 8, leastRises = 3, { change, blockAt, blocks: { holder } } = workload;
-  const first = tally(workload, from).bytes, bytes = first.slice(), rises = new Float64Array(bytes.length);
-  let event = from + 1;
-  const floorsUntil = (moment) => {
-    const floors = bytes.slice();
-    for (; event <= moment; event++) {
-      const i = holder[blockAt[event]];
-      floors[i] = Math.min(floors[i], (bytes[i] += change[event]));
-    }
-    return floors;
-  };
-
-  const length = Math.min(to, workload.events - 1) - from;
-  // A failure is a part of its own, so that a short rise counts if it ended in one. Otherwise such a rise is more
-  // likely to be a first step's optimizer state.
-  const lastPart = workload.failures.event.includes(to) ? parts + 1 : parts;
-  for (let part = 1, before = null; part <= lastPart; part++) {
-    const floors = floorsUntil(from + (length * Math.min(part, parts)) / parts);
-    before?.forEach((floor, i) => (rises[i] += floors[i] < floor ? -Infinity : floors[i] > floor));
-    before = floors;
-  }
-  // The last tenth is left out, since a program may free even a leak when it shuts down.
-  const last = bytes.slice(), kept = floorsUntil(workload.start + 0.9 * workload.history);
-  return Array.from(rises, (count, i) =>
-    count >= leastRises && last[i] > first[i] && kept[i] >= (first[i] + last[i]) / 2);
-}
-
 // holdings returns a row for each holder, in the order of their ranks.
 function holdings(workload, moment, baseline, matches) {
   const now = tally(workload, moment, matches), before = tally(workload, baseline, matches);
