@@ -36,6 +36,8 @@ var (
 	torchSource = regexp.MustCompile(`^(.*/torch/)(nn/modules/module|_tensor|_ops|autograd/graph|utils/_contextlib)\.py$`)
 
 	goModuleVersion = regexp.MustCompile(`@v\d+\.\d+\.\d+[^/]*/`)
+	// goOwnLibrary matches gpumr's packages, which a program may take from a checkout and not from the module cache.
+	goOwnLibrary    = regexp.MustCompile(`^github\.com/gpumr/gpumr/(mr($|/)|internal/|contrib/(internal/|[^/]+$))`)
 	goStandardRoots = strings.Fields(`archive bufio bytes compress container context crypto database encoding expvar
 		flag fmt hash html image internal io iter log maps mime net os path reflect runtime slices sort strings sync
 		testing text time`)
@@ -106,6 +108,8 @@ func goDistance(function, file string) distance {
 	case slices.Contains(goStandardRoots, root) && strings.HasSuffix(folder, "/"+importPath):
 		return framework
 	case goModuleVersion.MatchString(file), strings.Contains(root, ".") && strings.HasSuffix(folder, "/vendor/"+importPath):
+		return installedPackage
+	case goOwnLibrary.MatchString(importPath) && !strings.HasSuffix(file, "_test.go"):
 		return installedPackage
 	}
 	return ownCode
