@@ -19,7 +19,8 @@ func TestStatsOfAFileAndOfStandardInput(t *testing.T) {
 		want := map[string]any{"trace": name, "allocations": 2., "frees": 1., "peak_live": 5. * mib}
 		require.Subset(t, lines[i], want)
 	}
-	require.Regexp(t, `(?s)^stdin \(RMM log\)\n.*peak live +5 MiB\n +live at the end +3 MiB in 1 block\n$`,
+	require.Regexp(t,
+		`(?s)^stdin \(RMM log\)\n.*peak live +5 MiB\n +live at the end +3 MiB in 1 block\n +peak reserved +unknown\n$`,
 		gpumr(t, smallLog, "stats").stdout)
 }
 

@@ -81,6 +81,10 @@ func describeTrace(t *trace.Trace) string {
 		peak, reserved = "unknown", "reserved at the end"
 		s.PeakReserved = s.FinalReserved
 	}
+	recorded := "unknown"
+	if s.PeakReserved > 0 {
+		recorded = size(s.PeakReserved) + ", by the recorded allocator"
+	}
 	var text strings.Builder
 	fmt.Fprintf(&text, "%s (%s)\n", plain(t.Name), formatNames[t.Format])
 	for _, row := range []struct {
@@ -97,7 +101,7 @@ func describeTrace(t *trace.Trace) string {
 		{true, "peak live", peak},
 		{true, "live at the end", inBlocks(s.FinalLive, s.FinalBlocks)},
 		{t.Source.UnlistedLive > 0, "also live, unlisted", size(t.Source.UnlistedLive)},
-		{s.PeakReserved > 0, reserved, size(s.PeakReserved) + ", by the recorded allocator"},
+		{true, reserved, recorded},
 	} {
 		if row.known {
 			fmt.Fprintf(&text, "  %-*s%s\n", nameWidth, row.name, row.value)
