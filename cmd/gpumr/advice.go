@@ -8,11 +8,9 @@ import (
 	"slices"
 	"sort"
 	"strings"
-	"time"
 
 	"github.com/gpumr/gpumr/internal/lineup"
 	"github.com/gpumr/gpumr/internal/units"
-	"github.com/gpumr/gpumr/mr/driver/sim"
 	"github.com/gpumr/gpumr/mr/trace"
 )
 
@@ -31,14 +29,8 @@ func (s *sizing) advice() []string {
 		return s.impossibleRequests()
 	}
 	comparison, noGain := s.comparison()
-	lines := slices.Concat(s.impossibleRequests(), s.devices(noGain), s.refusedRequests(), s.unlistedMemory(), comparison)
-	var costs []string
-	for _, o := range s.ranked {
-		costs = append(costs, costOfTightFit(o.Resource, o.capacity, o.tight)...)
-	}
-	if lines = append(lines, costs...); len(costs) > 0 {
-		lines = append(lines, "A pool that goes on calling the driver has not settled, so a long run may need more.")
-	}
+	lines := slices.Concat(s.impossibleRequests(), s.devices(noGain), s.refusedRequests(), s.unlistedMemory(),
+		s.margins(), comparison, s.costsOfTightFits())
 	if !s.ranked[0].Pooled {
 		lines = append(lines, expectMore(s.ranked))
 	}
@@ -48,7 +40,7 @@ func (s *sizing) advice() []string {
 // devices names each smallest device, and the resources that share it.
 func (s *sizing) devices(noGain bool) (lines []string) {
 	lead, best, other := "Use %s: this ", "fits a device of %s, ", "With %s it takes %s."
-	best += fmt.Sprintf("also when it repeats %d times.", s.ranked[0].tight.WarmPasses)
+	best += fmt.Sprintf("also when it repeats %d times.", s.ranked[0].passes)
 	if noGain {
 		lead = "With %s, this "
 	}
@@ -68,7 +60,10 @@ func eitherOf(outcomes []outcome) string {
 	for i, o := range outcomes {
 		names[i] = o.Name
 	}
-	return strings.Join(names, " or ")
+	if last := len(names) - 1; last > 0 {
+		return strings.Join(names[:last], ", ") + " or " + names[last]
+	}
+	return names[0]
 }
 
 // expectMore warns that the smallest devices of resources that are no pools read low.
@@ -176,12 +171,22 @@ func (s *sizing) comparison() (lines []string, noGain bool) {
 	return lines, false
 }
 
-// costOfTightFit warns of a pool that fits its smallest device only by taking or moving memory in every warm pass.
-func costOfTightFit(r lineup.Resource, capacity int, result trace.Result) []string {
-	calls, passes := lineup.Calls(result.WarmCalls), result.WarmPasses
-	if !r.Pooled || passes == 0 || calls.To(sim.CallAlloc, sim.CallMap) < passes {
+func (s *sizing) margins() []string {
+	unsettled := slices.DeleteFunc(slices.Clone(s.ranked), func(o outcome) bool { return !o.hasMargin })
+	if len(unsettled) == 0 {
 		return nil
 	}
-	return []string{fmt.Sprintf("At %s, %s spends %s a warm pass in the driver (modelled).",
-		units.Format(capacity), r.Name, duration(result.WarmDriverTime/time.Duration(passes)))}
+	return []string{fmt.Sprintf("With %s, the size includes a margin of %d%%, as blocks may go elsewhere in a long run.",
+		eitherOf(unsettled), marginPercent)}
+}
+
+// costsOfTightFits warns of each pool that fits its smallest device only by taking or moving memory in every warm pass.
+func (s *sizing) costsOfTightFits() (lines []string) {
+	for _, o := range s.ranked {
+		if o.driverTimePerPass > 0 {
+			lines = append(lines, fmt.Sprintf("At %s, %s spends %s a warm pass in the driver (modelled).",
+				units.Format(o.capacity), o.Name, duration(o.driverTimePerPass)))
+		}
+	}
+	return lines
 }

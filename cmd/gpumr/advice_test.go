@@ -61,6 +61,7 @@ type adviceCase struct {
 }
 
 func adviceCases(t *testing.T) map[string]adviceCase {
+	const twoStreams = "Action,Pointer,Size,Stream\nallocate,0x1,1073741824,1\nallocate,0x2,1073741824,3\n"
 	const anyDevice = `a device of|it takes`
 	return map[string]adviceCase{
 		"a run that ended at a refusal": {logOf("allocate a 1024", "refuse 0 4096", "free a 1024"), []string{
@@ -84,6 +85,14 @@ func adviceCases(t *testing.T) map[string]adviceCase {
 		"a huge refusal": {
 			logOf("allocate a 64", "refuse 0 4194304"), []string{"No device fits"}, anyDevice,
 		},
+		"two streams": {twoStreams, []string{
+			"fits a device of 2.10 GiB,", "With pool or paged, the size includes a margin of 5%",
+		}, "at least"},
+		"a refusal on two streams": {
+			twoStreams + "allocate failure,0,1073741824,1\n",
+			[]string{"at least 3 GiB."}, "margin",
+		},
+		"one stream":   {logOf("allocate a 1024", "allocate b 1024"), []string{"fits a device of 2 GiB,"}, "margin"},
 		"a huge block": {logOf("allocate a 33554432"), []string{"No device fits: this needs at least 32 TiB"}, anyDevice},
 		"no history":   {snapshotWithNoHistory(t), []string{"the peak is unknown"}, anyDevice},
 		"unlisted weights": {profileOf(profiled{"memory", 1, 64, 1024, 1030}), []string{
@@ -129,6 +138,23 @@ func TestARefusedRequestIsTriedOnTheResourceAndNotMerelyAdded(t *testing.T) {
 		require.False(t, want.LowerBound)
 	}
 	require.Greater(t, *got[0].MinCapacity, 256*mib)
+}
+
+func TestASizeOutlastsThePassesThatFoundIt(t *testing.T) {
+	t.Parallel()
+	// At the smallest size that lasts 64 passes, the paged pool goes on moving memory, and runs out in pass 80.
+	tr := trace.GenerateTraining(12)
+	var log strings.Builder
+	require.NoError(t, tr.Write(t.Context(), &log, trace.RMMLog))
+	out := replayOnSim(t, log.String(), "--json", "--min-capacity", "--resource=pool,paged", "-")
+	require.Contains(t, out.stderr, "With paged, the size includes a margin of 5%")
+	for _, line := range decoded[replayLine](t, out) {
+		resource, err := lineup.Named(line.Resource)
+		require.NoError(t, err)
+		on := lineup.Target{Capacity: *line.MinCapacity}
+		_, err = on.Replay(t.Context(), tr, resource, trace.ReplayOptions{WarmPasses: 200})
+		require.NoError(t, err, line.Resource)
+	}
 }
 
 func TestEveryOutputGivesTheSameFiguresAndAdvice(t *testing.T) {

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"strings"
 	"testing"
 	"time"
 
@@ -37,12 +38,14 @@ func TestARealDeviceMeasuresTheColdPass(t *testing.T) {
 	require.NotContains(t, table, "modelled")
 }
 
-func TestAdviceNamesTheCostOfMovingMemoryInEveryPass(t *testing.T) {
-	paged := lineup.Resource{Name: "paged", Pooled: true}
-	calls := lineup.Calls{"Map": 80, "Unmap": 80}
-	moving := trace.Result{WarmPasses: 8, WarmCalls: calls, WarmDriverTime: calls.ModelledTime()}
-	require.Equal(t, []string{"At 6 MiB, paged spends 1.13 ms a warm pass in the driver (modelled)."},
-		costOfTightFit(paged, 6*mib, moving))
-	settling := trace.Result{WarmPasses: 8, WarmCalls: lineup.Calls{"Map": 7, "Record": 800}}
-	require.Empty(t, costOfTightFit(paged, 6*mib, settling))
+func TestAdviceNamesTheCostOnlyOfAPoolThatGoesOnMovingMemory(t *testing.T) {
+	t.Parallel()
+	advice := func(log string) string { return replayOnSim(t, log, "--resource=paged", "--min-capacity", "-").stdout }
+	var training strings.Builder
+	require.NoError(t, trace.GenerateTraining(12).Write(t.Context(), &training, trace.RMMLog))
+	require.Regexp(t, `At [\d.]+ GiB, paged spends [\d.]+ ms a warm pass in the driver`, advice(training.String()))
+
+	// This pool moves a great deal in its first warm passes, and then settles.
+	settling := logOf("allocate d 3000", "allocate b 100", "free d 3000", "allocate c 5000", "free c 5000")
+	require.NotRegexp(t, "spends|margin", advice(settling))
 }

@@ -53,10 +53,10 @@ func TestARealDeviceShowsTheModelOfAPriceFileBesideItsMeasuredTime(t *testing.T)
 
 func TestAdviceUsesThePriceFile(t *testing.T) {
 	var log strings.Builder
-	require.NoError(t, trace.GenerateServing(12).Write(t.Context(), &log, trace.RMMLog))
+	require.NoError(t, trace.GenerateTraining(12).Write(t.Context(), &log, trace.RMMLog))
 	dear := tempFile(t, "dear.csv", "our_call,microseconds\nMap,1000000\n")
 	out := replayOnSim(t, log.String(), "--resource=paged", "--min-capacity", "--prices", dear, "-")
-	require.Regexp(t, `paged spends \d+,\d{3}\.\d\d ms a warm pass.*\n.*has not settled`, out.stdout)
+	require.Regexp(t, `paged spends [\d,]+,\d{3}\.\d\d ms a warm pass`, out.stdout)
 }
 
 func TestABadPriceFileStopsTheReplay(t *testing.T) {

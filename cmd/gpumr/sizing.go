@@ -7,16 +7,27 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"time"
 
 	"github.com/gpumr/gpumr/internal/lineup"
 	"github.com/gpumr/gpumr/mr"
+	"github.com/gpumr/gpumr/mr/driver/sim"
 	"github.com/gpumr/gpumr/mr/trace"
 )
 
+// marginPercent is added to the size of a pool that has not settled. On real and generated traces, such pools ran out
+// after tens or hundreds of passes with up to 3% more than had lasted the search, and were not seen to with 4%.
+const marginPercent = 5
+
 // A fit is the smallest device of a resource. The zero fit says that there is no figure.
 type fit struct {
-	capacity int
-	tight    trace.Result // of the passes on that device
+	capacity  int
+	passes    int // the warm ones that it has lasted
+	hasMargin bool
+
+	// These describe a pool in the later half of those passes.
+	unsettled         bool          // it took or moved memory
+	driverTimePerPass time.Duration // modelled; zero unless it did that as often as once a pass
 }
 
 // A sizing is what the search found out about one trace.
@@ -58,7 +69,11 @@ func (r *replayer) findSmallestDevices(ctx context.Context, t *trace.Trace, outc
 	for i := range outcomes {
 		// After running out of memory, what would have fitted is the very thing to know.
 		if o := &outcomes[i]; o.err == nil || errors.Is(o.err, mr.ErrOutOfMemory) {
-			o.fit, err = r.smallestDevice(ctx, s.demand.Trace, o.Resource)
+			if s.lowerBound() { // a margin would make it no bound
+				o.fit, err = r.smallestDevice(ctx, s.demand.Trace, o.Resource)
+			} else {
+				o.fit, err = r.safeDevice(ctx, s.demand.Trace, o.Resource, s.summary.Streams)
+			}
 			o.err = errors.Join(o.err, err)
 		}
 		if ctx.Err() != nil {
@@ -83,14 +98,51 @@ func (r *replayer) smallestDevice(ctx context.Context, t *trace.Trace, resource 
 		return fit{}, err
 	}
 	least = max(least-least/200, int(t.Summary().PeakLive)) // the search reads up to that much high
-	capacity, tight, err := r.target.WithPrices(r.prices).LastingCapacity(ctx, t, resource, least, trace.ReplayOptions{
-		WarmPasses: repeatsFor(t, resource),
-		Progress:   r.showing("repeating on " + resource.Name),
-	})
+	return r.lastingDevice(ctx, t, resource, least)
+}
+
+// safeDevice is smallestDevice with a margin for a pool whose later passes may differ from those that were tried. They
+// may if it has not settled, or if there are several streams, among which free blocks drift without any driver call.
+func (r *replayer) safeDevice(ctx context.Context, t *trace.Trace, resource lineup.Resource, streams int) (fit, error) {
+	found, err := r.smallestDevice(ctx, t, resource)
+	if err != nil || !resource.Pooled || !found.unsettled && streams <= 1 {
+		return found, err
+	}
+	found, err = r.lastingDevice(ctx, t, resource, found.capacity+found.capacity/100*marginPercent)
+	found.hasMargin = true
+	return found, err
+}
+
+// lastingDevice returns the first size from least upwards that lasts its warm passes, and how a pool fares in the later
+// half of those.
+func (r *replayer) lastingDevice(
+	ctx context.Context, t *trace.Trace, resource lineup.Resource, least int,
+) (fit, error) {
+	on, passes := r.target.WithPrices(r.prices), repeatsFor(t, resource)
+	opts := trace.ReplayOptions{WarmPasses: passes, Progress: r.showing("repeating on " + resource.Name)}
+	capacity, all, err := on.LastingCapacity(ctx, t, resource, least, opts)
 	if err != nil {
 		return fit{}, err
 	}
-	return fit{capacity, tight}, nil
+	found := fit{capacity: capacity, passes: passes}
+	if !resource.Pooled || warmGrowthCalls(all) == 0 {
+		return found, nil
+	}
+	opts.WarmPasses /= 2
+	early, err := on.Model(capacity).Replay(ctx, t, resource, opts)
+	if err != nil {
+		return fit{}, err
+	}
+	lateCalls, latePasses := warmGrowthCalls(all)-warmGrowthCalls(early), passes-opts.WarmPasses
+	if found.unsettled = lateCalls > 0; lateCalls >= latePasses {
+		found.driverTimePerPass = (all.WarmDriverTime - early.WarmDriverTime) / time.Duration(latePasses)
+	}
+	return found, nil
+}
+
+// warmGrowthCalls counts the driver calls by which a pool took or moved memory in the warm passes.
+func warmGrowthCalls(result trace.Result) int {
+	return lineup.Calls(result.WarmCalls).To(sim.CallAlloc, sim.CallMap)
 }
 
 // repeatsFor returns how many warm passes a size must last. The number follows from the trace and not from the clock,
@@ -127,6 +179,6 @@ func (r *replayer) capacityWithoutFailures(ctx context.Context, s *sizing) (int,
 	if err != nil || demand.Peak == s.demand.Peak || demand.Peak == 0 {
 		return 0, err
 	}
-	found, err := r.smallestDevice(ctx, demand.Trace, s.ranked[0].Resource)
+	found, err := r.safeDevice(ctx, demand.Trace, s.ranked[0].Resource, s.summary.Streams)
 	return found.capacity, err
 }
