@@ -28,8 +28,9 @@ const (
 var errSecondTrace = errors.New("more JSON follows the end of the trace; give each trace a file")
 
 var (
-	startOfEvents   = regexp.MustCompile(`"traceEvents"\s{0,100}:\s{0,100}\[`)
-	memoryEventText = regexp.MustCompile(`"\[(?:memory|OutOfMemory)\]"`)
+	startOfEvents = regexp.MustCompile(`"traceEvents"\s{0,100}:\s{0,100}\[`)
+	// The keys show a memory event whose name is what was damaged.
+	memoryEventText = regexp.MustCompile(`"(?:\[memory\]|\[OutOfMemory\]|Device Type|Total Allocated|Total Reserved)"`)
 
 	// These match what follows an event's closing brace. The keys tell an event from an object inside one.
 	nextEvent   = regexp.MustCompile(`^\s*,\s*(\{)\s*"(?:ph|name|cat|ts|pid|tid|args)"`)
@@ -53,6 +54,7 @@ type chromeTrace struct {
 	in          *unpack.Input
 	bare        bool   // the array is the whole file
 	count       int    // of the events so far
+	size        int    // of the latest event, in bytes
 	lastInvalid []byte // the start of the latest event that was not valid JSON
 }
 
@@ -108,6 +110,7 @@ func (c *chromeTrace) decodeEvents(decoder *json.Decoder, limited *io.LimitedRea
 		c.count++
 		e.reset()
 		err := decoder.Decode(&e)
+		c.size = int(maxJSONEvent - limited.N)
 		if mismatch, ok := errors.AsType[*json.UnmarshalTypeError](err); ok || err == nil {
 			err = use(&e, c.count, mismatch)
 		}
@@ -122,19 +125,19 @@ func (c *chromeTrace) decodeEvents(decoder *json.Decoder, limited *io.LimitedRea
 // skipInvalidEvent reads up to the next event, given the text that the decoder had read of an invalid one. If there is
 // no next event, it returns io.EOF and reports whether the array was closed. It never skips a memory event.
 func (c *chromeTrace) skipInvalidEvent(text []byte, cause error) (complete bool, err error) {
-	// Many real events in a row can be invalid, and they are no filler.
-	if len(text) >= shortestRealEvent && !bytes.Equal(text, c.lastInvalid) {
-		c.in.CountEvents(1)
-	} else {
-		c.in.CountNonEvent()
-	}
-	c.lastInvalid, complete = text, endOfEvents.Match(text) // a comma may come before the closing bracket
-	for ; ; text = nil {
-		c.in.CountNonEvent()
+	complete = endOfEvents.Match(text) // a comma may come before the closing bracket
+	for first := true; ; first, text = false, nil {
 		if !bytes.HasSuffix(text, []byte("}")) {
 			var rest []byte
 			rest, err = c.in.ReadBytes('}')
 			text = append(text, rest...)
+		}
+		// Many real events in a row can be invalid, and they are no filler.
+		if first && len(text) >= shortestRealEvent && !bytes.Equal(text, c.lastInvalid) {
+			c.in.CountEventOfSize(len(text))
+			c.lastInvalid = text
+		} else {
+			c.in.CountNonEvent()
 		}
 		switch {
 		case bytes.Contains(text, []byte(`"traceEvents"`)):
@@ -143,6 +146,8 @@ func (c *chromeTrace) skipInvalidEvent(text []byte, cause error) (complete bool,
 			return false, fmt.Errorf("a memory event is damaged: %w", cause)
 		case err != nil:
 			return complete, err
+		case bytes.IndexByte(text, 0) >= 0: // PyTorch writes none, so they stand where other events were
+			return false, errors.New("the JSON is damaged: it has NULs among its events")
 		}
 		ahead, _ := c.in.Peek(longestMatch) // an error comes again
 		if match := nextEvent.FindSubmatchIndex(ahead); match != nil {

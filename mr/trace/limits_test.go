@@ -120,7 +120,11 @@ func TestEventsAccountOnlyForWhatComesBeforeThem(t *testing.T) {
 	}
 	files[string(trace.Minimalloc)] = generate[trace.Minimalloc](60_000)
 	const invalid = `{"ph": "X", "name": "\q", "pid": 1, "tid": 1, "ts": %d},`
-	for name, format := range map[string]string{"valid": `{"ts": %d},`, "invalid": invalid} {
+	deepStack := `"args": {"Call stack": "` + strings.Repeat("model.py(1): forward;", 2000) + `"}, "ts"`
+	for name, format := range map[string]string{
+		"valid": `{"ts": %d},`, "large": `{` + deepStack + `: %d},`,
+		"invalid": invalid, "large invalid": strings.Replace(invalid, `"ts": %d`, `"ts": %d, `+deepStack+`: 0`, 1),
+	} {
 		var others strings.Builder
 		for i := 0; others.Len() < 2*limit; i++ {
 			fmt.Fprintf(&others, format, i)

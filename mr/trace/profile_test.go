@@ -125,10 +125,14 @@ func TestProfileCutOffAtAnyByteNeverPassesForWhole(t *testing.T) {
 }
 
 func TestCutOffProfileWarns(t *testing.T) {
-	tr := mustRead(t, sampleProfile[:strings.Index(sampleProfile, `"Addr": 4096`)])
-	assert.Len(t, tr.Events, 2)
-	require.Len(t, tr.Warnings, 1)
-	assert.Contains(t, tr.Warnings[0], "cut off")
+	cut := sampleProfile[:strings.Index(sampleProfile, `{"ph": "i", "name": "[memory]", "ts": 1700000000000001`)]
+	// A file system can leave NULs at the end of a file that was being written in a crash.
+	for _, file := range []string{cut, cut + "\x00\x00\x00"} {
+		tr := mustRead(t, file)
+		assert.Len(t, tr.Events, 2)
+		require.Len(t, tr.Warnings, 1)
+		assert.Contains(t, tr.Warnings[0], "cut off")
+	}
 }
 
 func TestBadProfileNamesTheCause(t *testing.T) {
@@ -148,6 +152,8 @@ func TestBadProfileNamesTheCause(t *testing.T) {
 		{profileOf(memoryEvent("1", `"Bytes": 1.5`)), "entry 1: a memory event's Bytes is a JSON number 1.5"},
 		{profileOf("{}", memoryEvent("1", `"Bytes": ?`)), "entry 2: a memory event is damaged"},
 		{profileOf(failureEvent("1", `"Bytes": ?`)), "entry 1: a memory event is damaged"},
+		{profileOf(strings.Replace(memoryEvent("1", `"Bytes": 1`), `ory]"`, "", 1), "{}"), "a memory event is damaged"},
+		{profileOf(`{"ph": "X", "na`+"\x00\x00\x00"+`r": 1}`, memoryEvent("1", `"Bytes": 1`)), "has NULs"},
 		{profileOf(memoryEvent("1", `"Addr": 1`)), "no usable Bytes"},
 		{profileOf(memoryEvent("null", `"Bytes": 1`)), `ts is ""`},
 		{profileOf(memoryEvent("1e999", `"Bytes": 1`)), `ts is "1e999"`},

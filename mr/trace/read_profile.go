@@ -51,6 +51,7 @@ type profileEvent struct {
 
 type profileReader struct {
 	*reading
+	chrome   *chromeTrace
 	events   chunked.List[profileEvent]
 	activity map[int]deviceActivity
 	previous profileEvent
@@ -60,7 +61,6 @@ type profileReader struct {
 // readProfile reads the JSON that starts with head.
 func (r *reading) readProfile(head []byte) error {
 	r.t.Format = PyTorchProfile
-	p := profileReader{reading: r, activity: map[int]deviceActivity{}}
 	notAProfile := unknownJSON(head) // reading overwrites head
 	chrome, err := openChromeTrace(r.in, head)
 	if errors.Is(err, io.EOF) {
@@ -68,6 +68,7 @@ func (r *reading) readProfile(head []byte) error {
 	} else if err != nil {
 		return fmt.Errorf("looking for a profiler trace's traceEvents array: %w", err)
 	}
+	p := profileReader{reading: r, chrome: chrome, activity: map[int]deviceActivity{}}
 	complete, err := chrome.eachEvent(p.collect)
 	r.t.Source.TraceEvents = chrome.count
 	switch {
@@ -102,7 +103,7 @@ func (p *profileReader) collect(raw *profileEventJSON, position int, mismatch *j
 	// Time moves on in a real trace, so events that have no time, or that repeat one, count as filler.
 	if len(raw.Time) > 0 && !bytes.Equal(raw.Time, p.lastTime) {
 		p.lastTime = append(p.lastTime[:0], raw.Time...)
-		p.in.CountEvents(1)
+		p.in.CountEventOfSize(p.chrome.size)
 	} else {
 		p.in.CountNonEvent()
 	}

@@ -117,6 +117,9 @@ func (in *Input) count(n int) error {
 // so filler behind a long trace is refused as soon as filler alone is.
 func (in *Input) CountEvents(n int) { in.filler = max(in.filler-int64(n)*bytesPerEvent, 0) }
 
+// CountEventOfSize is CountEvents for one event that may be large, such as one with a deep call stack.
+func (in *Input) CountEventOfSize(bytes int) { in.CountEvents(1 + bytes/bytesPerEvent) }
+
 // CountNonEvent reports a row or an object that was parsed and gave no event.
 func (in *Input) CountNonEvent() { in.filler += nonEventCost }
 
