@@ -28,7 +28,7 @@ type sharedPeaks struct {
 
 func (c *cacheSwitch[P]) figures() figures {
 	stored, _ := mr.StatsOf(c.resource)
-	return c.withUncached(stored)
+	return c.withUncached(stored, c.active)
 }
 
 // notePeaks follows each allocation that leaves uncached blocks live.
@@ -36,14 +36,14 @@ func (c *cacheSwitch[P]) notePeaks() {
 	if c.pool == nil {
 		c.figures()
 	} else {
-		c.withUncached(c.pool.Gauges())
+		c.withUncached(c.pool.Gauges(), c.pool.ActiveGauges)
 	}
 }
 
 // withUncached adds the uncached blocks to the store's figures, and notes the sums' peaks.
-func (c *cacheSwitch[P]) withUncached(ofStore mr.Stats) figures {
+func (c *cacheSwitch[P]) withUncached(ofStore mr.Stats, active func() (count, bytes mr.Gauge)) figures {
 	stored := figures{Stats: ofStore}
-	stored.activeBlocks, stored.activeBytes = c.active()
+	stored.activeBlocks, stored.activeBytes = active()
 	direct, _ := mr.StatsOf(c.direct)
 	uncached := figures{direct, direct.Blocks, direct.Allocated}
 

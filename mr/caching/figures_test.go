@@ -82,6 +82,29 @@ func TestCachedAndUncachedBlocksThatAreLiveTogetherShareAPeak(t *testing.T) {
 	})
 }
 
+func TestNotingAPeakAsksNothingAboutPendingFrees(t *testing.T) {
+	gpu := sim.New(sim.Config{})
+	m, err := caching.OpenDriver(gpu, caching.Options{})
+	require.NoError(t, err)
+	t.Cleanup(func() { assert.NoError(t, m.Close()) })
+	pinned := m.Pinned()
+	pinned.SetCaching(false)
+	_, freeUncached := take(t, pinned, mib, nil)
+	defer freeUncached()
+	pinned.SetCaching(true)
+	const streams = 32
+	for range streams {
+		s := mrtest.Stream(t, pinned.Device())
+		defer gpu.Hold(s.Handle())()
+		_, free := take(t, pinned, 512, s)
+		free()
+	}
+	before := gpu.Calls()
+	_, free := take(t, pinned, 512, nil)
+	defer free()
+	assert.Less(t, gpu.Calls()-before, streams/2)
+}
+
 func TestThePeakOfActiveBlocksOutlastsTheirWork(t *testing.T) {
 	want := map[string]int{
 		"allocation.all.peak": 1, "allocated_bytes.all.peak": mib,

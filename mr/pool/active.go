@@ -42,16 +42,28 @@ func (e *engine) takeRecentPeak() (peak int) {
 	return peak
 }
 
-// Active returns the number and the rounded sizes of the blocks that are live or pending.
+// Active returns the number and the rounded sizes of the blocks that are live or pending. It takes time in proportion
+// to the number of pending blocks.
 func (p *Pool[P]) Active() (count, bytes mr.Gauge) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.endPeriod()
-	s := p.liveStats()
-	count, bytes = s.Blocks, s.Allocated
 	finished, finishedBytes := p.finishedFrees()
-	count.Restore(p.active.blocks.pending - len(finished))
-	bytes.Restore(p.active.bytes.pending - finishedBytes)
-	count.Peak, bytes.Peak = p.active.blocks.peak, p.active.bytes.peak
+	return p.activeWithout(len(finished), finishedBytes)
+}
+
+// ActiveGauges is [Pool.Active] in constant time and with no driver call. It may include frees that have finished.
+func (p *Pool[P]) ActiveGauges() (count, bytes mr.Gauge) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.activeWithout(0, 0)
+}
+
+func (e *engine) activeWithout(finishedBlocks, finishedBytes int) (count, bytes mr.Gauge) {
+	e.endPeriod()
+	s := e.liveStats()
+	count, bytes = s.Blocks, s.Allocated
+	count.Restore(e.active.blocks.pending - finishedBlocks)
+	bytes.Restore(e.active.bytes.pending - finishedBytes)
+	count.Peak, bytes.Peak = e.active.blocks.peak, e.active.bytes.peak
 	return count, bytes
 }

@@ -11,7 +11,7 @@ import (
 	"github.com/gpumr/gpumr/mr/pool/internal/blocks"
 )
 
-// Stats returns the pool's figures. It takes time in proportion to the number of free blocks.
+// Stats returns the pool's figures. It takes time in proportion to the number of free and pending blocks.
 func (e *engine) Stats() mr.Stats {
 	e.mu.Lock()
 	defer e.mu.Unlock()

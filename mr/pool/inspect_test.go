@@ -62,3 +62,17 @@ func TestReadingAPoolChangesNothingThatItDoesLater(t *testing.T) {
 	eachBacking(t, requireUnchangedByWatching)
 	t.Run("pinned, where every free is pending", func(t *testing.T) { requireUnchangedByWatching(t, over(pinned.New)) })
 }
+
+func TestFinishedFreesCountAsIfTheyWereCollected(t *testing.T) {
+	uncollected := 0
+	runWatched(t, over(pinned.New), func(r *rig[pinned.Ptr], _ pinned.Ptr) {
+		stats := r.pool.Stats()
+		count, bytes := r.pool.Active()
+		uncollected += r.pool.Gauges().Pending - stats.Pending
+		require.NoError(t, r.pool.CollectPending())
+		require.Equal(t, r.pool.Stats(), stats)
+		wantCount, wantBytes := r.pool.ActiveGauges()
+		require.Equal(t, []mr.Gauge{wantCount, wantBytes}, []mr.Gauge{count, bytes})
+	})
+	require.Positive(t, uncollected)
+}

@@ -59,3 +59,10 @@ func (e *engine) CheckCaches() error {
 	}
 	return nil
 }
+
+// CollectPending makes idle the pending blocks whose work is done.
+func (e *engine) CollectPending() error {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	return e.collectPending(everyCache)
+}
