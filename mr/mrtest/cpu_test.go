@@ -11,6 +11,7 @@ import (
 	"github.com/gpumr/gpumr/internal/testkit/must"
 	"github.com/gpumr/gpumr/mr"
 	"github.com/gpumr/gpumr/mr/device"
+	"github.com/gpumr/gpumr/mr/driver/sim"
 	"github.com/gpumr/gpumr/mr/managed"
 	"github.com/gpumr/gpumr/mr/mrtest"
 	"github.com/gpumr/gpumr/mr/pinned"
@@ -124,4 +125,85 @@ func TestTheNextOwnerMayComeBeforeAWatchedFreeReturns(t *testing.T) {
 	must.Do(errors.Join(first.Fill('x', p.s), first.Free()))
 	defer next.Free()
 	require.Equal(t, "mine", string(mr.Elements(next)))
+}
+
+func TestAnUploadDoesNotCountAsAWaitForTheNeighbouringBlock(t *testing.T) {
+	p := newProgram(t)
+	staging := p.pinnedPool()
+	result, neighbour := holding(p, staging, "old!"), holding(p, staging, "....")
+	must.Do(result.Fill('x', p.s))
+	p.letRun(p.s)
+	must.Do(neighbour.Upload(t.Context(), []byte("next"), p.other))
+	require.Equal(t, "old!", string(mr.Elements(result)))
+}
+
+func TestADownloadDoesNotCountAsAWaitForWorkThatReadsTheSameBytes(t *testing.T) {
+	mistake{"race on 4 bytes(?s:.*)the CPU wrote", func(p *program, wrong bool) {
+		staging := holding(p, p.pinnedPool(), "old!")
+		must.Do(mr.Copy(holding(p, device.New(p.dev), "...."), staging, p.s))
+		p.letRun(p.s)
+		must.Get(staging.At(p.Context(), 0, choose(wrong, p.other, p.s)))
+		copy(mr.Elements(staging), "new!")
+	}}.check(t, nil)
+}
+
+// A rewinding arena has one block, and hands it out again with no free once the work on it is done.
+type rewinding struct {
+	mr.MemoryResource[pinned.Ptr]
+	block pinned.Ptr
+}
+
+func (r rewinding) Upstream() mr.MemoryResource[pinned.Ptr] { return r.MemoryResource }
+
+func (r rewinding) Allocate(mr.Layout, *mr.Stream) (pinned.Ptr, error) { return r.block, nil }
+
+func TestTheNextOwnerInAWatchedArenaNeedsNoWait(t *testing.T) {
+	p := newProgram(t)
+	upstream := pinned.New(p.dev)
+	arena := mrtest.Watch(rewinding{upstream, holding(p, upstream, "....").Ptr()}, mrtest.Arena)
+	next := func() mr.View[byte, pinned.Ptr] {
+		return must.Get(mr.ViewOf[byte](p.dev, must.Get(arena.Allocate(mr.Layout{Size: 4}, nil)), 4))
+	}
+	must.Do(next().Fill('x', p.s))
+	p.letRun(p.s)
+	mine := mr.Elements(next())
+	copy(mine, "mine")
+	must.Do(p.s.Synchronize(t.Context()))
+	require.Equal(t, "mine", string(mine))
+}
+
+func TestTheCPUMayReuseWhatALostDeviceWasUsing(t *testing.T) {
+	for _, finished := range []bool{false, true} {
+		devices, gpu := mrtest.Devices(t, sim.Config{Devices: 2})
+		p := &program{T: t, dev: devices[0], gpu: gpu, s: mrtest.Stream(t, devices[0])}
+		lost, onward := mrtest.Stream(t, devices[1]), holding(p, device.New(p.dev), "....")
+		staging := must.Get(mr.ViewOf[byte](p.dev, holding(p, pinned.New(p.dev), "old!").Ptr(), 4))
+		if !finished {
+			gpu.Hold(lost.Handle())
+		}
+		if must.Do(staging.Fill('x', lost)); finished {
+			p.letRun(lost)
+		}
+		gpu.Inject(sim.Fault{Call: sim.CallRecord, Lost: true})
+		require.ErrorIs(t, lost.Synchronize(t.Context()), mr.ErrDeviceLost)
+
+		copy(mr.Elements(staging), "mine")
+		must.Do(mr.Copy(onward, staging, p.s))
+		require.EqualValues(t, 'm', must.Get(onward.At(t.Context(), 0, p.s)))
+		gpu.ReleaseAll()
+		require.Equal(t, "mine", string(mr.Elements(staging)))
+	}
+}
+
+// The time of a step must not grow with the number of copies that nobody has waited for.
+func BenchmarkCopyFromPinnedMemoryWithNoWait(b *testing.B) {
+	dev, _ := mrtest.Device(b)
+	s, r := mrtest.Stream(b, dev), must.Get(pool.NewPaged(dev, pool.Options{}))
+	defer r.Close()
+	weights := must.Get(mr.Make[byte](pinned.New(dev), 4, s))
+	defer weights.Free()
+	for b.Loop() {
+		onDevice := must.Get(mr.Make[byte](r, 4, s))
+		must.Do(errors.Join(mr.Copy(onDevice, weights, s), onDevice.Free()))
+	}
 }

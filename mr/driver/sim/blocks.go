@@ -137,6 +137,9 @@ func (a *allocator) handOut(addr driver.Addr, from, to int, o witness.Order) {
 		s = nil
 	}
 	a.checkHandOut(gained, s, known)
+	if a.Arena {
+		a.endBlocksIn(gained.Range)
+	}
 	b := gained
 	if from > 0 {
 		if b = a.blockAt(addr); b == nil || b.freed != nil {
@@ -152,6 +155,15 @@ func (a *allocator) handOut(addr driver.Addr, from, to int, o witness.Order) {
 		for p := range g.piecesIn(gained.Range) {
 			lo, hi := p.bounds()
 			p.memory.history.addAllocation(lo, hi, use{s.tick(), verbAllocate, gained.allocated, b.lifetime})
+		}
+	}
+}
+
+// endBlocksIn ends an arena's blocks whose bytes it hands out again, which is the first sign of their end.
+func (a *allocator) endBlocksIn(r Range) {
+	for old := range a.gpu.blocksIn(r) {
+		if old.allocator == a {
+			a.gpu.endLifetime(old.lifetime)
 		}
 	}
 }
@@ -229,7 +241,7 @@ func (a *allocator) beginFree(addr driver.Addr, from, to int, o witness.Order) (
 	ends := whole.lifetime != nil && !whole.borrowsLifetime
 	if ends {
 		whole.lifetime.ended = true
-		g.settleAwaited()
+		g.settleIdle(whole.lifetime)
 	}
 	return func(accepted bool) {
 		if !accepted {
@@ -246,7 +258,7 @@ func (a *allocator) beginFree(addr driver.Addr, from, to int, o witness.Order) (
 				b.Range, s, free.site, unordered[0])
 		}
 		if ends {
-			b.lifetime.end()
+			g.endLifetime(b.lifetime)
 		}
 		if ends && b != whole { // if it grows back, its new bytes follow the old as a new block's do
 			whole.lifetime = new(lifetime)
@@ -274,8 +286,7 @@ func (g *GPU) endContents(b *watchedBlock) {
 	for inner := range g.blocksIn(b.Range) {
 		if inner.number > b.number && inner.freed == nil && b.holds(inner.Range) {
 			inner.freed = b.freed
-			inner.lifetime.end()
-			g.settleAwaited()
+			g.endLifetime(inner.lifetime)
 		}
 	}
 }

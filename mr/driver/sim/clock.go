@@ -106,8 +106,8 @@ func (g *GPU) observeWork(c clock, explicit bool) {
 		if explicit {
 			s.awaited = max(s.awaited, t.explicit)
 		}
+		g.settleAwaited(s)
 	}
-	g.settleAwaited()
 }
 
 func (s *stream) tick() tick { return tick{s, s.ticks, s.ticks} }

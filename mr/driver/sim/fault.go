@@ -82,6 +82,7 @@ func usualFailure(c Call) error {
 func (g *GPU) lose(pd *physicalDevice, f *armedFault) {
 	pd.lossFault, pd.wasLost = f, true
 	pd.dropImports()
+	g.settleLost(pd)
 	for m := range g.notices {
 		if m.physical == pd {
 			g.notify(m)

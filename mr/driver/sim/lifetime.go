@@ -4,7 +4,8 @@ package sim
 // them. Nil stands for memory that a pool hands out unwatched, where a use may as well belong to the next block.
 type lifetime struct {
 	ended        bool
-	declaredUses clock // the work that the block's free follows by itself
+	declaredUses clock    // the work that the block's free follows by itself
+	idle         hostUses // those that are complete, and settle when it ends
 }
 
 // newLifetime returns the lifetime of a block that is being allocated at a site. What a resource allocates in its
@@ -27,9 +28,10 @@ func (g *GPU) lifetimeAt(r *region, addr int) *lifetime {
 	return nil
 }
 
-func (l *lifetime) end() {
+func (g *GPU) endLifetime(l *lifetime) {
 	if l != nil {
 		l.ended, l.declaredUses = true, nil
+		g.settleIdle(l)
 	}
 }
 

@@ -124,7 +124,7 @@ func (d *device) addRegion(from source, base, size int, m *memory) *region {
 }
 
 func (g *GPU) dropRegion(r *region) {
-	g.settleMemory(r.memory)
+	g.settleWithin(piece{region: r, length: r.size}, true)
 	g.regions.Delete(r.base, r.base+r.size)
 	if r.source == fromMap {
 		g.forgetFreedBlocks(Range{driver.Addr(r.base), r.size})
@@ -256,7 +256,7 @@ func (d *device) Free(kind driver.Kind, addr driver.Addr) error {
 			return g.misuse(nil, "the allocation at %#x is still open in another process", addr)
 		}
 		if g.config.FreeWaits {
-			r.lifetime.end() // the wait was this free's own
+			g.endLifetime(r.lifetime) // the wait was this free's own
 			r.lifetime = nil
 		}
 		if err := g.dropIfUnused(r); err != nil {

@@ -23,14 +23,16 @@ type shadow struct {
 	uses     spans.Map[useCounts]
 }
 
-type useCounts struct{ all, writes, checked int }
+type useCounts struct{ all, stores, checked int }
 
 // A hostUse is queued work's use of host memory, until it settles.
 type hostUse struct {
 	use
 	piece    piece
+	stores   bool // it may change the bytes
 	checked  bool // the CPU's writes are looked for; not under a resource's own work, such as a backup of many GiB
 	finished bool // the work has run, or been dropped
+	settled  bool
 }
 
 // shadowHostMemory turns the views of work that is being queued on s from host memory to its shadow.
@@ -45,12 +47,12 @@ func (g *GPU) shadowHostMemory(s *stream, w work) (uses []*hostUse) {
 		}
 		u := &hostUse{
 			use:   use{s.tick(), o.verb(), w.site, g.lifetimeAt(p.region, int(o.Addr))},
-			piece: *p, checked: !g.calledFrom(housekeeping, w.site),
+			piece: *p, stores: o.writes && !o.inert, checked: !g.calledFrom(housekeeping, w.site),
 		}
 		u.begin(o.copied && o.writes)
+		g.noteUnsettled(u)
 		uses = append(uses, u)
 	}
-	g.hostUses = append(g.hostUses, uses...)
 	return uses
 }
 
@@ -73,8 +75,8 @@ func (u *hostUse) count(change int) iter.Seq[spans.Span[useCounts]] {
 	counts := &u.piece.memory.shadow.uses
 	lo, hi := u.piece.bounds()
 	counts.Update(lo, hi, func(n useCounts) useCounts {
-		if n.all += change; u.verb == verbWrite {
-			n.writes += change
+		if n.all += change; u.stores {
+			n.stores += change
 		}
 		if u.checked {
 			n.checked += change
@@ -84,35 +86,12 @@ func (u *hostUse) count(change int) iter.Seq[spans.Span[useCounts]] {
 	return slices.Values(slices.Collect(counts.Within(lo, hi)))
 }
 
-// settleAwaited settles the uses that the program has waited for, and those of freed blocks that are idle.
-func (g *GPU) settleAwaited() { g.settleIf((*hostUse).cannotRace) }
-
-// settleMemory settles the uses of a memory that the host has seen complete. It is for a driver call that reads, writes
-// or frees the memory, where a missing wait is reported as such.
-func (g *GPU) settleMemory(m *memory) {
-	if m.shadow != nil {
-		g.settleIf(func(u *hostUse) bool { return u.piece.memory == m && (u.before(nil) || u.piece.queued == 0) })
-	}
-}
-
-func (g *GPU) settleIf(due func(*hostUse) bool) {
-	g.hostUses = slices.DeleteFunc(g.hostUses, func(u *hostUse) bool {
-		if !u.finished || !due(u) {
-			return false
-		}
-		g.settle(u)
-		return true
-	})
-}
-
-func (g *GPU) settle(u *hostUse) {
+// release takes a use out of the shadow. The last write of some bytes to go copies them to the host, if it has run.
+func (u *hostUse) release() {
 	p, shadow := u.piece, u.piece.memory.shadow
-	if u.checked {
-		g.checkUnchanged(u)
-	}
 	for part := range u.count(-1) {
 		size := part.Hi - part.Lo
-		if u.verb == verbWrite && part.Value.writes == 0 {
+		if u.stores && u.finished && part.Value.stores == 0 {
 			shadow.bytes.ReadWith(part.Lo, p.memory.host[part.Lo:part.Hi], p.memory.fillHost)
 			shadow.expected.Copy(part.Lo, &shadow.bytes, part.Lo, size)
 		}

@@ -106,7 +106,7 @@ type GPU struct {
 	freed                      freeLog
 	watched                    spans.Map[[]*watchedBlock] // at each address, a chunk before the block within it
 	blocksMade                 int                        // counts the watched blocks
-	hostUses                   []*hostUse                 // those that have not settled, oldest first
+	unsettled                  map[*stream]*streamUses    // the uses of host memory that have not settled
 
 	streams table[driver.Stream, *stream]
 	events  table[driver.Event, *event]
@@ -147,6 +147,7 @@ func New(c Config) *GPU {
 		config: c, invalid: c.validate(),
 		current: map[string]*physicalDevice{}, busy: map[*stream]struct{}{},
 		holds: map[*marker]*stream{}, notices: map[*marker]struct{}{}, roles: map[uintptr]role{},
+		unsettled: map[*stream]*streamUses{},
 	}
 	if g.invalid != nil {
 		return g

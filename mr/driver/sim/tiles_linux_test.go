@@ -11,12 +11,25 @@ import (
 
 	"github.com/gpumr/gpumr/internal/raw"
 	"github.com/gpumr/gpumr/mr/driver"
+	"github.com/gpumr/gpumr/mr/driver/sim"
 )
 
 // privateMemory returns the bytes of real memory that the process has written to.
 func privateMemory() int {
 	found := regexp.MustCompile(`RssAnon:\s*(\d+) kB`).FindSubmatch(must(os.ReadFile("/proc/self/status")))
 	return must(strconv.Atoi(string(found[1]))) << 10
+}
+
+func TestAKernelWithNoRunLeavesManagedMemoryUntouched(t *testing.T) {
+	const size = 256 * mib
+	r := racing(t)
+	x, before := must(r.Alloc(driver.ManagedMemory, size, 0)), privateMemory()
+	for range 100 {
+		r.ok(r.gpu.Launch(r.a, sim.Kernel{Writes: []sim.Range{sim.RangeOf(x, size)}}))
+	}
+	r.sync(r.a)
+	require.Less(t, privateMemory()-before, size/8)
+	r.ok(r.Free(driver.ManagedMemory, x))
 }
 
 func TestUniformMemoryGoesToPinnedAndBackAtLittleCost(t *testing.T) {

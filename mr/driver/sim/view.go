@@ -32,6 +32,7 @@ type operand struct {
 	writes bool
 	by     *physicalDevice // the device that accesses the range
 	copied bool            // by a copy engine, which needs no peer access
+	inert  bool            // of a kernel with no Run, which leaves the bytes as they are
 	row    bool            // of a pitched copy
 	pad    int             // the bytes between such a row and the next
 }

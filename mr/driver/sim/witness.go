@@ -38,7 +38,9 @@ func (d *device) Synchronized() {
 	d.gpu.mu.Lock()
 	defer d.gpu.mu.Unlock()
 	d.gpu.epoch++
-	d.gpu.settleAwaited()
+	for s := range d.gpu.unsettled {
+		d.gpu.settleAwaited(s)
+	}
 }
 
 func (d *device) AwaitedUses(addr driver.Addr) {

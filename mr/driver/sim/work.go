@@ -105,7 +105,7 @@ func (g *GPU) Launch(handle driver.Stream, k Kernel) error {
 	}
 	var operands []operand
 	for i, r := range slices.Concat(k.Reads, k.Writes) {
-		operands = append(operands, operand{Range: r, writes: i >= len(k.Reads), by: s.physical})
+		operands = append(operands, operand{Range: r, writes: i >= len(k.Reads), by: s.physical, inert: k.Run == nil})
 	}
 	launched, reads := g.site(), len(k.Reads)
 	return g.submit(s, func(views []view) {
@@ -225,9 +225,9 @@ func (g *GPU) useOnHost(operands ...operand) ([]view, error) {
 	if g.config.Races {
 		g.checkRaces(nil, w)
 		g.checkWritten(w)
-		for _, v := range w.views {
+		for i, v := range w.views {
 			for _, p := range v {
-				g.settleMemory(p.memory)
+				g.settleWithin(p, operands[i].writes)
 			}
 		}
 	}
