@@ -19,8 +19,8 @@ import (
 // listsPerSweep is how many unfinished lists a routine sweep asks about, and how many empty ones are kept for reuse.
 const listsPerSweep = 8
 
-// A FenceQueue holds items, such as freed blocks, until their fences complete. It treats every fence as one from
-// [Stream.ReuseFence]. A slow stream holds up no other's items. The zero FenceQueue is empty.
+// A FenceQueue holds items, such as freed blocks, until their fences complete. A lost device's fences complete as
+// those of [Stream.ReuseFence] do. A slow stream holds up no other's items. The zero FenceQueue is empty.
 //
 // Only SweepAll, Remove, All, Finished and Fence cost more as the queue holds more streams, graphs or items.
 type FenceQueue[T any] struct {
@@ -43,7 +43,7 @@ func (q *FenceQueue[T]) Add(f Fence, item T) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	q.length++
-	if f = f.reuse(); f.line != nil {
+	if f = f.in(f.mode | tolerant); f.line != nil {
 		q.insert(fenced[T]{item: item, fence: f, part: f})
 	} else {
 		q.place(fenced[T]{item: item, fence: f}, true)

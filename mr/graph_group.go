@@ -64,7 +64,7 @@ func (gg *GraphGroup) Join(s *Stream, addr driver.Addr, size int) {
 			gg.footprints = map[*Graph]*footprint{}
 		}
 		gg.footprints[g] = new(footprint)
-		gg.running.Add(g.fence(), g)
+		gg.running.Add(g.fence().reuse(), g)
 		g.mu.Lock()
 		g.groups = append(g.groups, gg)
 		g.mu.Unlock()

@@ -31,7 +31,11 @@ func holding[P mr.Pointer](p *program, r mr.MemoryResource[P], text string) *mr.
 }
 
 // letRun lets a stream's work complete, as a pool may see it do, though the program has not waited.
-func (p *program) letRun(s *mr.Stream) { must.Do(must.Get(s.ReuseFence()).Wait(p.Context())) }
+func (p *program) letRun(s *mr.Stream) {
+	var queue mr.FenceQueue[int]
+	queue.Add(must.Get(s.ReuseFence()), 1)
+	must.Do(queue.Wait(p.Context()))
+}
 
 func TestTheCPUWritesUnderQueuedWork(t *testing.T) {
 	for name, queue := range map[string]func(p *program, host *mr.Buffer[byte, pinned.Ptr]) error{
@@ -59,6 +63,11 @@ func TestAQueuedWriteReachesTheCPUOnlyOnceItHasWaited(t *testing.T) {
 		"the device": func(p *program, _ *mr.Buffer[byte, managed.Ptr]) error { return p.dev.Synchronize(p.Context()) },
 		"a stream that has waited": func(p *program, _ *mr.Buffer[byte, managed.Ptr]) error {
 			return errors.Join(p.other.WaitStream(p.s), p.other.Synchronize(p.Context()))
+		},
+		"a queue of fences": func(p *program, _ *mr.Buffer[byte, managed.Ptr]) error {
+			var queue mr.FenceQueue[int]
+			queue.Add(must.Get(p.s.Fence()), 1)
+			return errors.Join(queue.Wait(p.Context()), queue.Sweep(func(int) {}))
 		},
 		"the buffer": func(p *program, result *mr.Buffer[byte, managed.Ptr]) error {
 			_, err := result.At(p.Context(), 0, nil)

@@ -195,7 +195,9 @@ func (e *engine) fenceOf(o blocks.Owner) (mr.Fence, error) {
 	}
 	f, err := cache.stream.ReuseFence()
 	if e.private == nil && f.Held() { // only a private pool caches what a capture frees
-		f = f.Queued()
+		var queued mr.Uses // through which a poll does not count as the program's wait
+		queued.AddFence(f.Queued())
+		f = fenceOn(&queued)
 	}
 	return f, err
 }
