@@ -10,6 +10,7 @@ import (
 
 	"github.com/gpumr/gpumr/internal/testkit/must"
 	"github.com/gpumr/gpumr/mr"
+	"github.com/gpumr/gpumr/mr/adapt"
 	"github.com/gpumr/gpumr/mr/device"
 	"github.com/gpumr/gpumr/mr/driver/sim"
 	"github.com/gpumr/gpumr/mr/managed"
@@ -154,6 +155,16 @@ func TestADownloadDoesNotCountAsAWaitForWorkThatReadsTheSameBytes(t *testing.T) 
 		must.Get(staging.At(p.Context(), 0, choose(wrong, p.other, p.s)))
 		copy(mr.Elements(staging), "new!")
 	}}.check(t, nil)
+}
+
+func TestAGuardMayPoisonABlockThatItHasFoundIdle(t *testing.T) {
+	p := newProgram(t)
+	for _, upstream := range []mr.MemoryResource[pinned.Ptr]{pinned.New(p.dev), p.pinnedPool()} {
+		staging := holding(p, adapt.Guard(upstream), "old!")
+		must.Do(staging.Fill('x', p.s))
+		p.letRun(p.s)
+		must.Do(staging.Free())
+	}
 }
 
 // A rewinding arena has one block, and hands it out again with no free once the work on it is done.

@@ -85,6 +85,14 @@ func (g *GPU) settleWithin(p piece, writes bool) {
 	}
 }
 
+// blockAround widens a piece to the innermost block that it starts in, or else to its region.
+func (g *GPU) blockAround(p piece) piece {
+	if b := g.innermostBlockAt(p.base + p.offset); b != nil {
+		return piece{region: p.region, offset: int(b.Addr) - p.base, length: b.Size}
+	}
+	return piece{region: p.region, length: p.size}
+}
+
 // settleLost settles every use on a device that is being lost. No wait for those can succeed, nor is one needed.
 func (g *GPU) settleLost(pd *physicalDevice) {
 	g.settleIf(func(u *hostUse) bool { return u.stream.physical == pd })

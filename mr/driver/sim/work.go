@@ -227,7 +227,11 @@ func (g *GPU) useOnHost(operands ...operand) ([]view, error) {
 		g.checkWritten(w)
 		for i, v := range w.views {
 			for _, p := range v {
-				g.settleWithin(p, operands[i].writes)
+				if g.calledFrom(housekeeping, w.site) { // as a guard is checked before the CPU poisons its block
+					g.settleWithin(g.blockAround(p), true)
+				} else {
+					g.settleWithin(p, operands[i].writes)
+				}
 			}
 		}
 	}
