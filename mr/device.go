@@ -30,8 +30,8 @@ type Device struct {
 
 	background []chan struct{} // of UndoInBackground; each is closed when its goroutine is done
 
-	awaited    join         // the work of other devices that its streams have waited for
-	lost       atomic.Bool  // one of its fences has found it lost
+	awaited    awaitedWork  // the work of other devices that its streams have waited for
+	lost       atomic.Bool  // one of its fences has found it lost, so its signals mean nothing
 	undos      undo.Retries // see Undo
 	fillSource fillSource
 }

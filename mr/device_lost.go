@@ -6,22 +6,65 @@ package mr
 
 import (
 	"errors"
+	"maps"
 	"slices"
+	"sync"
 )
+
+// awaitedWork has the latest fence of each stream of another device that a device's streams have waited for.
+type awaitedWork struct {
+	mu      sync.Mutex // guards the fields below; no other lock is taken under it
+	latest  map[*timeline]Fence
+	pruneAt int // the length at which the fences that have passed are next dropped
+}
+
+func (w *awaitedWork) add(f Fence) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if w.latest == nil {
+		w.latest = map[*timeline]Fence{}
+	}
+	if len(w.latest) >= w.pruneAt {
+		maps.DeleteFunc(w.latest, func(_ *timeline, old Fence) bool { return old.passed() })
+		w.pruneAt = 2*len(w.latest) + fewUses
+	}
+	if w.latest[f.line].mark < f.mark {
+		w.latest[f.line] = f.reuse()
+	}
+}
+
+func (w *awaitedWork) fences() []Fence {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	return slices.Collect(maps.Values(w.latest))
+}
 
 // noteAwaited records that a stream of d waits for a simple fence.
 func (d *Device) noteAwaited(f Fence) {
-	if f.line.dev != d && !f.passed() {
-		d.awaited.add(f.reuse())
+	if !f.passed() && f.line.dev != d {
+		d.awaited.add(f)
 	}
+}
+
+// noteAwaitedEvent records that a stream of d waits for an event. That may be recorded again, so a fence on its stream
+// stands for it. A volatile stream cannot be asked for one.
+func (d *Device) noteAwaitedEvent(e *Event) error {
+	on := e.recordedOn.Load()
+	if on == nil || on.dev == d || on.volatile {
+		return nil
+	}
+	f, err := on.ReuseFence()
+	for _, part := range appendQueued(nil, []Fence{f}) {
+		d.noteAwaited(part)
+	}
+	return err
 }
 
 // survivingWork returns fences on the unfinished work that a lost device had waited for, on devices that are not lost.
 func (d *Device) survivingWork() (work []Fence) {
 	lost := []*Device{d}
 	for i := 0; i < len(lost); i++ {
-		awaited, _ := lost[i].awaited.state()
-		for _, f := range awaited {
+		for _, f := range lost[i].awaited.fences() {
 			f = f.askable()
 			switch done, err := f.line.reached(f.mark); {
 			case errors.Is(err, ErrDeviceLost):

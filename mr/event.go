@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/gpumr/gpumr/internal/poll"
@@ -14,7 +15,8 @@ import (
 // An Event is a marker that can be recorded again and again, and timed. It is done until it is first recorded.
 // To order work, a [Fence] or [Stream.WaitStream] is simpler.
 type Event struct {
-	dev *Device
+	dev        *Device
+	recordedOn atomic.Pointer[Stream]
 
 	mu     sync.RWMutex // locked to close, read-locked to name the handle to the driver
 	handle driver.Event
@@ -63,7 +65,11 @@ func (e *Event) Record(s *Stream) error {
 			if err := s.checkNotCaptured(); err != nil {
 				return err
 			}
-			return e.dev.driver.Record(e.handle, s.handle)
+			err := e.dev.driver.Record(e.handle, s.handle)
+			if err == nil {
+				e.recordedOn.Store(s)
+			}
+			return err
 		})
 	})
 }
@@ -72,6 +78,11 @@ func (e *Event) Record(s *Stream) error {
 func (s *Stream) WaitEvent(e *Event) error {
 	if s == nil {
 		return errNilStream
+	}
+	if e != nil && s.dev != nil && !s.Capturing() {
+		if err := s.dev.noteAwaitedEvent(e); err != nil {
+			return err
+		}
 	}
 	return s.enqueue(func() error {
 		if s.Capturing() {

@@ -71,7 +71,7 @@ func (f Fence) poll() (bool, error) {
 	switch {
 	case f.mode&tolerant != 0 && errors.Is(err, ErrDeviceLost):
 		f.line.dev.lost.Store(true)
-		return len(f.line.dev.survivingWork()) == 0, nil
+		return joinFences(f.line.dev.survivingWork()).Done()
 	case done && f.mode&unobserved == 0 && f.stamp != nil:
 		f.stamp.Awaited()
 	}

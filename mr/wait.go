@@ -3,6 +3,7 @@ package mr
 // One stream waits for another's work, and the caller does not.
 
 import (
+	"errors"
 	"fmt"
 
 	"github.com/gpumr/gpumr/mr/driver"
@@ -46,10 +47,7 @@ func (s *Stream) WaitFor(f Fence) error {
 			}
 			// Another device may be lost, and a wait for its work would then never end.
 			if part = part.askable(); part.mode&tolerant != 0 && part.line.dev != s.dev {
-				if done, _ := part.poll(); done {
-					return nil
-				}
-				if part.line.dev.lost.Load() {
+				if _, err := part.line.reached(part.mark); errors.Is(err, ErrDeviceLost) {
 					return s.waitForSurvivors(part.line.dev)
 				}
 			}

@@ -23,9 +23,7 @@ func TestBufferThatALostDeviceUsedCanBeFreed(t *testing.T) {
 	p := closing(t, must.Get(pool.New(pinned.New(devices[0]), pool.Options{})))
 	b, lost := newBuffer(t, p, 16, mrtest.Stream(t, devices[0])), mrtest.Stream(t, devices[1])
 	must.Do(b.UseOn(lost))
-	gpu.Inject(sim.Fault{Call: sim.CallFreeMemory, Lost: true})
-	_, err := devices[1].FreeMemory()
-	require.ErrorIs(t, err, mr.ErrDeviceLost)
+	lose(t, gpu, devices[1])
 
 	require.NoError(t, b.Free())
 	require.Zero(t, p.Stats().Live.Current)
@@ -41,12 +39,10 @@ func TestAHostReadFailsOnlyIfTheLostDeviceWasWritingTheBuffer(t *testing.T) {
 	ran := make(chan struct{}) // A kernel says so, since the library must not learn that the copy is done.
 	require.NoError(t, gpu.Launch(lost.Handle(), sim.Kernel{Run: func(_, _ [][]byte) { close(ran) }}))
 	<-ran
-	gpu.Inject(sim.Fault{Call: sim.CallFreeMemory, Lost: true})
-	_, err := devices[1].FreeMemory()
-	require.ErrorIs(t, err, mr.ErrDeviceLost)
+	lose(t, gpu, devices[1])
 
 	assert.EqualValues(t, 1, firstByte(t, read, nil))
-	_, err = written.At(t.Context(), 0, nil)
+	_, err := written.At(t.Context(), 0, nil)
 	require.ErrorIs(t, err, mr.ErrDeviceLost)
 	require.NoError(t, written.Fill(2, nil))
 	assert.EqualValues(t, 2, firstByte(t, written, nil))
@@ -63,9 +59,7 @@ func TestALostDeviceDoesNotHoldUpTheLaunchesOfAHealthyOne(t *testing.T) {
 		near, far := graphOn(healthy), graphOn(lost)
 		release := gpu.Hold(lost.Handle())
 		must.Do(far.Launch(lost))
-		gpu.Inject(sim.Fault{Call: sim.CallFreeMemory, Lost: true})
-		_, err := devices[1].FreeMemory()
-		require.ErrorIs(t, err, mr.ErrDeviceLost)
+		lose(t, gpu, devices[1])
 
 		require.NoError(t, near.Launch(healthy))
 		launched := must.Get(healthy.Fence())
@@ -90,9 +84,7 @@ func TestAFreeOnALostDeviceStillFollowsTheHealthyWorkThatItWaitedFor(t *testing.
 				if !lostFirst {
 					must.Do(p.Deallocate(block, l, lost))
 				}
-				gpu.Inject(sim.Fault{Call: sim.CallFreeMemory, Lost: true})
-				_, err := devices[1].FreeMemory()
-				require.ErrorIs(t, err, mr.ErrDeviceLost)
+				lose(t, gpu, devices[1])
 				if lostFirst {
 					must.Do(p.Deallocate(block, l, lost))
 				}
@@ -106,4 +98,76 @@ func TestAFreeOnALostDeviceStillFollowsTheHealthyWorkThatItWaitedFor(t *testing.
 			})
 		}
 	}
+}
+
+// lose loses a device, and returns a function that brings it back.
+func lose(t *testing.T, gpu *sim.GPU, dev *mr.Device) (revive func()) {
+	revive = gpu.Inject(sim.Fault{Call: sim.CallFreeMemory, Lost: true})
+	_, err := dev.FreeMemory()
+	require.ErrorIs(t, err, mr.ErrDeviceLost)
+	return revive
+}
+
+func TestALostDevicesFenceStandsForEveryWaitOfItsStreams(t *testing.T) {
+	for name, wait := range map[string]func(t *testing.T, lost, healthy *mr.Stream, earlier mr.Fence) error{
+		"an event": func(t *testing.T, lost, healthy *mr.Stream, _ mr.Fence) error {
+			event := closing(t, must.Get(healthy.Device().NewEvent()))
+			return errors.Join(event.Record(healthy), lost.WaitEvent(event))
+		},
+		"an older fence after a newer": func(_ *testing.T, lost, healthy *mr.Stream, earlier mr.Fence) error {
+			return errors.Join(lost.WaitStream(healthy), lost.WaitFor(earlier))
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			devices, gpu := mrtest.Devices(t, sim.Config{Devices: 2})
+			healthy, lost := mrtest.Stream(t, devices[0]), mrtest.Stream(t, devices[1])
+			releaseEarlier, earlier := gpu.Hold(healthy.Handle()), must.Get(healthy.Fence())
+			release := gpu.Hold(healthy.Handle())
+			must.Do(wait(t, lost, healthy, earlier))
+			idle := must.Get(lost.ReuseFence())
+			lose(t, gpu, devices[1])
+
+			releaseEarlier()
+			require.False(t, must.Get(idle.Done()))
+			release()
+			require.True(t, must.Get(idle.Done()))
+		})
+	}
+}
+
+func TestALostDevicesFenceFailsIfTheWorkThatItWaitedForCannotBeRead(t *testing.T) {
+	devices, gpu := mrtest.Devices(t, sim.Config{Devices: 2})
+	healthy, lost := mrtest.Stream(t, devices[0]), mrtest.Stream(t, devices[1])
+	gpu.Hold(healthy.Handle())
+	must.Do(lost.WaitStream(healthy))
+	idle, unreadable := must.Get(lost.ReuseFence()), errors.New("unreadable")
+	lose(t, gpu, devices[1])
+	defer gpu.Inject(sim.Fault{Call: sim.CallDone, Sticky: true, Err: unreadable})()
+	_, err := idle.Done()
+	require.ErrorIs(t, err, unreadable) // or a wait for it would never end
+}
+
+func TestADeviceThatIsBroughtBackIsWaitedForAgain(t *testing.T) {
+	devices, gpu := mrtest.Devices(t, sim.Config{Devices: 2})
+	healthy, revived := mrtest.Stream(t, devices[0]), mrtest.Stream(t, devices[1])
+	gpu.Hold(revived.Handle())
+	idle := must.Get(revived.ReuseFence())
+	revive := lose(t, gpu, devices[1])
+	require.True(t, must.Get(idle.Done()))
+	revive()
+	must.Do(healthy.WaitFor(idle))
+	require.False(t, must.Get(must.Get(healthy.Fence()).Done()))
+}
+
+func TestAWaitForAnotherDeviceAllocatesNoMoreThanOneForTheSame(t *testing.T) {
+	gpu := sim.New(sim.Config{Devices: 2})
+	near, far := closing(t, must.Get(mr.OpenDriver(gpu, 0))), closing(t, must.Get(mr.OpenDriver(gpu, 1)))
+	defer gpu.ReleaseAll()
+	allocations := func(dev *mr.Device) float64 {
+		busy, waiter := mrtest.Stream(t, near), mrtest.Stream(t, dev)
+		gpu.Hold(busy.Handle())
+		f := must.Get(busy.Fence())
+		return testing.AllocsPerRun(100, func() { must.Do(waiter.WaitFor(f)) })
+	}
+	require.Equal(t, allocations(near), allocations(far))
 }
