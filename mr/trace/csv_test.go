@@ -263,6 +263,7 @@ func TestStaticProblemsFreeBeforeTheyAllocate(t *testing.T) {
 		"size;end;start;buffer_id\n8;8;3;b\n4;2;0;a\n2;8;0;c\n":           "",
 		"id,lower,upper,size\nb,3,9,8\na,0,3,4\nc,0,9,2":                  "line 4 has no line ending",
 		"id,lower,upper,size\nb,3,9,8\na,0,3,4\nc,0,9,2\nTotal,3,21,14\n": "line 5 holds the totals",
+		"id,lower,upper,size\nb,3,9,8\na,0,3,4\nc,0,9,2\nTotal,,,14\n":    "line 5 holds the totals",
 		"id,lower,upper,size\nb,3,9,8\na,0,3,4\nc,0,9,2\nd,1,1,5\n":       "line 5 is live for no time",
 		"id,lower,upper,size,gaps\nb,3,9,8,4-5\na,0,3,4,\nc,0,9,2,\n":     "line 2 has gaps",
 		"id,lower,upper,size,alignment\nb,3,9,8,3\na,0,3,4,1\nc,0,9,2,\n": "line 2 has an alignment",

@@ -32,7 +32,13 @@ func (r *reading) readMinimalloc(h *csvtable.Header) error {
 	var buffers chunked.List[lifetime]
 	var total int64
 	err := r.eachRow(h, func(row *row) {
-		l := lifetime{line: row.line, lower: row.integer(lower, math.MinInt64), size: row.integer(size, 0)}
+		l := lifetime{line: row.line, size: row.integer(size, 0)}
+		// A row of totals often leaves the times blank.
+		if row.err == nil && l.size == total && id >= 0 && totalsID.MatchString(row.fields[id]) {
+			r.warn(row.line, "holds the totals of the rows above and was left out")
+			return
+		}
+		l.lower = row.integer(lower, math.MinInt64)
 		if l.upper = row.integer(upper, math.MinInt64) + inclusive; l.upper < l.lower {
 			row.reject(upper, "a time that is not before the start")
 		}
@@ -44,10 +50,6 @@ func (r *reading) readMinimalloc(h *csvtable.Header) error {
 			return
 		}
 		r.warnIfUnterminated(row)
-		if l.size == total && id >= 0 && totalsID.MatchString(row.fields[id]) {
-			r.warn(row.line, "holds the totals of the rows above and was left out")
-			return
-		}
 		total += l.size
 		if align&(align-1) != 0 {
 			r.warn(row.line, "has an alignment that is no power of two; the default is used")
