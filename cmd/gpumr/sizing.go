@@ -15,8 +15,8 @@ import (
 	"github.com/gpumr/gpumr/mr/trace"
 )
 
-// marginPercent is added to the size of a pool that has not settled. On real and generated traces, such pools ran out
-// after tens or hundreds of passes with up to 3% more than had lasted the search, and were not seen to with 4%.
+// marginPercent is added to the size of a pool that has not settled. On real and generated traces, such pools often ran
+// out after tens or hundreds of passes with up to 3% more than had lasted the search, and seldom with 5% more.
 const marginPercent = 5
 
 // A fit is the smallest device of a resource. The zero fit says that there is no figure.
