@@ -58,6 +58,16 @@ func TestTheCPUWritesUnderQueuedWork(t *testing.T) {
 	}
 }
 
+func TestTheCPUWritesToARegisteredSliceUnderQueuedWork(t *testing.T) {
+	mistake{"race on 4 bytes(?s:.*)the CPU wrote", func(p *program, wrong bool) {
+		memory := make([]byte, 4096)
+		staging := closed(p, must.Get(pinned.Register(p.dev, memory, pinned.RegisterOptions{})))
+		must.Do(mr.Copy(holding(p, p.paged(), "...."), must.Get(mr.ViewOf[byte](p.dev, staging.Ptr(), 4)), p.s))
+		p.letRun(p.s)
+		memory[choose(wrong, 3, 4)] = 1
+	}}.check(t, nil)
+}
+
 func TestAQueuedWriteReachesTheCPUOnlyOnceItHasWaited(t *testing.T) {
 	for name, wait := range map[string]func(p *program, result *mr.Buffer[byte, managed.Ptr]) error{
 		"the stream": func(p *program, _ *mr.Buffer[byte, managed.Ptr]) error { return p.s.Synchronize(p.Context()) },

@@ -15,10 +15,12 @@ const (
 	hostJunk = 4096
 
 	// Device addresses are made up. They lie where no system maps host memory, and within 47 bits as real ones do.
+	// Go's heap is at a random place, on amd64 below 1<<46, so the reservations, which are vast, lie above that.
 	plainStart    = 0x1000_0000_0000 + alignment // so that nobody can count on more alignment
-	reservedStart = 0x2000_0000_0000
-	importStart   = 0x4800_0000_0000
-	importEnd     = 0x5000_0000_0000
+	importStart   = 0x2000_0000_0000
+	importEnd     = 0x2800_0000_0000
+	reservedStart = 0x4100_0000_0000
+	reservedEnd   = 0x6900_0000_0000
 )
 
 // An addressSpace holds the free addresses of one range.
@@ -26,7 +28,7 @@ type addressSpace struct{ free spans.Set }
 
 // take returns the lowest addresses that fit. Slack is how much more than size may be needed to align them.
 func (a *addressSpace) take(size, align, slack int) (int, bool) {
-	if size > importEnd || slack > importEnd {
+	if size > reservedEnd || slack > reservedEnd {
 		return 0, false
 	}
 	s, ok := a.free.FirstFit(size + slack)
@@ -168,7 +170,7 @@ func (g *GPU) rounded(size int) (int, error) {
 	switch {
 	case size <= 0:
 		return 0, g.misuse(driver.ErrInvalidLayout, "size %d", size)
-	case size > importEnd:
+	case size > reservedEnd:
 		return 0, g.refuse(driver.ErrOutOfMemory, "out of memory: %d bytes wanted", size)
 	}
 	return units.RoundUp(size, alignment), nil
@@ -281,15 +283,31 @@ func (d *device) Free(kind driver.Kind, addr driver.Addr) error {
 func (d *device) Register(addr driver.Addr, size int, readOnly bool) error {
 	return d.serve(CallRegister, size, func() error {
 		g, lo := d.gpu, int(addr)
-		if lo <= 0 || lo+size <= lo || lo < importEnd && lo+size > plainStart {
+		if lo <= 0 || lo+size <= lo || g.hasDeviceAddresses(lo, lo+size) {
 			return g.misuse(driver.ErrInvalidPointer, "%d bytes at %#x are no host memory", size, addr)
 		}
 		for s := range g.regions.Within(lo, lo+size) {
 			return g.refuse(driver.ErrInvalidPointer, "%#x is already part of a %s", s.Lo, s.Value.source)
 		}
+		for _, space := range []*addressSpace{&g.plain, &g.importing, &g.reserved} { // Go's heap may lie in one
+			space.free.Delete(lo&^(alignment-1), units.RoundUp(lo+size, alignment))
+		}
 		d.addRegion(fromRegister, lo, size, &memory{host: raw.Slice[byte](addr, size)}).readOnly = readOnly
 		return nil
 	})
+}
+
+// hasDeviceAddresses reports whether any part of a range is device memory, or reserved for it.
+func (g *GPU) hasDeviceAddresses(lo, hi int) bool {
+	for range g.reservations.Within(lo, hi) {
+		return true
+	}
+	for s := range g.regions.Within(lo, hi) {
+		if s.Value.memory.host == nil {
+			return true
+		}
+	}
+	return false
 }
 
 func (d *device) Unregister(addr driver.Addr) error {

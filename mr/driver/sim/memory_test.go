@@ -268,3 +268,17 @@ func BenchmarkAllocFree(b *testing.B) {
 		}
 	}
 }
+
+// Go puts its heap at a random place in each run. No byte is touched here, so any address can stand for it.
+func TestMemoryCanBeRegisteredWhereverGoHasItsHeap(t *testing.T) {
+	r := racing(t)
+	first, reserved := r.alloc(256), must(r.Reserve(1<<40, 0))
+	r.misused(r.Register(reserved, 1, false), "no host memory")
+	require.Greater(t, reserved, driver.Addr(1<<46))
+	for _, heap := range []driver.Addr{first + 260, 0x1800_0000_0000, 0x2400_0000_0000, 0x3478_a405_e000} {
+		r.ok(r.Register(heap, 100, false))
+		require.Greater(t, r.alloc(256), first+360)
+		r.ok(r.Unregister(heap))
+	}
+	r.ok(r.Unreserve(reserved, 1<<40))
+}

@@ -152,8 +152,8 @@ func New(c Config) *GPU {
 	if g.invalid != nil {
 		return g
 	}
-	g.plain.give(plainStart, reservedStart)
-	g.reserved.give(reservedStart, importStart)
+	g.plain.give(plainStart, importStart)
+	g.reserved.give(reservedStart, reservedEnd)
 	g.importing.give(importStart, importEnd)
 	for ordinal := range c.Devices {
 		pd := &physicalDevice{epoch: &g.epoch, info: driver.Info{
