@@ -271,7 +271,7 @@ var otherMistakes = map[string]mistake{
 			p.write(p.s, x, blockSize)
 		}
 	}},
-	"a reset under a stream that the arena does not know": {"free under queued work", func(p *program, wrong bool) {
+	"a reset under a stream that the arena does not know": {"free under .* freed at", func(p *program, wrong bool) {
 		arena := p.arena()
 		p.write(p.other, must.Get(arena.Allocate(block, p.s)), blockSize)
 		must.Do(arena.Reset(choose(wrong, p.s, p.other)))

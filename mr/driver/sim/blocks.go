@@ -254,8 +254,12 @@ func (a *allocator) beginFree(addr driver.Addr, from, to int, o witness.Order) (
 		}
 		// An allocator declares a block's uses as it frees the block, so only now are they all known.
 		if unordered = slices.DeleteFunc(unordered, b.lifetime.declares); len(unordered) > 0 {
-			g.report("free under queued work: %v are freed on %v%v\n\twhich is not ordered after the %v",
-				b.Range, s, free.site, unordered[0])
+			on := " on " + s.String()
+			if s == nil && len(o.After) > 0 { // as in a reset, whose streams have become fences
+				on = ""
+			}
+			g.report("free under queued work: %v are freed%s%v\n\twhich is not ordered after the %v",
+				b.Range, on, free.site, unordered[0])
 		}
 		if ends {
 			g.endLifetime(b.lifetime)
