@@ -47,17 +47,16 @@ func (d *Device) noteAwaited(f Fence) {
 }
 
 // noteAwaitedEvent records that a stream of d waits for an event. That may be recorded again, so a fence on its stream
-// stands for it. A volatile stream cannot be asked for one.
-func (d *Device) noteAwaitedEvent(e *Event) error {
+// stands for it. A volatile stream cannot be asked for one, and the wait is valid even if the stream refuses.
+func (d *Device) noteAwaitedEvent(e *Event) {
 	on := e.recordedOn.Load()
 	if on == nil || on.dev == d || on.volatile {
-		return nil
+		return
 	}
-	f, err := on.ReuseFence()
+	f, _ := on.ReuseFence()
 	for _, part := range appendQueued(nil, []Fence{f}) {
 		d.noteAwaited(part)
 	}
-	return err
 }
 
 // survivingWork returns fences on the unfinished work that a lost device had waited for, on devices that are not lost.

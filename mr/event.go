@@ -80,9 +80,7 @@ func (s *Stream) WaitEvent(e *Event) error {
 		return errNilStream
 	}
 	if e != nil && s.dev != nil && !s.Capturing() {
-		if err := s.dev.noteAwaitedEvent(e); err != nil {
-			return err
-		}
+		s.dev.noteAwaitedEvent(e)
 	}
 	return s.enqueue(func() error {
 		if s.Capturing() {

@@ -11,6 +11,7 @@ import (
 
 	"github.com/gpumr/gpumr/internal/testkit/must"
 	"github.com/gpumr/gpumr/mr"
+	"github.com/gpumr/gpumr/mr/driver"
 	"github.com/gpumr/gpumr/mr/driver/sim"
 	"github.com/gpumr/gpumr/mr/mrtest"
 	"github.com/gpumr/gpumr/mr/pinned"
@@ -170,4 +171,13 @@ func TestAWaitForAnotherDeviceAllocatesNoMoreThanOneForTheSame(t *testing.T) {
 		return testing.AllocsPerRun(100, func() { must.Do(waiter.WaitFor(f)) })
 	}
 	require.Equal(t, allocations(near), allocations(far))
+}
+
+func TestAnotherDeviceCanWaitForAnEventWhoseStreamALibraryIsCapturing(t *testing.T) {
+	devices, _ := mrtest.Devices(t, sim.Config{Devices: 2})
+	s, event := mrtest.Stream(t, devices[0]), closing(t, must.Get(devices[0].NewEvent()))
+	capturer := devices[0].Driver().(driver.Capturer)
+	must.Do(errors.Join(event.Record(s), capturer.BeginCapture(s.Handle())))
+	assert.NoError(t, mrtest.Stream(t, devices[1]).WaitEvent(event))
+	must.Do(capturer.DestroyGraph(must.Get(capturer.EndCapture(s.Handle()))))
 }
