@@ -34,7 +34,7 @@ func TestAPickedBlocksStackIsOnScreen(t *testing.T) {
 		p.screenshot(fmt.Sprint("top-", window[0]))
 		p.do(chromedp.MouseClickXY(p.at("#map", 0.6, 0.15)))
 		p.screenshot(fmt.Sprint("picked-", window[0]))
-		assert.Contains(t, p.text("#picked .stack"), "load_weights /home/ada/torch/lm/checkpoint.py:44")
+		assert.Contains(t, p.text("#picked .stack"), "load_weights /srv/torch/lm/checkpoint.py:44")
 		for _, selector := range []string{"#picked .stack", "#picked .copy", "#map"} {
 			assert.True(t, p.onScreen(selector), "%s at %v", selector, window)
 		}

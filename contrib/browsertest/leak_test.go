@@ -26,7 +26,7 @@ func TestALeakIsTracedToItsLine(t *testing.T) {
 	p.screenshot("report")
 	assert.Equal(t, "A request for 512 MiB failed At 49.16 s (event 4,917) Live 15.2 GiB Reserved 17.3 GiB "+
 		"On stream 0x0 Copy stack", p.text("#failure-title")+" "+p.text("#failure .facts")+" "+p.text("#failure .copy"))
-	assert.Contains(t, p.text("#failure .stack"), "2 library frames attend /home/ada/torch/lm/model.py:48")
+	assert.Contains(t, p.text("#failure .stack"), "2 library frames attend /srv/torch/lm/model.py:48")
 	assert.Contains(t, p.text("#finding"), "Grew steadily: +2.44 GiB in 39 more blocks")
 	assert.Contains(t, p.text("#finding"), leakName+" "+leakPath)
 	for _, selector := range []string{"#failure", "#finding", "#timeline", "#inspector"} {
@@ -39,9 +39,9 @@ func TestALeakIsTracedToItsLine(t *testing.T) {
 	p.screenshot("leak")
 	assert.Equal(t, leakName+" grew steadily "+leakPath+" 2.50 GiB 40 +2.44 GiB", p.text(firstRow))
 	assert.Equal(t, 1, p.count("#holders b.growth"), "weights, optimizer state and activations cancel out")
-	assert.Equal(t, "3 library frames new_buffer /home/ada/torch/lm/tensors.py:12 "+
-		"remember_hidden /home/ada/torch/lm/metrics.py:31 train_step /home/ada/torch/train.py:66 60 library frames "+
-		"main /home/ada/torch/train.py:121 1 library frame", p.text("#picked .stack"))
+	assert.Equal(t, "3 library frames new_buffer /srv/torch/lm/tensors.py:12 "+
+		"remember_hidden /srv/torch/lm/metrics.py:31 train_step /srv/torch/train.py:66 60 library frames "+
+		"main /srv/torch/train.py:121 1 library frame", p.text("#picked .stack"))
 	assert.True(t, p.onScreen("#picked .stack"))
 	assert.True(t, p.onScreen(firstRow))
 

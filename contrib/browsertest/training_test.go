@@ -25,7 +25,7 @@ type training struct {
 }
 
 const (
-	project  = "/home/ada/torch/"
+	project  = "/srv/torch/"
 	packages = project + ".venv/lib/python3.12/site-packages/"
 	layers   = 12
 )

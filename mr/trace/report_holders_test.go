@@ -54,7 +54,7 @@ func TestReportNamesAHolderForTheFrameNearestTheProgram(t *testing.T) {
 		"example.com/nn.New /go/pkg/mod/example.com/nn@v1.2.3/nn.go *example.com/torch.Load /p/torch/load.go",
 		`example.com/nn.New C:\cache\example.com\nn@v0.0.0-2026-ab\nn.go *main.load C:\vendor\main.go`,
 		"gopkg.in/nn%2ev2.New /p/vendor/gopkg.in/nn.v2/nn.go *example.com/p.Load /vendor/p/load.go",
-		"io.Copy /usr/local/go/src/io/io.go sync.(*Once).Do sync/once.go *app/io.Load /home/ada/src/app/io/load.go",
+		"io.Copy /usr/local/go/src/io/io.go sync.(*Once).Do sync/once.go *app/io.Load /srv/src/app/io/load.go",
 		"example.com/nn.New example.com/nn@v1.2.3/nn.go *main.main /go/pkg/mod/example.com/tool@v1.0.0/main.go",
 		"github.com/gpumr/gpumr/contrib/arrowmr.New /p/gpumr/contrib/arrowmr/allocator.go *app.Load /p/app/load.go",
 		"*github.com/gpumr/gpumr/contrib/examples/onnx.Load /p/gpumr/contrib/examples/onnx/a.go main.main /p/main.go",
