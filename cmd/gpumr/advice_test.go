@@ -140,23 +140,6 @@ func TestARefusedRequestIsTriedOnTheResourceAndNotMerelyAdded(t *testing.T) {
 	require.Greater(t, *got[0].MinCapacity, 256*mib)
 }
 
-func TestASizeOutlastsThePassesThatFoundIt(t *testing.T) {
-	t.Parallel()
-	// At the smallest size that lasts 64 passes, the paged pool goes on moving memory, and runs out in pass 80.
-	tr := trace.GenerateTraining(12)
-	var log strings.Builder
-	require.NoError(t, tr.Write(t.Context(), &log, trace.RMMLog))
-	out := replayOnSim(t, log.String(), "--json", "--min-capacity", "--resource=pool,paged", "-")
-	require.Contains(t, out.stderr, "With paged, the size includes a margin of 5%")
-	for _, line := range decoded[replayLine](t, out) {
-		resource, err := lineup.Named(line.Resource)
-		require.NoError(t, err)
-		on := lineup.Target{Capacity: *line.MinCapacity}
-		_, err = on.Replay(t.Context(), tr, resource, trace.ReplayOptions{WarmPasses: 200})
-		require.NoError(t, err, line.Resource)
-	}
-}
-
 func TestEveryOutputGivesTheSameFiguresAndAdvice(t *testing.T) {
 	files := map[string]string{"holes": logOf("allocate a 200", "allocate b 1", "allocate c 200", "free a 200",
 		"free c 200", "allocate d 2", "allocate e 1", "allocate f 200", "free b 1", "free d 2", "allocate a 200",

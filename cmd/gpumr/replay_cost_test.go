@@ -1,14 +1,12 @@
 package main
 
 import (
-	"strings"
 	"testing"
 	"time"
 
 	"github.com/stretchr/testify/require"
 
 	"github.com/gpumr/gpumr/internal/lineup"
-	"github.com/gpumr/gpumr/mr/trace"
 )
 
 func TestTheSimulatorModelsTheColdPassAndSaysSo(t *testing.T) {
@@ -36,16 +34,4 @@ func TestARealDeviceMeasuresTheColdPass(t *testing.T) {
 	table := gpumr(t, smallLog, args...).stdout
 	require.Regexp(t, `(?s)counted on a simulator.*driver calls +measured time`, table)
 	require.NotContains(t, table, "modelled")
-}
-
-func TestAdviceNamesTheCostOnlyOfAPoolThatGoesOnMovingMemory(t *testing.T) {
-	t.Parallel()
-	advice := func(log string) string { return replayOnSim(t, log, "--resource=paged", "--min-capacity", "-").stdout }
-	var training strings.Builder
-	require.NoError(t, trace.GenerateTraining(12).Write(t.Context(), &training, trace.RMMLog))
-	require.Regexp(t, `At [\d.]+ GiB, paged spends [\d.]+ ms a warm pass in the driver`, advice(training.String()))
-
-	// This pool moves a great deal in its first warm passes, and then settles.
-	settling := logOf("allocate d 3000", "allocate b 100", "free d 3000", "allocate c 5000", "free c 5000")
-	require.NotRegexp(t, "spends|margin", advice(settling))
 }

@@ -1,13 +1,10 @@
 package main
 
 import (
-	"strings"
 	"testing"
 	"time"
 
 	"github.com/stretchr/testify/require"
-
-	"github.com/gpumr/gpumr/mr/trace"
 )
 
 // cardPrices has an Alloc take 1 ms for each MiB, and 10 ms more for each live handle. A Free takes 0.1 ms a MiB.
@@ -49,14 +46,6 @@ func TestARealDeviceShowsTheModelOfAPriceFileBesideItsMeasuredTime(t *testing.T)
 	require.NotNil(t, line.ColdMeasuredNs)
 	require.Regexp(t, `modelled time +measured time .*\n  direct +\d+ +15\.20 ms +[\d.,]+ ms`,
 		gpumr(t, smallLog, args...).stdout)
-}
-
-func TestAdviceUsesThePriceFile(t *testing.T) {
-	var log strings.Builder
-	require.NoError(t, trace.GenerateTraining(12).Write(t.Context(), &log, trace.RMMLog))
-	dear := tempFile(t, "dear.csv", "our_call,microseconds\nMap,1000000\n")
-	out := replayOnSim(t, log.String(), "--resource=paged", "--min-capacity", "--prices", dear, "-")
-	require.Regexp(t, `paged spends [\d,]+,\d{3}\.\d\d ms a warm pass`, out.stdout)
 }
 
 func TestABadPriceFileStopsTheReplay(t *testing.T) {

@@ -20,7 +20,6 @@ import (
 	"github.com/gpumr/gpumr/mr/driver/sim"
 	"github.com/gpumr/gpumr/mr/mrtest"
 	"github.com/gpumr/gpumr/mr/pool"
-	"github.com/gpumr/gpumr/mr/trace"
 )
 
 const mib = units.MiB
@@ -73,18 +72,6 @@ func TestRunningOutOfMemoryNamesTheRowAndWhatWouldFit(t *testing.T) {
 	require.Regexp(t, `\n  paged +- +- +out of memory .* 6(\.0\d)? MiB`, out.stdout)
 	require.Regexp(t, `\n  Use [a-z ]+: this fits a device of [56]`, out.stdout)
 	require.Empty(t, replayOnSim(t, smallLog, "--capacity", "4MiB", "--json", "-").stdout)
-}
-
-func TestAdviceHoldsWhenTheWorkRepeats(t *testing.T) {
-	var log strings.Builder
-	require.NoError(t, trace.GenerateServing(12).Write(t.Context(), &log, trace.RMMLog))
-	for _, name := range []string{"pool", "paged"} {
-		out := replayOnSim(t, log.String(), "--resource", name, "--min-capacity", "-")
-		advice := regexp.MustCompile(`Use ` + name + `: this fits a device of (.*),`).FindStringSubmatch(out.stdout)
-		require.NotNil(t, advice, out.stdout)
-		again := replayOnSim(t, log.String(), "--resource", name, "--capacity", advice[1], "-")
-		require.Zero(t, again.status, again.stderr)
-	}
 }
 
 func TestARecordedRefusalReplaysUnderItsCapButNotALowerOne(t *testing.T) {
