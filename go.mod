@@ -4,6 +4,7 @@ go 1.26.0
 
 require (
 	github.com/ebitengine/purego v0.11.3
+	github.com/go-json-experiment/json v1.27.2
 	github.com/google/pprof v0.0.0-20261207092506-5fc685c84086
 	github.com/spf13/cobra v1.10.2
 	github.com/stretchr/testify v1.12.1

@@ -4,21 +4,25 @@ import (
 	"bufio"
 	"bytes"
 	"cmp"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
 	"regexp"
 	"strings"
 
+	"github.com/go-json-experiment/json/jsontext"
+
 	"github.com/gpumr/gpumr/mr/trace/internal/unpack"
 )
 
 // This file takes the events out of a Chrome trace, which is an object with a traceEvents array, or a bare array.
 //
-// A json.Decoder reads the array. PyTorch writes backslashes, quotes and control characters into names unescaped, and
-// a Decoder cannot go on after those. So an event that is not valid JSON is skipped as text, and a new Decoder starts
-// at the next one. What is around the array is skipped as text too, since it may hold such a name.
+// A jsontext.Decoder reads the array. PyTorch writes backslashes, quotes and control characters into names unescaped,
+// and a Decoder cannot go on after those. So an event that is not valid JSON is skipped as text, and the Decoder starts
+// again at the next one. What is around the array is skipped as text too, since it may hold such a name.
+//
+// Package jsontext is the Go team's copy of encoding/json/jsontext, which Go 1.26 has only as an experiment. It is used
+// because encoding/json takes several times as long over a profile.
 
 const (
 	maxJSONEvent      = 16 << 20
@@ -55,11 +59,13 @@ type chromeTrace struct {
 	bare        bool   // the array is the whole file
 	count       int    // of the events so far
 	size        int    // of the latest event, in bytes
+	text        []byte // what the decoder has been given since the end of the latest event
+	readErr     error  // of the latest Read
 	lastInvalid []byte // the start of the latest event that was not valid JSON
 }
 
-// An eventFunc gets an event, its position from 1, and the first of its fields that had an unexpected type, if any.
-type eventFunc func(e *profileEventJSON, position int, mismatch *json.UnmarshalTypeError) error
+// An eventFunc gets an event and its position from 1.
+type eventFunc func(e *profileEventJSON, position int) error
 
 // openChromeTrace reads through the array's opening bracket. It returns io.EOF if there is no array.
 func openChromeTrace(in *unpack.Input, head []byte) (*chromeTrace, error) {
@@ -72,22 +78,31 @@ func openChromeTrace(in *unpack.Input, head []byte) (*chromeTrace, error) {
 }
 
 // Read stops after each closing brace, so that a Decoder which fails has not taken the events that follow.
-func (c *chromeTrace) Read(p []byte) (int, error) { return readThrough(c.in.Reader, p, '}') }
+func (c *chromeTrace) Read(p []byte) (n int, _ error) {
+	if len(c.text) >= maxJSONEvent {
+		c.readErr = fmt.Errorf("%w: a JSON event is longer than %d bytes", ErrTooLarge, maxJSONEvent)
+		return 0, c.readErr
+	}
+	n, c.readErr = readThrough(c.in.Reader, p[:min(len(p), maxJSONEvent-len(c.text))], '}')
+	c.text = append(c.text, p[:n]...)
+	return n, c.readErr
+}
 
 // eachEvent calls use with each event that is valid JSON. It reports whether the array was complete.
 func (c *chromeTrace) eachEvent(use eventFunc) (complete bool, err error) {
+	var decoder jsontext.Decoder
 	for err == nil {
-		limited := &io.LimitedReader{R: c}
-		decoder := json.NewDecoder(io.MultiReader(strings.NewReader("["), limited))
-		err = c.decodeEvents(decoder, limited, use)
-		switch syntax, invalid := errors.AsType[*json.SyntaxError](err); {
-		case limited.N == 0:
-			err = fmt.Errorf("%w: a JSON event is longer than %d bytes", ErrTooLarge, maxJSONEvent)
-		case invalid:
-			start, _ := io.ReadAll(decoder.Buffered()) // it is in memory
-			complete, err = c.skipInvalidEvent(start, syntax)
+		c.text = nil // lastInvalid may have its buffer
+		decoder.Reset(io.MultiReader(strings.NewReader("["), c),
+			jsontext.AllowDuplicateNames(true), jsontext.AllowInvalidUTF8(true))
+		err = c.decodeEvents(&decoder, use)
+		switch syntax, invalid := errors.AsType[*jsontext.SyntacticError](err); {
+		case invalid && !errors.Is(err, io.ErrUnexpectedEOF):
+			complete, err = c.skipInvalidEvent(c.text, syntax.Err)
+		case c.readErr != nil && errors.Is(err, c.readErr):
+			err = c.readErr // without the decoder's prefix
 		case err == nil:
-			rest := bufio.NewReader(io.MultiReader(decoder.Buffered(), c.in))
+			rest := bufio.NewReader(io.MultiReader(bytes.NewReader(decoder.UnreadBuffer()), c.in))
 			complete, err = true, cmp.Or(skipTo(rest, memoryEventText), errSecondTrace)
 		}
 	}
@@ -100,25 +115,30 @@ func (c *chromeTrace) eachEvent(use eventFunc) (complete bool, err error) {
 	return false, err
 }
 
-// decodeEvents reads an array to its end. The decoder reads from limited, which gets a new limit for each event.
-func (c *chromeTrace) decodeEvents(decoder *json.Decoder, limited *io.LimitedReader, use eventFunc) error {
-	if _, err := decoder.Token(); err != nil {
+// decodeEvents reads an array to its end.
+func (c *chromeTrace) decodeEvents(decoder *jsontext.Decoder, use eventFunc) error {
+	if _, err := decoder.ReadToken(); err != nil {
 		return err
 	}
 	var e profileEventJSON
-	for limited.N = maxJSONEvent; decoder.More(); limited.N = maxJSONEvent {
-		c.count++
-		e.reset()
-		err := decoder.Decode(&e)
-		c.size = int(maxJSONEvent - limited.N)
-		if mismatch, ok := errors.AsType[*json.UnmarshalTypeError](err); ok || err == nil {
-			err = use(&e, c.count, mismatch)
+	for next := decoder.PeekKind(); next != ']'; next = decoder.PeekKind() {
+		if next != jsontext.KindInvalid || len(bytes.TrimSpace(c.text)) > 0 { // the end of the input is no event
+			c.count++
 		}
-		if err != nil {
+		if err := e.read(decoder); err != nil {
+			return err
+		}
+		c.size = len(c.text) - len(decoder.UnreadBuffer())
+		if c.size == len(c.text) {
+			c.text = c.text[:0] // an object ends where a read did, so its buffer serves again
+		} else {
+			c.text = c.text[c.size:]
+		}
+		if err := use(&e, c.count); err != nil {
 			return err
 		}
 	}
-	_, err := decoder.Token()
+	_, err := decoder.ReadToken()
 	return err
 }
 

@@ -1,9 +1,12 @@
 package trace_test
 
 import (
+	"errors"
 	"fmt"
+	"io"
 	"strings"
 	"testing"
+	"testing/iotest"
 	"time"
 
 	"github.com/stretchr/testify/assert"
@@ -113,6 +116,36 @@ func TestProfileMayHaveInvalidJSONOutsideItsMemoryEvents(t *testing.T) {
 	assert.Empty(t, commaAtEnd.Warnings)
 }
 
+func TestMemoryEventReadsHoweverItsJSONIsSpelled(t *testing.T) {
+	want := story(mustRead(t, profileOf(memoryEvent("1", `"Addr": 8, "Bytes": 4`))))
+	for _, event := range []string{
+		`{"args": {"Bytes": 4, "Addr": "8", "Device Type": 1}, "ts": "1", "name": "[memory]"}`,
+		`{"Name": "[memory]", "TS": 1, "Args": {"Device type": 1, "addr": 8, "bytes": 4}}`,
+		`{"name": "\u005bmemory]", "ts": 1, "args": {"Device\u0020Type": 1, "Addr": 8, "Bytes": 4}}`,
+		memoryEvent("1", `"Addr": 8, "Bytes": 4, "Device Id": null, "name": "x", "args": {"Bytes": 5}`),
+		memoryEvent("1", `"Addr": 8, "Bytes": 4, "note": "`+"\xff"+`", "note": 2`),
+		`7, null, "[memory]", [{}], {"name": ["[memory]"], "args": 1}, ` + memoryEvent("1", `"Addr": 8, "Bytes": 4`),
+	} {
+		assert.Equal(t, want, story(mustRead(t, profileOf(event))), event)
+	}
+}
+
+// The long string enlarges the decoder's buffer, so that one read holds the numbers and the spaces. Going over the
+// spaces for each number would take hours.
+func TestProfileWithManyEntriesInOneReadIsNotQuadratic(t *testing.T) {
+	const numbers = 500_000
+	entries := `"` + strings.Repeat("x", 4<<20) + `",{},` + strings.Repeat("1,", numbers) + strings.Repeat(" ", 8<<20)
+	tr := mustRead(t, profileOf(entries+memoryEvent("1", `"Bytes": 8`)))
+	assert.Equal(t, numbers+3, tr.Source.TraceEvents)
+}
+
+func TestFailedReadOfAProfileIsReportedInItsOwnWords(t *testing.T) {
+	start := `{"traceEvents": [{}, {"name": "` + strings.Repeat("x", 1<<20)
+	file := io.MultiReader(strings.NewReader(start), iotest.ErrReader(errors.New("the disk failed")))
+	_, err := trace.Read(t.Context(), file, trace.ReadOptions{})
+	require.EqualError(t, err, "entry 2: the disk failed")
+}
+
 func TestProfileCutOffAtAnyByteNeverPassesForWhole(t *testing.T) {
 	event := memoryEvent("1", `"Addr": 8, "Bytes": 8`)
 	start := `{"traceEvents": [` + event
@@ -150,6 +183,10 @@ func TestBadProfileNamesTheCause(t *testing.T) {
 		{sampleProfile + profileOf(failureEvent("1", `"Bytes": 1`)), "more JSON follows"},
 		{profileOf(`{"name": "\q"}`) + sampleProfile, "more JSON follows"},
 		{profileOf(memoryEvent("1", `"Bytes": 1.5`)), "entry 1: a memory event's Bytes is a JSON number 1.5"},
+		{profileOf(memoryEvent("1", `"Bytes": "1"`)), "Bytes is a JSON string"},
+		{profileOf(memoryEvent("1", `"Bytes": 1, "Device Id": {}`)), "Device Id is a JSON object"},
+		{profileOf(memoryEvent("1", `"Bytes": 1, "Total Reserved": true`)), "Total Reserved is a JSON bool"},
+		{profileOf(`{"name": "[memory]", "ts": 1, "args": [1]}`), "args is a JSON array"},
 		{profileOf("{}", memoryEvent("1", `"Bytes": ?`)), "entry 2: a memory event is damaged"},
 		{profileOf(failureEvent("1", `"Bytes": ?`)), "entry 1: a memory event is damaged"},
 		{profileOf(strings.Replace(memoryEvent("1", `"Bytes": 1`), `ory]"`, "", 1), "{}"), "a memory event is damaged"},

@@ -3,51 +3,14 @@ package trace
 import (
 	"bytes"
 	"cmp"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
 	"math"
 	"slices"
-	"strconv"
-	"strings"
-	"time"
 
 	"github.com/gpumr/gpumr/mr/trace/internal/chunked"
 )
-
-// profileEventJSON has the fields of a [memory] or [OutOfMemory] event as written. Missing totals stay at -1.
-type profileEventJSON struct {
-	Name string          `json:"name"`
-	Time json.RawMessage `json:"ts"`
-	Args struct {
-		DeviceType int             `json:"Device Type"`
-		Device     int             `json:"Device Id"`
-		Addr       json.RawMessage `json:"Addr"`
-		Bytes      *int64          `json:"Bytes"`
-		Allocated  int64           `json:"Total Allocated"`
-		Reserved   int64           `json:"Total Reserved"`
-	} `json:"args"`
-}
-
-// reset prepares for the next event, and keeps the buffers.
-func (raw *profileEventJSON) reset() {
-	raw.Name, raw.Time = "", raw.Time[:0]
-	args := &raw.Args
-	args.DeviceType, args.Device, args.Addr, args.Bytes = 0, 0, args.Addr[:0], nil
-	args.Allocated, args.Reserved = -1, -1
-}
-
-// A profileEvent is one on a GPU, kept until all can be sorted.
-type profileEvent struct {
-	time                time.Duration
-	addr                uint64
-	bytes               int64 // negative for a free
-	allocated, reserved int64
-	row                 int32
-	device              uint16
-	failed, hasAddr     bool
-}
 
 type profileReader struct {
 	*reading
@@ -55,7 +18,7 @@ type profileReader struct {
 	events   chunked.List[profileEvent]
 	activity map[int]deviceActivity
 	previous profileEvent
-	lastTime json.RawMessage // of the latest event that has one
+	lastTime []byte // of the latest event that has one
 }
 
 // readProfile reads the JSON that starts with head.
@@ -99,32 +62,27 @@ func (r *reading) readProfile(head []byte) error {
 }
 
 // collect keeps an event if it is about GPU memory.
-func (p *profileReader) collect(raw *profileEventJSON, position int, mismatch *json.UnmarshalTypeError) error {
+func (p *profileReader) collect(raw *profileEventJSON, position int) error {
 	// Time moves on in a real trace, so events that have no time, or that repeat one, count as filler.
-	if len(raw.Time) > 0 && !bytes.Equal(raw.Time, p.lastTime) {
-		p.lastTime = append(p.lastTime[:0], raw.Time...)
+	if len(raw.time) > 0 && !bytes.Equal(raw.time, p.lastTime) {
+		p.lastTime = append(p.lastTime[:0], raw.time...)
 		p.in.CountEventOfSize(p.chrome.size)
 	} else {
 		p.in.CountNonEvent()
 	}
-	source, failed := &p.t.Source, raw.Name == "[OutOfMemory]"
-	if raw.Name != "[memory]" && !failed {
-		return nil // its args may have any shape
+	memory, failed := raw.kind()
+	if !memory {
+		return nil
 	}
-	if mismatch != nil {
-		return fmt.Errorf("a memory event's %s is a JSON %.40s, unlike in PyTorch's own files",
-			strings.TrimPrefix(mismatch.Field, "args."), mismatch.Value)
-	}
-	const cpu = 0
+	source := &p.t.Source
 	if !failed {
 		source.MemoryEvents++
 	}
-	if raw.Args.DeviceType == cpu {
-		return p.admit(source.MemoryEvents)
-	}
-	e, err := raw.decode()
+	e, onGPU, err := raw.decode()
 	if err != nil {
 		return err
+	} else if !onGPU {
+		return p.admit(source.MemoryEvents)
 	}
 	e.row, e.failed = int32(min(position, math.MaxInt32)), failed
 	activity := p.activity[int(e.device)]
@@ -139,45 +97,6 @@ func (p *profileReader) collect(raw *profileEventJSON, position int, mismatch *j
 	}
 	p.previous = e
 	return p.admit(p.events.Append(e) + 1)
-}
-
-func (raw *profileEventJSON) decode() (e profileEvent, err error) {
-	args := &raw.Args
-	if args.Bytes == nil || *args.Bytes == math.MinInt64 || args.Device > maxDevice {
-		return e, errors.New("a memory event has no usable Bytes or Device Id")
-	}
-	e = profileEvent{bytes: *args.Bytes, allocated: args.Allocated, reserved: args.Reserved}
-	e.device = uint16(max(args.Device, 0)) // -1 where a machine has only one
-	micros, addr := numberText(raw.Time), numberText(args.Addr)
-	if e.time, err = parseMicros(micros); err != nil {
-		return e, fmt.Errorf("a memory event's ts is %.40q; want microseconds", micros)
-	}
-	if e.hasAddr = addr != ""; e.hasAddr {
-		if signed, err := strconv.ParseInt(addr, 10, 64); err == nil {
-			e.addr = uint64(signed)
-		} else if e.addr, err = strconv.ParseUint(addr, 10, 64); err != nil {
-			return e, fmt.Errorf("a memory event's Addr is %.40q; want a whole number", addr)
-		}
-	}
-	return e, nil
-}
-
-// numberText returns a number without any quotes, or "" for null. A [json.Number] would do that too, but a value that
-// is no number would then end the decoding of its event, perhaps before the name that says whether the event matters.
-func numberText(value json.RawMessage) string {
-	if string(value) == "null" {
-		return ""
-	}
-	return string(bytes.Trim(value, `"`))
-}
-
-// parseMicros is exact for plain decimals. A float64 would merge close events once times count from 1970.
-func parseMicros(number string) (time.Duration, error) {
-	if strings.ContainsAny(number, "eE") {
-		micros, _ := strconv.ParseFloat(number, 64) // out of range gives an infinity, which is refused below
-		number = strconv.FormatFloat(micros, 'f', 3, 64)
-	}
-	return time.ParseDuration(number + "us")
 }
 
 func (p *profileReader) play(events []profileEvent) error {
