@@ -6,7 +6,6 @@ package main
 
 import (
 	"regexp"
-	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -16,13 +15,12 @@ import (
 )
 
 func TestAdviceHoldsWhenTheWorkRepeats(t *testing.T) {
-	var log strings.Builder
-	require.NoError(t, trace.GenerateServing(12).Write(t.Context(), &log, trace.RMMLog))
+	log := written(t, trace.GenerateServing(12), trace.RMMLog)
 	for _, name := range []string{"pool", "paged"} {
-		out := replayOnSim(t, log.String(), "--resource", name, "--min-capacity", "-")
+		out := replayOnSim(t, log, "--resource", name, "--min-capacity", "-")
 		advice := regexp.MustCompile(`Use ` + name + `: this fits a device of (.*),`).FindStringSubmatch(out.stdout)
 		require.NotNil(t, advice, out.stdout)
-		again := replayOnSim(t, log.String(), "--resource", name, "--capacity", advice[1], "-")
+		again := replayOnSim(t, log, "--resource", name, "--capacity", advice[1], "-")
 		require.Zero(t, again.status, again.stderr)
 	}
 }
@@ -31,9 +29,8 @@ func TestASizeOutlastsThePassesThatFoundIt(t *testing.T) {
 	t.Parallel()
 	// At the smallest size that lasts 64 passes, the paged pool goes on moving memory, and runs out in pass 80.
 	tr := trace.GenerateTraining(12)
-	var log strings.Builder
-	require.NoError(t, tr.Write(t.Context(), &log, trace.RMMLog))
-	out := replayOnSim(t, log.String(), "--json", "--min-capacity", "--resource=pool,paged", "-")
+	log := written(t, tr, trace.RMMLog)
+	out := replayOnSim(t, log, "--json", "--min-capacity", "--resource=pool,paged", "-")
 	require.Contains(t, out.stderr, "With paged, the size includes a margin of 5%")
 	for _, line := range decoded[replayLine](t, out) {
 		resource, err := lineup.Named(line.Resource)
@@ -47,9 +44,8 @@ func TestASizeOutlastsThePassesThatFoundIt(t *testing.T) {
 func TestAdviceNamesTheCostOnlyOfAPoolThatGoesOnMovingMemory(t *testing.T) {
 	t.Parallel()
 	advice := func(log string) string { return replayOnSim(t, log, "--resource=paged", "--min-capacity", "-").stdout }
-	var training strings.Builder
-	require.NoError(t, trace.GenerateTraining(12).Write(t.Context(), &training, trace.RMMLog))
-	require.Regexp(t, `At [\d.]+ GiB, paged spends [\d.]+ ms a warm pass in the driver`, advice(training.String()))
+	training := written(t, trace.GenerateTraining(12), trace.RMMLog)
+	require.Regexp(t, `At [\d.]+ GiB, paged spends [\d.]+ ms a warm pass in the driver`, advice(training))
 
 	// This pool moves a great deal in its first warm passes, and then settles.
 	settling := logOf("allocate d 3000", "allocate b 100", "free d 3000", "allocate c 5000", "free c 5000")
@@ -57,9 +53,8 @@ func TestAdviceNamesTheCostOnlyOfAPoolThatGoesOnMovingMemory(t *testing.T) {
 }
 
 func TestAdviceUsesThePriceFile(t *testing.T) {
-	var log strings.Builder
-	require.NoError(t, trace.GenerateTraining(12).Write(t.Context(), &log, trace.RMMLog))
+	log := written(t, trace.GenerateTraining(12), trace.RMMLog)
 	dear := tempFile(t, "dear.csv", "our_call,microseconds\nMap,1000000\n")
-	out := replayOnSim(t, log.String(), "--resource=paged", "--min-capacity", "--prices", dear, "-")
+	out := replayOnSim(t, log, "--resource=paged", "--min-capacity", "--prices", dear, "-")
 	require.Regexp(t, `paged spends [\d,]+,\d{3}\.\d\d ms a warm pass`, out.stdout)
 }

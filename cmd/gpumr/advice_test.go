@@ -48,9 +48,7 @@ func snapshotWithNoHistory(t *testing.T) string {
 	tr, err := trace.FromSnapshot(mr.Snapshot{Segments: []mr.Segment{{Addr: 0x1000000, Size: 64 * mib, Spans: spans}}},
 		trace.ReadOptions{})
 	require.NoError(t, err)
-	var file strings.Builder
-	require.NoError(t, tr.Write(t.Context(), &file, trace.PyTorchSnapshot))
-	return file.String()
+	return written(t, tr, trace.PyTorchSnapshot)
 }
 
 // An adviceCase is a trace, and what its advice must and must not say.
@@ -147,9 +145,7 @@ func TestEveryOutputGivesTheSameFiguresAndAdvice(t *testing.T) {
 	for name, c := range adviceCases(t) {
 		files[name] = c.file
 	}
-	var serving strings.Builder
-	require.NoError(t, trace.GenerateServing(2).Write(t.Context(), &serving, trace.RMMLog))
-	files["serving"] = serving.String()
+	files["serving"] = written(t, trace.GenerateServing(2), trace.RMMLog)
 
 	for name, file := range files {
 		t.Run(name, func(t *testing.T) {

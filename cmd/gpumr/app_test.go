@@ -12,6 +12,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/gpumr/gpumr/mr/driver/sim"
+	"github.com/gpumr/gpumr/mr/trace"
 )
 
 // smallLog peaks at 5 MiB, on line 3.
@@ -58,6 +59,13 @@ func decoded[T any](t *testing.T, out output) (lines []T) {
 	}
 	require.NotEmpty(t, lines)
 	return lines
+}
+
+func written(t *testing.T, tr *trace.Trace, format trace.Format) string {
+	t.Helper()
+	var file strings.Builder
+	require.NoError(t, tr.Write(t.Context(), &file, format))
+	return file.String()
 }
 
 func tempFile(t *testing.T, name, text string) string {

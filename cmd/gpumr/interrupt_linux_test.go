@@ -6,7 +6,6 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
-	"strings"
 	"syscall"
 	"testing"
 
@@ -60,9 +59,7 @@ func requireEndsAfterOneCtrlC(t *testing.T, cmd *exec.Cmd) {
 func TestOneCtrlCEndsTheCommand(t *testing.T) {
 	t.Parallel()
 	small := tempFile(t, "small.csv", smallLog)
-	var log strings.Builder
-	require.NoError(t, trace.GenerateTraining(12).Write(t.Context(), &log, trace.RMMLog))
-	large := tempFile(t, "large.csv", log.String())
+	large := tempFile(t, "large.csv", written(t, trace.GenerateTraining(12), trace.RMMLog))
 	for name, args := range map[string][]string{
 		"a silent standard input": {"stats", small, "-"},
 		"a driver call":           {"replay", "--device=stuck", small},
