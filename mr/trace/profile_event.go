@@ -59,14 +59,19 @@ func (raw *profileEventJSON) readObject(decoder *jsontext.Decoder, inArgs bool) 
 		if err != nil || key.Kind() == '}' {
 			return err
 		}
-		var value jsontext.Value
-		if field := raw.field(key.String(), inArgs); field == &raw.otherArgs && decoder.PeekKind() == '{' {
-			err = raw.readObject(decoder, true)
-		} else if value, err = decoder.ReadValue(); field != nil && string(value) != "null" {
-			*field = append((*field)[:0], value...)
+		field := raw.field(key.String(), inArgs)
+		if field == &raw.otherArgs && decoder.PeekKind() == '{' {
+			if err := raw.readObject(decoder, true); err != nil {
+				return err
+			}
+			continue
 		}
+		value, err := decoder.ReadValue()
 		if err != nil {
 			return err
+		}
+		if field != nil && string(value) != "null" {
+			*field = append((*field)[:0], value...)
 		}
 	}
 }
@@ -110,7 +115,7 @@ func (raw *profileEventJSON) kind() (memory, failed bool) {
 	return failed || string(name) == "[memory]", failed
 }
 
-// decode converts a memory event. It converts no more of one on the CPU than it takes to tell.
+// decode converts a memory event. Of one on the CPU, only the types of the integer fields are checked.
 func (raw *profileEventJSON) decode() (e profileEvent, onGPU bool, err error) {
 	if len(raw.otherArgs) > 0 {
 		return e, false, unexpectedType("args", raw.otherArgs)
